@@ -1,0 +1,1 @@
+"""The `forebay` command, one module a subcommand."""

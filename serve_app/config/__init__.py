@@ -1,0 +1,1 @@
+"""The settings schema, and reading it from Serve config files."""

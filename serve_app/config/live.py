@@ -1,0 +1,143 @@
+"""The settings that change in place: the Gateway deployment's `user_config`."""
+
+from typing import Any, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from serve_app.config.base import Section
+
+
+class Scaling(Section):
+    """The bounds of one model's autoscaler. It learns the rest."""
+
+    min_replicas: int = Field(1, ge=0)
+    """0 lets the model rest with no replica."""
+    max_replicas: int = Field(1, ge=1)
+    """By default, `min_replicas` or 1."""
+    target_queue_depth: PositiveFloat | None = None
+    """Requests, queued plus running, to aim at for each replica. By default, what one can hold."""
+    reserve: bool = True
+    """Keep spare replicas while traffic has been bursty."""
+    idle_s: NonNegativeFloat = 300
+    """How long a model must be idle before its last replica goes."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_max(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("max_replicas") is None and data.get("min_replicas"):
+            return {**data, "max_replicas": data["min_replicas"]}
+        return data
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min_replicas > self.max_replicas:
+            raise ValueError(
+                f"min_replicas ({self.min_replicas}) is above max_replicas ({self.max_replicas})."
+            )
+        return self
+
+
+class Limits(Section):
+    """What a request may ask for. Each refusal names its limit."""
+
+    body_bytes: PositiveInt = 20 * 2**20
+    """The size of a request body."""
+    json_depth: int = Field(128, ge=1, le=512)
+    """How deep a body may nest."""
+    choices: PositiveInt = 32
+    """`n` and `best_of`."""
+    prompts: PositiveInt = 256
+    """Prompts, or texts to embed, in one request."""
+    stop_strings: PositiveInt = 64
+    """Stop strings in one request."""
+    stop_string_chars: PositiveInt = 1024
+    """The length of one stop string."""
+    constraint_bytes: PositiveInt = 256 * 2**10
+    """The size of a schema or regex."""
+    constraint_compile_s: PositiveFloat = 2
+    """The time to compile a schema or regex."""
+    queue_requests: PositiveInt = 4096
+    """Requests waiting for one model, in each gateway."""
+    queue_wait_s: PositiveFloat = 300
+    """How long a request may wait while the model has a replica."""
+    startup_wait_s: PositiveFloat = 1800
+    """How long a request may wait while the model's first replica starts."""
+    slow_reader_s: PositiveFloat = 60
+    """How long a client may stop reading before its generation is cancelled."""
+
+
+class Recovery(Section):
+    """When streams leave their replica."""
+
+    heartbeat_timeout_s: float = Field(4, ge=1)
+    """A replica that is silent for this long is frozen."""
+    stall_timeout_s: PositiveFloat = 60
+    """An engine that holds work and makes no step for this long is hung."""
+    drain_grace_s: NonNegativeFloat = 3
+    """How long a replica that must go keeps its streams before it hands them over."""
+
+
+class Share(Section):
+    """One API key's part of the fleet."""
+
+    weight: float = Field(1, ge=0.001, le=1_000_000)
+    """Busy keys get tokens in proportion to their weights."""
+    priority: int = 0
+    """A higher priority is always served first."""
+    max_concurrent_requests: PositiveInt | None = None
+    """Requests queued or running."""
+    tokens_per_minute: PositiveInt | None = None
+    """Prompt and generated tokens together."""
+
+
+class Http(Section):
+    """How the gateway treats its clients."""
+
+    keys_file: str | None = None
+    """A file of API keys, read again when it changes. By default, `FOREBAY_API_KEYS_FILE`."""
+    allowed_origins: list[str] = []
+    """Sites whose pages may call the API, such as `https://chat.example.com`, or `*`."""
+    keepalive_s: PositiveFloat = 5
+    """How long an event stream may be silent before a comment is sent."""
+
+
+class Dialects(Section):
+    """The settings of the older wire formats."""
+
+    predict_max_tokens: PositiveInt = 30
+    """The length of a `/predict` reply."""
+    predict_temperature: NonNegativeFloat = 0.7
+    """The temperature of `/predict`."""
+    predict_top_p: float = Field(0.9, gt=0, le=1)
+    """The top-p of `/predict`."""
+    embedding_model: str | None = None
+    """Send `/embedding` to this embedding model, not to the default model's input embeddings."""
+
+
+class LiveSettings(Section):
+    """`serve deploy` changes these without restarting anything."""
+
+    scaling: dict[str, Scaling] = {}
+    """By model name. A model that is left out has one replica."""
+    limits: Limits = Limits()
+    """See `limits`."""
+    recovery: Recovery = Recovery()
+    """See `recovery`."""
+    shares: dict[str, Share] = {}
+    """By key name. A key that is left out has weight 1 and no limits."""
+    http: Http = Http()
+    """See `http`."""
+    dialects: Dialects = Dialects()
+    """See `dialects`."""
+    prefix_routing: bool = True
+    """Send a prompt to the replica that holds its prefix. If false, to the lighter of two at random."""
+
+    def scaling_of(self, model: str) -> Scaling:
+        return self.scaling.get(model, _DEFAULT_SCALING)
+
+    def share_of(self, key_name: str) -> Share:
+        return self.shares.get(key_name, _DEFAULT_SHARE)
+
+
+_DEFAULT_SCALING = Scaling()
+_DEFAULT_SHARE = Share()

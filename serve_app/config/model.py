@@ -1,0 +1,149 @@
+"""The settings of one served model. Changing one restarts replicas."""
+
+import hashlib
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
+
+from serve_app.config.base import Section, any_case, suggest
+from serve_app.config.live import Scaling
+
+CARDS = ("T4", "L4", "A10G", "L40S", "A100", "H100", "H200")
+
+# vLLM's names for the settings that every engine shares. Either spelling may be used.
+SHARED_WITH_VLLM = {
+    "max_model_len": "context_tokens",
+    "max_num_seqs": "slots",
+    "max_num_batched_tokens": "prefill_tokens",
+    "revision": "revision",
+    "tokenizer": "tokenizer",
+    "trust_remote_code": "trust_remote_code",
+    "tensor_parallel_size": "gpus_per_replica",
+}
+
+
+class SimulatedSettings(Section):
+    """The timing and size of the `simulated` engine."""
+
+    step_ms: NonNegativeFloat = 20
+    """The time of one step, which gives each running request one token."""
+    step_ms_per_request: NonNegativeFloat = 0
+    """What each running request adds to a step."""
+    prefill_ms_per_token: NonNegativeFloat = 0
+    """What each uncached prompt token adds to a step."""
+    startup_s: NonNegativeFloat = 0
+    """How long a replica takes to start."""
+    kv_tokens: PositiveInt = 1_000_000
+    """The size of the KV cache."""
+    prefix_cache: bool = True
+    """Whether prompts reuse cached prefixes."""
+    reply_tokens: PositiveInt | None = None
+    """End each reply after this many tokens. By default it runs to `max_tokens`."""
+
+
+class TransformersSettings(Section):
+    """The settings of the `transformers` engine, which runs on the CPU."""
+
+    dtype: Annotated[Literal["float32", "bfloat16", "float16"], any_case] = "float32"
+    """The type of the weights."""
+    threads: PositiveInt | None = None
+    """CPU threads for one replica. By default, all cores but one."""
+    kv_tokens: PositiveInt | None = None
+    """The size of the KV cache. By default, twice the context."""
+
+
+class ModelSettings(Section):
+    """One model, served by its own replicas."""
+
+    model: str = Field(min_length=1)
+    """A Hugging Face id or a local folder."""
+    name: str = ""
+    """What clients call it. By default, the same as `model`."""
+    engine: Annotated[Literal["vllm", "transformers", "simulated"], any_case] = "vllm"
+    """Only this engine's block below applies, so changing engines is one line."""
+    task: Annotated[Literal["generate", "embed"], any_case] = "generate"
+    """`embed` for an embedding model."""
+    gpu: str | None = None
+    """The card that replicas must run on, such as `T4`. By default, any."""
+    gpus_per_replica: int | None = Field(None, ge=0)
+    """By default 1 for `vllm` or with `gpu`, else 0. More spreads a replica over one node's GPUs."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
+    tokenizer: str | None = None
+    """An id or folder to take the tokenizer from, if not the model's."""
+    chat_template: str | None = None
+    """A Jinja template, or the path of a file that holds one, in place of the tokenizer's."""
+    trust_remote_code: bool = False
+    """Run code that ships with the model."""
+    context_tokens: PositiveInt | None = None
+    """The most tokens in prompt and reply together. By default, the model's own."""
+    slots: PositiveInt | None = None
+    """Requests that one replica runs at once. By default vLLM's choice, or 16."""
+    prefill_tokens: PositiveInt | None = None
+    """Prompt tokens that one step takes. By default, the engine's choice."""
+    tool_format: Annotated[Literal["auto", "hermes", "llama3"], any_case] = "auto"
+    """How the model writes tool calls. `auto` tells from the chat template."""
+    split_reasoning: bool = False
+    """Return text between `<think>` tags as `reasoning_content`, apart from the answer."""
+    vllm: dict[str, Any] = {}
+    """Any vLLM engine argument, such as `dtype` or `quantization`."""
+    transformers: TransformersSettings = TransformersSettings()
+    """See the `transformers` block."""
+    simulated: SimulatedSettings = SimulatedSettings()
+    """See the `simulated` block."""
+
+    @property
+    def gpus(self) -> int:
+        if self.gpus_per_replica is not None:
+            return self.gpus_per_replica
+        return int(self.engine == "vllm" or self.gpu is not None)
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two settings when a stream begun under one can continue under the other."""
+        identity = (self.engine == "simulated", self.model, self.revision, self.tokenizer, self.task)
+        return hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
+
+    @classmethod
+    def explain_unknown(cls, key: str) -> str:
+        if key in Scaling.model_fields:
+            return (
+                f"'{key}' is a live setting. Move it to the Gateway deployment's "
+                "user_config.scaling, where changing it reloads no model."
+            )
+        if key in SHARED_WITH_VLLM:
+            return f"unknown key '{key}'. Did you mean '{SHARED_WITH_VLLM[key]}'?"
+        return super().explain_unknown(key)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = {**data, "name": data.get("name") or data.get("model")}
+        if isinstance(data.get("vllm"), dict):
+            data["vllm"] = {str(key).replace("-", "_"): value for key, value in data["vllm"].items()}
+            for theirs, ours in SHARED_WITH_VLLM.items():
+                if (value := data["vllm"].pop(theirs, None)) is None:
+                    continue
+                if data.get(ours) not in (None, value):
+                    raise ValueError(f"'{ours}' and 'vllm.{theirs}' are one setting and differ. Keep one.")
+                data[ours] = value
+        return data
+
+    @field_validator("gpu")
+    @classmethod
+    def _known_card(cls, card: str | None) -> str | None:
+        if card is not None and (card := card.strip().upper()) not in CARDS:
+            raise ValueError(
+                f"unknown card '{card}'. {suggest(card, list(CARDS))} Leave it out for any card."
+            )
+        return card
+
+    @model_validator(mode="after")
+    def _gpus_agree(self) -> Self:
+        if self.engine == "transformers" and self.gpus:
+            raise ValueError("the transformers engine runs on the CPU. Remove 'gpu', or use 'engine: vllm'.")
+        if self.gpu and not self.gpus:
+            raise ValueError(f"'gpu: {self.gpu}' needs a 'gpus_per_replica' of at least 1.")
+        return self

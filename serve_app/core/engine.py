@@ -1,0 +1,46 @@
+"""The contract between a replica and its engine."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from serve_app.core.events import Events
+from serve_app.core.request import EmbedRequest, Request
+
+
+class Capacity(Struct, frozen=True, array_like=True):
+    """What one replica holds at once."""
+
+    slots: int
+    kv_tokens: int
+    prefill_tokens: int  # prompt tokens that one step can take
+    prefix_cache: bool = False
+
+
+class EngineStats(Struct, frozen=True, kw_only=True):
+    steps: int = 0  # rises with every step, also one that only prefills
+    kv_used_tokens: int = 0
+    prefix_queried_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    alive: bool = True
+
+
+class Engine(Protocol):
+    """No method may block the event loop: it carries the replica's heartbeat.
+
+    `generate` and `embed` raise `InvalidRequest` or `GenerationFailed` for one request's
+    failure, and `EngineDied` when the engine is gone.
+    """
+
+    async def start(self) -> Capacity:
+        """Load the model and warm it up, or raise `StartFailed`."""
+
+    def generate(self, request: Request, /) -> Events: ...
+
+    async def embed(self, request: EmbedRequest, /) -> list[float]: ...
+
+    def stats(self) -> EngineStats:
+        """Cheap enough to call at every step."""
+
+    async def close(self) -> None:
+        """Stop every thread and process of the engine."""

@@ -1,0 +1,89 @@
+"""Every failure that Forebay reports. Only the API layer maps them to HTTP statuses."""
+
+
+class ForebayError(Exception):
+    """A failure whose message is safe to show: it never quotes a prompt or a key."""
+
+    code = "internal_error"
+
+
+class InvalidRequest(ForebayError):
+    """The client's mistake. `param` names the field at fault."""
+
+    code = "invalid_request"
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class ContextExceeded(InvalidRequest):
+    code = "context_length_exceeded"
+
+
+class BodyTooLarge(InvalidRequest):
+    code = "body_too_large"
+
+
+class NotFound(ForebayError):
+    code = "not_found"
+
+
+class ModelNotFound(NotFound):
+    code = "model_not_found"
+
+
+class Unauthorized(ForebayError):
+    code = "invalid_api_key"
+
+
+class Forbidden(ForebayError):
+    code = "forbidden"
+
+
+class TryLater(ForebayError):
+    """A refusal that the same request can outlive."""
+
+    def __init__(self, message: str, retry_after_s: float = 1.0) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
+class QueueFull(TryLater):
+    code = "queue_full"
+
+
+class RateLimited(TryLater):
+    code = "rate_limit_exceeded"
+
+
+class Unavailable(TryLater):
+    code = "unavailable"
+
+
+class QueueTimeout(Unavailable):
+    code = "queue_timeout"
+
+
+class GenerationFailed(ForebayError):
+    """This request cannot go on, here or on any other replica."""
+
+    code = "generation_failed"
+
+
+class EngineDied(ForebayError):
+    """The engine can serve nobody any more. Its requests may continue elsewhere."""
+
+    code = "engine_died"
+
+
+class ConfigError(ForebayError):
+    """A setting that cannot work. The message names the key and how to mend it."""
+
+    code = "invalid_config"
+
+
+class StartFailed(ForebayError):
+    """A model could not be loaded. The message names the cause and the remedy."""
+
+    code = "start_failed"

@@ -1,0 +1,64 @@
+"""What an engine is asked to do, in token ids only."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+ANONYMOUS = "anonymous"
+"""The key name of every request while API keys are off."""
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """How tokens are chosen, with vLLM's meanings. The gateway has checked every range."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is off
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop_token_ids: tuple[int, ...] = ()
+    logprobs: int | None = None  # how many alternatives to give beside the chosen token
+    prompt_logprobs: int | None = None
+
+
+class Origin(Struct, frozen=True):
+    """Whose work this is. The generations of one client request share one origin."""
+
+    id: str
+    key_name: str = ANONYMOUS
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """One generation.
+
+    `delivered_ids` is output that an earlier attempt made. The engine continues after it as
+    if it had sampled it: it counts towards `max_tokens`, `min_tokens` and the penalties, and
+    advances the grammar. It is not yielded again, and is always shorter than `max_tokens`.
+    """
+
+    model: str
+    origin: Origin
+    prompt_ids: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    grammar: str | None = None  # a serialised llguidance grammar
+    delivered_ids: list[int] = []
+
+
+class EmbedRequest(Struct, frozen=True, kw_only=True):
+    """One text to embed.
+
+    `pooled` is an embedding model's own output. `input_mean` is the plain mean of a model's
+    input-embedding rows for the tokens.
+    """
+
+    model: str
+    origin: Origin
+    prompt_ids: list[int]
+    method: Literal["pooled", "input_mean"] = "pooled"

@@ -1,0 +1,62 @@
+"""What `/status` shows, and what the autoscaler sees."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+ReplicaState = Literal["starting", "running", "draining"]
+
+
+class Demand(Struct, kw_only=True):
+    """One model's work, as one gateway or all of them see it. A request is one generation."""
+
+    queued: int = 0
+    running: int = 0
+    kv_tokens: int = 0  # what the queued and the running would hold, with their headroom
+    queued_prompt_tokens: int = 0
+    # The rest only ever rises.
+    arrived: int = 0
+    arrived_prompt_tokens: int = 0
+    finished: int = 0  # left a replica for good, cancelled or not
+    prefilled_tokens: int = 0  # prompt tokens of the requests that reached their first token
+
+
+class ReplicaStatus(Struct, kw_only=True):
+    id: str
+    state: ReplicaState
+    node: str | None = None  # None while it waits for a place in the cluster
+    pid: int | None = None
+    gpu_ids: list[str] = []
+    running: int = 0
+    slots: int = 0
+    kv_tokens: int = 0
+    kv_used_tokens: int = 0
+    tokens_per_second: float = 0.0
+    prefix_queried_tokens: int = 0
+    prefix_hit_tokens: int = 0
+
+
+class ScalingDecision(Struct, kw_only=True):
+    time: float  # Unix seconds
+    replicas: int
+    reason: str
+
+
+class ModelStatus(Struct, kw_only=True):
+    name: str
+    engine: str
+    task: str
+    queued: int = 0
+    running: int = 0
+    tokens_per_second: float = 0.0
+    min_replicas: int = 1
+    max_replicas: int = 1
+    target_replicas: int = 1
+    replicas: list[ReplicaStatus] = []
+    decisions: list[ScalingDecision] = []  # oldest first
+    problem: str | None = None  # why the model cannot serve, when it cannot
+
+
+class Status(Struct, kw_only=True):
+    models: list[ModelStatus]
+    gateways: int = 1

@@ -1,0 +1,32 @@
+"""The counters and histograms that one gateway keeps."""
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+_WAIT_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 30, 60, 120, 300)
+_TOKEN_BUCKETS_S = (0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10)
+
+
+class Recorder:
+    """Label values come from the config or from fixed lists, never from a request."""
+
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"forebay_{name}", meaning, ("model", *labels), registry=registry)
+
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(f"forebay_{name}", meaning, ("model",), buckets=buckets, registry=registry)
+
+        self.generated_tokens = counter("generated_tokens_total", "Tokens generated for clients.")
+        self.prompt_tokens = counter("prompt_tokens_total", "Prompt tokens, counted once a prompt.")
+        self.key_tokens = counter(
+            "key_tokens_total", "Tokens by API key name; kind is prompt or generated.", "key", "kind"
+        )
+        self.requests = counter("requests_total", "Finished HTTP requests.", "route", "outcome")
+        self.resumes = counter("resumes_total", "Generations moved to another replica.", "cause")
+        self.time_to_first_token = histogram(
+            "time_to_first_token_seconds", "From a request's arrival to its first token.", _WAIT_BUCKETS_S
+        )
+        self.inter_token = histogram("inter_token_seconds", "Between a stream's tokens.", _TOKEN_BUCKETS_S)
+        self.queue_wait = histogram("queue_wait_seconds", "Time in the gateway's queue.", _WAIT_BUCKETS_S)

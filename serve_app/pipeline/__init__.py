@@ -1,0 +1,1 @@
+"""The life of a request, free of HTTP and Ray."""

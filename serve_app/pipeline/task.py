@@ -1,0 +1,57 @@
+"""What a dialect asks of the pipeline, and what it gets back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from serve_app.core.events import Finish
+from serve_app.core.prompt import Constraint, Prompt
+from serve_app.core.request import ANONYMOUS, Sampling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """One client request. The pipeline checks every range and limit, so dialects need not."""
+
+    prompts: Sequence[Prompt]
+    model: str | None = None  # None is the default model
+    key_name: str = ANONYMOUS
+    max_tokens: int | None = None  # None runs to the end of the context; 0 is allowed
+    n: int = 1  # choice c of prompt p has the index p * n + c
+    sampling: Sampling = field(default_factory=Sampling)
+    constraint: Constraint | None = None
+    stop: Sequence[str] = ()
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    add_special_tokens: bool = True  # for text prompts; a chat template writes its own
+    truncate_prompt: bool = False  # drop the oldest tokens, but BOS, of a prompt that is too long
+    # For each choice, the ids that an earlier run of this task made. They come out again as
+    # the first deltas, and generation continues after them.
+    delivered_ids: Sequence[Sequence[int]] = ()
+
+
+@dataclass(slots=True)
+class TokenText:
+    text: str
+    raw: bytes  # a token may hold part of a character
+    logprob: float | None  # None only for a prompt's first token
+    top: Sequence["TokenText"] = ()
+
+
+@dataclass(slots=True)
+class Delta:
+    """The next part of one choice. `text` may be empty while a character or stop string is open."""
+
+    index: int
+    text: str
+    token_ids: list[int]  # exactly the tokens that count as usage
+    finish: Finish | None = None
+    logprobs: list[TokenText] | None = None
+    prompt_logprobs: list[TokenText] | None = None  # on the choice's first delta, when asked for
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    model: str
+    vectors: list[list[float]]
+    prompt_tokens: int
