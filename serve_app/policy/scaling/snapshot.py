@@ -1,0 +1,34 @@
+"""What the autoscaler is told, and what it answers."""
+
+from dataclasses import dataclass
+
+from serve_app.core.engine import Capacity
+from serve_app.core.status import Demand
+
+
+@dataclass(frozen=True, slots=True)
+class Bounds:
+    """What the operator has set."""
+
+    min_replicas: int
+    max_replicas: int
+    target_queue_depth: float | None  # queued plus running a replica; None leaves it to the policy
+    reserve: bool
+    idle_s: float  # silence before the last replica goes
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    """One model at one moment, summed over the gateways."""
+
+    now_s: float
+    demand: Demand
+    capacity: Capacity
+    ready: int
+    starting: int
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    replicas: int  # ready plus starting
+    reason: str  # one sentence
