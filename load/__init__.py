@@ -1,0 +1,1 @@
+"""A load generator, benchmarks and a scaling simulator. They reach a server over HTTP only."""
