@@ -1,0 +1,32 @@
+"""The last check before ids reach a model. One id out of range would fail its whole batch."""
+
+from itertools import chain
+
+from serve_app.config.model import ModelSettings
+from serve_app.core.errors import ContextExceeded, InvalidRequest
+from serve_app.core.request import EmbedRequest, Request
+
+
+def check_task(request: Request | EmbedRequest, model: ModelSettings) -> None:
+    if isinstance(request, Request):
+        if model.task != "generate":
+            raise InvalidRequest(f"'{model.name}' is an embedding model, and cannot generate.", "model")
+    elif request.method == "pooled" and model.task != "embed":
+        raise InvalidRequest(f"'{model.name}' is not served with 'task: embed'.", "model")
+
+
+def check_request(request: Request | EmbedRequest, *, vocab_size: int, context_tokens: int) -> None:
+    if not request.prompt_ids:
+        raise InvalidRequest("The prompt has no tokens.", "prompt")
+    ids, tokens = request.prompt_ids, len(request.prompt_ids)
+    if isinstance(request, Request):
+        sampling = request.sampling
+        ids = list(chain(ids, request.delivered_ids, sampling.logit_bias, sampling.stop_token_ids))
+        tokens += request.max_tokens
+    if min(ids) < 0 or max(ids) >= vocab_size:
+        raise InvalidRequest(f"A token id is outside the model's vocabulary, 0 to {vocab_size - 1}.")
+    if tokens > context_tokens:
+        raise ContextExceeded(
+            f"The request needs {tokens} tokens, and the model's context holds {context_tokens}. "
+            f"Cut {tokens - context_tokens} tokens."
+        )

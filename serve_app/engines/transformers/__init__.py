@@ -1,0 +1,1 @@
+"""The CPU engine: Transformers' models under a batching loop of our own."""

@@ -1,0 +1,58 @@
+"""Batching for embedding models."""
+
+from collections import deque
+from typing import Any
+
+import torch
+
+from serve_app.core.engine import Capacity
+from serve_app.engines.transformers.loop import Results, Work
+from serve_app.engines.transformers.pooling import Stage
+
+
+class EmbeddingBatch:
+    """Each step embeds the oldest texts, as many as fit its token budget once padded."""
+
+    kv_used_tokens = 0
+
+    def __init__(self, network: Any, stages: list[Stage], capacity: Capacity) -> None:
+        self._network = network
+        self._stages = stages
+        self._capacity = capacity
+        self._waiting: deque[Work] = deque()
+
+    @property
+    def idle(self) -> bool:
+        return not self._waiting
+
+    def add(self, work: Work) -> None:
+        self._waiting.append(work)
+
+    def step(self) -> Results:
+        if not (works := self._take()):
+            return []
+        texts = [work.request.prompt_ids for work in works]
+        width = max(map(len, texts))
+        padding = getattr(self._network.config, "pad_token_id", None) or 0
+        with torch.inference_mode():
+            states = self._network(
+                input_ids=torch.tensor([text + [padding] * (width - len(text)) for text in texts]),
+                attention_mask=torch.tensor([[1] * len(text) + [0] * (width - len(text)) for text in texts]),
+            ).last_hidden_state.float()
+            return [(work, self._pool(states[row, : len(texts[row])])) for row, work in enumerate(works)]
+
+    def _take(self) -> list[Work]:
+        self._waiting = deque(work for work in self._waiting if not work.cancelled)
+        works: list[Work] = []
+        width = 0
+        while self._waiting and len(works) < self._capacity.slots:
+            width = max(width, len(self._waiting[0].request.prompt_ids))
+            if works and width * (len(works) + 1) > self._capacity.prefill_tokens:
+                break
+            works.append(self._waiting.popleft())
+        return works
+
+    def _pool(self, value: Any) -> list[float]:
+        for stage in self._stages:
+            value = stage(value)
+        return list(value.tolist())

@@ -1,0 +1,90 @@
+"""The `transformers` engine, as the event loop sees it."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from llguidance import LLMatcher
+
+from serve_app.config.model import ModelSettings
+from serve_app.core.engine import Capacity, EngineStats
+from serve_app.core.errors import InvalidRequest
+from serve_app.core.events import Event, Events
+from serve_app.core.request import EmbedRequest, Request
+from serve_app.engines.checks import check_request, check_task
+from serve_app.engines.hub import explaining_failure
+from serve_app.engines.transformers.loop import StepLoop, Work
+from serve_app.engines.warmup import warm_up
+
+if TYPE_CHECKING:
+    from serve_app.engines.transformers.loading import Loaded
+
+
+class TransformersEngine:
+    _loaded: "Loaded"
+
+    def __init__(self, model: ModelSettings) -> None:
+        self._model = model
+        self._loop: StepLoop | None = None
+
+    async def start(self) -> Capacity:
+        try:
+            with explaining_failure(self._model):
+                self._loaded = loaded = await asyncio.to_thread(self._load)
+                self._loop = StepLoop(loaded.batch)
+                constrained = loaded.grammar_tokenizer is not None
+                await warm_up(
+                    self, self._model, loaded.capacity, loaded.context_tokens, constrained=constrained
+                )
+        except BaseException:
+            await self.close()
+            raise
+        return loaded.capacity
+
+    async def generate(self, request: Request, /) -> Events:
+        loop = self._checked_loop(request)
+        matcher = None if request.grammar is None else await asyncio.to_thread(self._compile, request.grammar)
+        with loop.running(Work(request, matcher)) as work:
+            while True:
+                event: Event = await work.next_result()
+                yield event
+                if event.finish:
+                    return
+
+    async def embed(self, request: EmbedRequest, /) -> list[float]:
+        loop = self._checked_loop(request)
+        if request.method == "input_mean":
+            return await asyncio.to_thread(self._loaded.input_mean, request.prompt_ids)
+        with loop.running(Work(request)) as work:
+            vector: list[float] = await work.next_result()
+            return vector
+
+    def stats(self) -> EngineStats:
+        if (loop := self._loop) is None:
+            return EngineStats()
+        return EngineStats(steps=loop.steps, kv_used_tokens=loop.batch.kv_used_tokens, alive=loop.alive)
+
+    async def close(self) -> None:
+        if self._loop:
+            await self._loop.close()
+
+    def _load(self) -> "Loaded":
+        from serve_app.engines.transformers.loading import load
+
+        return load(self._model)
+
+    def _checked_loop(self, request: Request | EmbedRequest) -> StepLoop:
+        assert self._loop, "start() comes first"
+        check_task(request, self._model)
+        vocab_size = len(self._loaded.input_embeddings)
+        check_request(request, vocab_size=vocab_size, context_tokens=self._loaded.context_tokens)
+        return self._loop
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        if self._loaded.grammar_tokenizer is None:
+            raise InvalidRequest(
+                "Constraints need a fast tokenizer with an end token, and this model has none."
+            )
+        matcher = LLMatcher(self._loaded.grammar_tokenizer, grammar, log_level=0)
+        if matcher.is_error():
+            raise InvalidRequest("The constraint does not compile for this model.")
+        return matcher

@@ -1,0 +1,136 @@
+"""Continuous batching: which tokens each step computes, and what comes of them."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from serve_app.core.engine import Capacity
+from serve_app.core.errors import GenerationFailed
+from serve_app.core.events import Event, Logprob
+from serve_app.core.request import Request
+from serve_app.engines.transformers.loop import Results, Work
+from serve_app.engines.transformers.sampler import Logits, Sampler, logprob_of
+
+
+@dataclass
+class Chunk:
+    """One sequence's part of a step."""
+
+    token_ids: list[int]
+    start: int  # the position of the first token
+    cache: dict[Any, Any]  # the sequence's keys and values, in whatever form `Forward` likes
+    logit_rows: int = 1  # how many of the last tokens need logits
+
+
+class Forward(Protocol):
+    def __call__(self, chunks: list[Chunk], /) -> list[Logits]:
+        """Extend each chunk's cache, and return its rows of logits."""
+
+
+@dataclass(eq=False)
+class _Sequence:
+    work: Work
+    request: Request
+    sampler: Sampler
+    token_ids: list[int]
+    prompt_logprobs: list[Logprob] | None  # None once they are sent, or if nobody asked
+    computed: int = 0
+    cache: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def pending(self) -> int:
+        return len(self.token_ids) - self.computed
+
+
+class GenerationBatch:
+    """Each step gives every decoding request a token, and spends a fixed budget on prompts."""
+
+    def __init__(self, forward: Forward, capacity: Capacity, eos_ids: frozenset[int]) -> None:
+        self.kv_used_tokens = 0
+        self._forward = forward
+        self._capacity = capacity
+        self._eos_ids = eos_ids
+        self._waiting: deque[_Sequence] = deque()
+        self._running: list[_Sequence] = []
+        self._refused: Results = []
+
+    @property
+    def idle(self) -> bool:
+        return not (self._waiting or self._running or self._refused)
+
+    def add(self, work: Work) -> None:
+        request = work.request
+        assert isinstance(request, Request)
+        try:
+            sampler = Sampler(request, self._eos_ids, work.matcher)
+        except GenerationFailed as error:
+            self._refused.append((work, error))
+            return
+        scored = request.sampling.prompt_logprobs is not None and not request.delivered_ids
+        token_ids = request.prompt_ids + request.delivered_ids
+        self._waiting.append(_Sequence(work, request, sampler, token_ids, [] if scored else None))
+
+    def step(self) -> Results:
+        results, self._refused = self._refused, []
+        self._seat()
+        if plan := self._plan():
+            all_logits = self._forward([chunk for _, chunk in plan])
+            for (sequence, chunk), logits in zip(plan, all_logits, strict=True):
+                if (result := self._advance(sequence, chunk, logits)) is None:
+                    continue
+                results.append((sequence.work, result))
+                if isinstance(result, GenerationFailed) or result.finish:
+                    self._running.remove(sequence)
+        self.kv_used_tokens = sum(sequence.computed for sequence in self._running)
+        return results
+
+    def _seat(self) -> None:
+        """Drop the cancelled, evict the newest while the cache is over its size, then admit in order."""
+        self._waiting = deque(sequence for sequence in self._waiting if not sequence.work.cancelled)
+        self._running = [sequence for sequence in self._running if not sequence.work.cancelled]
+        room = self._capacity.kv_tokens - sum(len(sequence.token_ids) for sequence in self._running)
+        while room < 0 and len(self._running) > 1:
+            evicted = self._running.pop()
+            room += len(evicted.token_ids)
+            evicted.computed, evicted.cache = 0, {}
+            if evicted.prompt_logprobs:
+                evicted.prompt_logprobs = []
+            self._waiting.appendleft(evicted)
+        while self._waiting and len(self._running) < self._capacity.slots:
+            room -= len(self._waiting[0].token_ids)
+            if room < 0 and self._running:
+                break
+            self._running.append(self._waiting.popleft())
+
+    def _plan(self) -> list[tuple[_Sequence, Chunk]]:
+        plan = []
+        budget = self._capacity.prefill_tokens
+        for sequence in self._running:
+            count = sequence.pending
+            if count > 1:
+                count = min(count, budget)
+                budget -= count
+            if count:
+                start = sequence.computed
+                rows = 1 if sequence.prompt_logprobs is None else count
+                plan.append(
+                    (sequence, Chunk(sequence.token_ids[start : start + count], start, sequence.cache, rows))
+                )
+        return plan
+
+    def _advance(self, sequence: _Sequence, chunk: Chunk, logits: Logits) -> Event | GenerationFailed | None:
+        sequence.computed += len(chunk.token_ids)
+        if sequence.prompt_logprobs is not None:
+            alternatives = sequence.request.sampling.prompt_logprobs or 0
+            following = sequence.token_ids[chunk.start + 1 : sequence.computed + 1]
+            for token_id, row in zip(following, logits, strict=False):
+                sequence.prompt_logprobs.append(logprob_of(token_id, row, alternatives))
+        if sequence.pending:
+            return None
+        try:
+            event = sequence.sampler.next(logits[-1])
+        except GenerationFailed as error:
+            return error
+        sequence.token_ids += event.token_ids
+        event.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
+        return event

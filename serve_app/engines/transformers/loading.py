@@ -1,0 +1,100 @@
+"""Loading a model. Importing this module imports torch, which takes seconds."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from llguidance import LLTokenizer
+from llguidance.hf import from_tokenizer
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.logging import disable_progress_bar
+
+from serve_app.config.model import ModelSettings
+from serve_app.core.engine import Capacity
+from serve_app.engines.hub import tokenizer_revision
+from serve_app.engines.transformers.embedding import EmbeddingBatch
+from serve_app.engines.transformers.forward import choose_forward
+from serve_app.engines.transformers.generation import GenerationBatch
+from serve_app.engines.transformers.loop import Batch
+from serve_app.engines.transformers.pooling import read_stages
+
+_SLOTS = 16
+# Running streams wait for each step's prompt tokens, and a CPU gains little from more at once.
+_PREFILL_TOKENS = 256
+_EMBED_STEP_TOKENS = 4096
+_CONTEXT_WITHOUT_POSITIONS = 2048
+
+
+@dataclass(frozen=True)
+class Loaded:
+    batch: Batch
+    capacity: Capacity
+    context_tokens: int
+    input_embeddings: Any  # [vocabulary, width]
+    grammar_tokenizer: LLTokenizer | None = None
+
+    def input_mean(self, token_ids: list[int]) -> list[float]:
+        return list(self.input_embeddings[token_ids].float().mean(0).tolist())
+
+
+def load(model: ModelSettings) -> Loaded:
+    disable_progress_bar()  # in a log, each redraw is a line
+    # One core is left for the gateway and the event loop.
+    torch.set_num_threads(model.transformers.threads or max(1, _cores() - 1))
+    network = (AutoModel if model.task == "embed" else AutoModelForCausalLM).from_pretrained(
+        model.model,
+        revision=model.revision,
+        trust_remote_code=model.trust_remote_code,
+        dtype=getattr(torch, model.transformers.dtype),
+    )
+    rows = network.get_input_embeddings().weight.detach()
+    context_tokens = _context_tokens(model, network.config.get_text_config())
+    slots = model.slots or _SLOTS
+    if model.task == "embed":
+        capacity = Capacity(slots, slots * context_tokens, model.prefill_tokens or _EMBED_STEP_TOKENS)
+        causal = any(name.endswith("ForCausalLM") for name in network.config.architectures or ())
+        embedding = EmbeddingBatch(network, read_stages(model, causal=causal), capacity)
+        return Loaded(embedding, capacity, context_tokens, rows)
+
+    kv_tokens = model.transformers.kv_tokens or 2 * context_tokens
+    if kv_tokens < context_tokens:
+        raise ValueError(
+            f"transformers.kv_tokens ({kv_tokens}) cannot hold one {context_tokens}-token context. "
+            "Raise it, or lower 'context_tokens'."
+        )
+    capacity = Capacity(slots, kv_tokens, model.prefill_tokens or _PREFILL_TOKENS)
+    tokenizer = AutoTokenizer.from_pretrained(
+        model.tokenizer or model.model,
+        revision=tokenizer_revision(model),
+        trust_remote_code=model.trust_remote_code,
+    )
+    eos_ids = _eos_ids(tokenizer, network.generation_config, len(rows))
+    generation = GenerationBatch(choose_forward(network, context_tokens), capacity, frozenset(eos_ids))
+    grammar_tokenizer = None
+    if tokenizer.is_fast and eos_ids:
+        grammar_tokenizer = from_tokenizer(tokenizer, max(len(rows), len(tokenizer)), eos_ids)
+    return Loaded(generation, capacity, context_tokens, rows, grammar_tokenizer)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _context_tokens(model: ModelSettings, config: Any) -> int:
+    positions: int | None = getattr(config, "max_position_embeddings", None)
+    if not positions:
+        return model.context_tokens or _CONTEXT_WITHOUT_POSITIONS
+    if config.model_type in ("roberta", "xlm-roberta", "camembert", "mpnet"):
+        positions -= 2  # their positions start after the padding id
+    if model.context_tokens and model.context_tokens > positions:
+        raise ValueError(
+            f"context_tokens ({model.context_tokens}) is above its {positions} positions. Lower it."
+        )
+    return model.context_tokens or positions
+
+
+def _eos_ids(tokenizer: Any, generation_config: Any, vocab_size: int) -> list[int]:
+    configured = generation_config.eos_token_id
+    ids = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
+    return [token_id for token_id in dict.fromkeys(ids) if token_id is not None and token_id < vocab_size]

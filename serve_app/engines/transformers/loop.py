@@ -1,0 +1,106 @@
+"""The thread that runs a model, and the way in and out of it."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Any, Protocol
+
+from serve_app.core.errors import EngineDied
+from serve_app.core.request import EmbedRequest, Request
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Work:
+    """One request inside the engine."""
+
+    request: Request | EmbedRequest
+    matcher: Any = None
+    results: asyncio.Queue[Any] = field(default_factory=asyncio.Queue)  # bounded by `max_tokens`
+    cancelled: bool = False
+
+    async def next_result(self) -> Any:
+        result = await self.results.get()
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+
+Results = list[tuple[Work, object]]
+"""For each request that a step advanced: an event, a vector or an error."""
+
+
+class Batch(Protocol):
+    """Only the loop's thread calls these methods."""
+
+    kv_used_tokens: int
+
+    @property
+    def idle(self) -> bool: ...
+
+    def add(self, work: Work) -> None: ...
+
+    def step(self) -> Results: ...
+
+
+class StepLoop:
+    """Steps a batch for as long as it holds work. Requests join and leave between steps."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.steps = 0
+        self.alive = True
+        self._inbox: SimpleQueue[Work | None] = SimpleQueue()
+        self._open: set[Work] = set()
+        self._event_loop = asyncio.get_running_loop()
+        self._thread = threading.Thread(target=self._run, name="forebay-engine", daemon=True)
+        self._thread.start()
+
+    @contextmanager
+    def running(self, work: Work) -> Iterator[Work]:
+        if not self.alive:
+            raise EngineDied("The engine has stopped.")
+        self._open.add(work)
+        self._inbox.put(work)
+        try:
+            yield work
+        finally:
+            work.cancelled = True
+            self._open.discard(work)
+
+    async def close(self) -> None:
+        self._die()
+        self._inbox.put(None)
+        await asyncio.to_thread(self._thread.join)
+
+    def _run(self) -> None:
+        try:
+            while self._take_arrivals():
+                results = self.batch.step()
+                self.steps += 1
+                self._event_loop.call_soon_threadsafe(self._deliver, results)
+        except Exception:
+            if not self._event_loop.is_closed():
+                logger.exception("A step failed, so the engine stops.")
+                self._event_loop.call_soon_threadsafe(self._die)
+
+    def _take_arrivals(self) -> bool:
+        while self.batch.idle or not self._inbox.empty():
+            if (work := self._inbox.get()) is None:
+                return False
+            self.batch.add(work)
+        return True
+
+    def _deliver(self, results: Results) -> None:
+        for work, result in results:
+            work.results.put_nowait(result)
+
+    def _die(self) -> None:
+        self.alive = False
+        for work in self._open:
+            work.results.put_nowait(EngineDied("The engine has stopped."))

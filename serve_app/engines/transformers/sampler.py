@@ -1,0 +1,115 @@
+"""Choosing one request's next token. The steps and their order are vLLM's."""
+
+from collections import Counter
+
+import numpy as np
+from llguidance import LLMatcher
+from numpy.typing import NDArray
+
+from serve_app.core.errors import GenerationFailed
+from serve_app.core.events import Event, Finish, Logprob
+from serve_app.core.request import Request
+
+Logits = NDArray[np.float32]
+
+_GREEDY_BELOW = 1e-5
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Sampler:
+    """One request's output so far, and the rules for the rest of it."""
+
+    def __init__(self, request: Request, eos_ids: frozenset[int], matcher: LLMatcher | None = None) -> None:
+        self._request = request
+        self._sampling = sampling = request.sampling
+        self._matcher = matcher
+        # After a grammar's end no token is valid, so `ignore_eos` cannot apply.
+        ignore_eos = sampling.ignore_eos and matcher is None
+        self._stop_ids = {*sampling.stop_token_ids, *(() if ignore_eos else eos_ids)}
+        self._held_back_ids = [*sampling.stop_token_ids, *eos_ids]
+        self._counts = Counter(request.delivered_ids)
+        self._made = len(request.delivered_ids)
+        self._prompt_ids = np.unique(request.prompt_ids)
+        self._seed = None if sampling.seed is None else sampling.seed % 2**64
+        if matcher and request.delivered_ids and not matcher.consume_tokens(request.delivered_ids):
+            raise GenerationFailed("The output so far does not fit the constraint.")
+
+    def next(self, logits: Logits) -> Event:
+        """Choose a token. `logits` is overwritten."""
+        if self._matcher:
+            self._constrain(self._matcher, logits)
+        wanted = self._sampling.logprobs
+        unadjusted = logits if wanted is None else logits.copy()
+        with np.errstate(over="ignore", divide="ignore"):
+            self._adjust(logits)
+            token_id = self._draw(logits)
+        if not np.isfinite(logits[token_id]):
+            raise GenerationFailed("The model's output is not a number. Try 'dtype: float32'.")
+        self._counts[token_id] += 1
+        self._made += 1
+        finish = self._finish(token_id)
+        if self._matcher and not finish:
+            self._matcher.consume_token(token_id)
+        logprobs = None if wanted is None else [logprob_of(token_id, unadjusted, wanted)]
+        return Event([token_id], finish, logprobs)
+
+    def _finish(self, token_id: int) -> Finish | None:
+        if token_id in self._stop_ids:
+            return "stop"
+        return "length" if self._made >= self._request.max_tokens else None
+
+    def _constrain(self, matcher: LLMatcher, logits: Logits) -> None:
+        allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(logits)]
+        # A matcher in error allows the end of the sequence, which would pass for a valid reply.
+        if matcher.is_error():
+            raise GenerationFailed("The constraint became too complex to follow. Simplify it.")
+        logits[allowed == 0] = -np.inf
+
+    def _adjust(self, logits: Logits) -> None:
+        sampling = self._sampling
+        if sampling.logit_bias:
+            logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+        if self._made < sampling.min_tokens:
+            held_back = logits[self._held_back_ids]
+            logits[self._held_back_ids] = -np.inf
+            if logits.max() == -np.inf:  # the grammar is complete, and outranks `min_tokens`
+                logits[self._held_back_ids] = held_back
+        made_ids = np.fromiter(self._counts, np.int64)
+        if (penalty := sampling.repetition_penalty) != 1:
+            seen = np.union1d(self._prompt_ids, made_ids)
+            seen = seen[np.isfinite(logits[seen])]
+            scores = logits[seen].astype(np.float64)
+            logits[seen] = np.where(scores > 0, scores / penalty, scores * penalty).clip(-_LARGEST, _LARGEST)
+        if sampling.frequency_penalty or sampling.presence_penalty:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            logits[made_ids] -= sampling.frequency_penalty * counts + sampling.presence_penalty
+
+    def _draw(self, logits: Logits) -> int:
+        sampling = self._sampling
+        if sampling.temperature < _GREEDY_BELOW:
+            return int(logits.argmax())
+        weights = np.exp((logits - logits.max()) / np.float32(min(sampling.temperature, _LARGEST)))
+        if sampling.min_p:
+            weights[weights < sampling.min_p] = 0
+        if 0 < sampling.top_k < len(weights):
+            weights[weights < np.partition(weights, -sampling.top_k)[-sampling.top_k]] = 0
+        if sampling.top_p < 1:
+            ranked = np.sort(weights)[::-1]
+            mass = ranked.cumsum(dtype=np.float64)
+            weights[weights < ranked[min(mass.searchsorted(sampling.top_p * mass[-1]), len(mass) - 1)]] = 0
+        # The noise depends on the seed and the position only, so a moved stream draws the same. A race
+        # between tokens, unlike a point in a running sum, survives the rounding of another batch.
+        generator = np.random.default_rng(None if self._seed is None else [self._seed, self._made])
+        noise = generator.standard_exponential(len(weights), np.float32)
+        return int((weights / np.maximum(noise, 1e-20)).argmax())
+
+
+def logprob_of(token_id: int, logits: Logits, alternatives: int) -> Logprob:
+    shifted = logits - logits.max()
+    logprobs = shifted - np.log(np.exp(shifted).sum())
+    count = min(alternatives, len(logprobs))
+    best = np.argpartition(-logprobs, count - 1)[:count] if count else []
+    top = [(int(other), float(logprobs[other])) for other in best if logprobs[other] > -np.inf]
+    top.sort(key=lambda pair: -pair[1])
+    return Logprob(max(float(logprobs[token_id]), _LOWEST_LOGPROB), top)
