@@ -1,0 +1,136 @@
+"""What the request bodies of all dialects share: lenient numbers, null as the default, clear refusals."""
+
+from difflib import get_close_matches
+from functools import cache
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WithJsonSchema,
+    WrapValidator,
+    model_validator,
+)
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from serve_app.core.errors import InvalidRequest
+
+
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise PydanticCustomError("number_type", "Input should be a number, not a boolean")
+    return value
+
+
+def described_as(forms: str) -> WrapValidator:
+    """Give a union one complaint that lists its forms, in place of one complaint for each form."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise PydanticCustomError("union_type", "Input should be {forms}", {"forms": forms}) from None
+
+    return WrapValidator(validate)
+
+
+# Without it, a list of a million wrong items makes a million errors.
+FIRST_ERROR = Field(fail_fast=True)
+
+Integer = Annotated[int, BeforeValidator(_no_boolean)]
+Number = Annotated[float, BeforeValidator(_no_boolean)]
+Strings = Annotated[list[str], FIRST_ERROR]
+TokenIds = Annotated[list[StrictInt], FIRST_ERROR]
+Stop = Annotated[str | Strings, described_as("a string or a list of strings")]
+Texts = Annotated[
+    str | TokenIds | Strings | Annotated[list[TokenIds], FIRST_ERROR],
+    Field(union_mode="left_to_right"),
+    described_as("a string, a list of strings, a list of token ids, or a list of such lists"),
+]
+Schema = Annotated[
+    dict[str, Any] | str | bool,
+    Field(union_mode="left_to_right"),
+    described_as("a JSON Schema, as an object or as a string of JSON"),
+]
+ModelHint = Annotated[Any, WithJsonSchema({"type": "string"})]
+
+
+def each_text(texts: Texts) -> list[str | list[int]]:
+    """One entry for each prompt, in whichever of its four forms the field came."""
+    single = isinstance(texts, str) or (texts and isinstance(texts[0], int))
+    return [texts] if single else list(texts)  # type: ignore[list-item, arg-type]
+
+
+def stop_strings(stop: Stop | None) -> list[str]:
+    """Clients send an empty string to mean no stop string."""
+    return [text for text in ([stop] if isinstance(stop, str) else stop or ()) if text]
+
+
+class Body(BaseModel):
+    """A JSON object in a request. Only types are checked here: the pipeline checks ranges and limits."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    null_has_meaning: ClassVar[frozenset[str]] = frozenset()
+    unsupported: ClassVar[dict[str, str]] = {}  # field -> what to do instead
+
+    @classmethod
+    def parse(cls, document: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            raise _refusal(error.errors(include_input=False, include_url=False)[0]) from None
+
+    @classmethod
+    @cache
+    def wire_names(cls) -> frozenset[str]:
+        return frozenset(field.alias or name for name, field in cls.model_fields.items())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _given_fields(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            raise PydanticCustomError("object_type", "Input should be an object")
+        given = {
+            key: value for key, value in data.items() if value is not None or key in cls.null_has_meaning
+        }
+        if cls.model_config["extra"] == "forbid":
+            known = cls.wire_names()
+            for key in given:
+                if key not in known:
+                    raise cls._unknown(key[:64])
+        return given
+
+    @classmethod
+    def _unknown(cls, key: str) -> PydanticCustomError:
+        if key in cls.unsupported:
+            why = f"is not supported. {cls.unsupported[key]}"
+        elif nearest := get_close_matches(key.lower(), cls.wire_names(), n=1, cutoff=0.7):
+            why = f"is not a known field. Did you mean '{nearest[0]}'?"
+        else:
+            why = "is not a known field. Leave it out."
+        return PydanticCustomError("unknown_field", "{why}", {"why": why, "key": key})
+
+
+class LenientBody(Body):
+    """A body whose protocol ignores the keys that it does not know."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+def _refusal(error: ErrorDetails) -> InvalidRequest:
+    steps = [*error["loc"], error["ctx"]["key"]] if error["type"] == "unknown_field" else error["loc"]
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in steps)
+    field = path.removeprefix(".").removesuffix(".[key]")
+    if error["type"] == "missing":
+        return InvalidRequest(f"'{field}' is required.", field)
+    if error["type"] == "unknown_field":
+        return InvalidRequest(f"'{field}' {error['msg']}", field)
+    if error["msg"].startswith("Input "):
+        return InvalidRequest(f"'{field}' {error['msg'].removeprefix('Input ')}.", field)
+    return InvalidRequest(f"'{field}' is not valid. {error['msg']}.", field)

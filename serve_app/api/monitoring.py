@@ -1,0 +1,38 @@
+"""The routes for probes, scrapers and operators. None of them wakes a model."""
+
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from serve_app.api.exchange import json_reply
+from serve_app.api.openapi import describe
+from serve_app.core.backend import Backend
+from serve_app.core.errors import Unavailable
+from serve_app.core.status import Status
+
+_METRICS = ("text/plain", "Prometheus's text format.")
+
+
+def router(backend: Backend) -> APIRouter:
+    routes = APIRouter(tags=["Monitoring"], default_response_class=Response)
+
+    @routes.head("/health", include_in_schema=False)
+    @routes.get("/health", openapi_extra=describe())
+    async def health() -> Response:
+        """An empty 200 while requests can be served, else 503 with the cause."""
+        if problems := [
+            f"{model.name}: {model.problem}" for model in backend.status().models if model.problem
+        ]:
+            raise Unavailable("\n".join(problems))
+        return Response()
+
+    @routes.get("/status", openapi_extra=describe(reply=Status))
+    async def status() -> Response:
+        """Each model's queue, replicas and latest scaling decisions."""
+        return json_reply(backend.status())
+
+    @routes.get("/metrics", openapi_extra=describe(stream=_METRICS))
+    async def metrics() -> Response:
+        """The whole cluster's metrics."""
+        return Response(backend.exposition(), media_type="text/plain; version=0.0.4")
+
+    return routes

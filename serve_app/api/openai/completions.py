@@ -1,0 +1,137 @@
+"""`POST /v1/completions`."""
+
+from typing import Literal
+
+from fastapi import APIRouter, Request
+from msgspec import Struct
+from msgspec.json import encode
+from starlette.responses import Response
+
+from serve_app.api.body import read_body
+from serve_app.api.errors import OpenAIError
+from serve_app.api.exchange import collect, json_reply, prepare
+from serve_app.api.fields import Integer, Texts, each_text
+from serve_app.api.openai.options import GenerationOptions
+from serve_app.api.openai.replies import EVENTS, ChunkFraming, Reply, finite, whole_reply
+from serve_app.api.openapi import describe
+from serve_app.api.sampling import DEFAULT_MAX_TOKENS, likeliest, with_best_of
+from serve_app.api.streaming import StreamedReply
+from serve_app.config.live import Limits
+from serve_app.core.events import Finish
+from serve_app.pipeline.service import Run, Service
+from serve_app.pipeline.task import Delta, Task, TokenText
+
+
+class CompletionRequest(GenerationOptions):
+    prompt: Texts
+    max_tokens: Integer | None = None
+    """By default 16, or with a constraint, until the value is complete."""
+    echo: bool = False
+    """Put the prompt, and with `logprobs` its tokens, before the completion."""
+    logprobs: Integer | None = None
+    """Give each token's log-probability, and this many alternatives."""
+    best_of: Integer | None = None
+    """Sample this many, and return the `n` with the highest log-probability per token."""
+    add_special_tokens: bool = True
+    suffix: Literal[""] = ""
+    """Inserting text is not supported."""
+
+    def task(self, key_name: str, limits: Limits) -> Task:
+        constraint = self.constraint()
+        defaulted = self.max_tokens is None and constraint is None
+        task = self.build_task(
+            each_text(self.prompt),
+            model=self.model or None,
+            key_name=key_name,
+            max_tokens=DEFAULT_MAX_TOKENS if defaulted else self.max_tokens,
+            constraint=constraint,
+            add_special_tokens=self.add_special_tokens,
+            logprobs=self.logprobs,
+            prompt_logprobs=self.logprobs if self.echo else None,
+        )
+        return with_best_of(task, self.best_of, limits, stream=self.stream)
+
+
+class CompletionLogprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(Struct, gc=False):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: Finish | None
+
+
+class _ChoiceWriter:
+    """Turns one choice's deltas, or its one merged delta, into OpenAI's form."""
+
+    def __init__(self, body: CompletionRequest, run: Run, index: int) -> None:
+        self._index = index
+        self._echo = run.prompt_text(index // body.n) if body.echo else ""
+        self._wants_logprobs = body.logprobs is not None
+        self._offset = 0
+
+    def write(self, delta: Delta) -> CompletionChoice:
+        text, self._echo = self._echo + delta.text, ""
+        logprobs = self._logprobs(delta) if self._wants_logprobs else None
+        return CompletionChoice(self._index, text, logprobs, delta.finish)
+
+    def _logprobs(self, delta: Delta) -> CompletionLogprobs:
+        table = CompletionLogprobs([], [], [], [])
+        for token in (*(delta.prompt_logprobs or ()), *(delta.logprobs or ())):
+            table.tokens.append(token.text)
+            table.token_logprobs.append(None if token.logprob is None else finite(token.logprob))
+            table.top_logprobs.append(None if token.logprob is None else _alternatives(token))
+            table.text_offset.append(self._offset)
+            self._offset += len(token.text)
+        return table
+
+
+def _alternatives(token: TokenText) -> dict[str, float]:
+    """The likeliest tokens and the chosen one. Of two that read alike, the likelier is kept."""
+    alternatives: dict[str, float] = {}
+    for candidate in (*token.top, token):
+        alternatives.setdefault(candidate.text, finite(candidate.logprob or 0.0))
+    return alternatives
+
+
+class CompletionFraming(ChunkFraming):
+    def __init__(self, body: CompletionRequest, run: Run) -> None:
+        super().__init__("cmpl-", "text_completion", run, body.stream_options)
+        self._writers = [_ChoiceWriter(body, run, index) for index in range(run.choices)]
+
+    def chunks(self, delta: Delta) -> bytes:
+        choice = self._writers[delta.index].write(delta)
+        return self.chunk(encode(choice)) if choice.text or delta.finish or delta.logprobs else b""
+
+
+def _whole(body: CompletionRequest, run: Run, generated: list[Delta]) -> Reply[CompletionChoice]:
+    sampled = body.best_of or body.n
+    kept = [
+        choice
+        for start in range(0, len(generated), sampled)
+        for choice in likeliest(generated[start : start + sampled], body.n, per_token=True)
+    ]
+    choices = [_ChoiceWriter(body, run, index).write(choice) for index, choice in enumerate(kept)]
+    return whole_reply("cmpl-", "text_completion", run, choices, generated)
+
+
+def router(service: Service) -> APIRouter:
+    routes = APIRouter(tags=["OpenAI"], default_response_class=Response)
+    operation = describe(CompletionRequest, Reply[CompletionChoice], stream=EVENTS, error=OpenAIError)
+
+    @routes.post("/v1/completions", openapi_extra=operation)
+    async def create_completion(request: Request) -> Response:
+        """Continue one prompt or several."""
+        live = service.live()
+        body = await read_body(request, live.limits, CompletionRequest.parse)
+        run = await prepare(service, request, body.task(request.state.key_name, live.limits))
+        if body.stream:
+            return StreamedReply(run, CompletionFraming(body, run), live)
+        return json_reply(_whole(body, run, await collect(request, run)))
+
+    return routes

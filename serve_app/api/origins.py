@@ -1,0 +1,47 @@
+"""Which web pages may call the API.
+
+Bodies are read as JSON under any Content-Type, so a browser would send a foreign page's POST
+without asking first. The Origin header, which a page cannot forge, is the guard instead.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from starlette.responses import Response
+
+from serve_app.core.errors import Forbidden
+
+RawHeaders = list[tuple[bytes, bytes]]
+
+
+def cors_headers(headers: Mapping[bytes, bytes], allowed_origins: Sequence[str]) -> RawHeaders:
+    """What the reply needs for the calling page to read it. Raises for a page that is not allowed."""
+    if (origin := headers.get(b"origin")) is None:
+        return []
+    site = origin.decode("latin-1").lower()
+    if any(allowed.strip().rstrip("/").lower() in ("*", site) for allowed in allowed_origins):
+        return [
+            (b"access-control-allow-origin", origin),
+            (b"access-control-expose-headers", b"retry-after"),
+            (b"vary", b"origin"),
+        ]
+    if _is_own_page(origin, headers):
+        return []
+    raise Forbidden(f"Pages from {site[:200]} may not call this server. Add it to http.allowed_origins.")
+
+
+def _is_own_page(origin: bytes, headers: Mapping[bytes, bytes]) -> bool:
+    # The browser's own verdict survives a proxy that rewrites Host, but plain HTTP does not carry it.
+    if (verdict := headers.get(b"sec-fetch-site")) is not None:
+        return verdict == b"same-origin"
+    hosts = (headers.get(b"host", b""), headers.get(b"x-forwarded-host", b"").partition(b",")[0])
+    return origin.partition(b"://")[2].lower() in (host.strip().lower() for host in hosts if host)
+
+
+def preflight_response(headers: Mapping[bytes, bytes]) -> Response:
+    asked = headers.get(b"access-control-request-headers", b"authorization, content-type")
+    allowed = {
+        "access-control-allow-methods": "GET, POST",
+        "access-control-allow-headers": asked.decode("latin-1"),
+        "access-control-max-age": "600",
+    }
+    return Response(status_code=204, headers=allowed)
