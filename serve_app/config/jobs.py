@@ -19,5 +19,7 @@ class JobSettings(Section):
     """The SQLite file. By default `jobs.db` in `FOREBAY_STATE_DIR`, or in `~/.local/state/forebay`."""
     max_jobs: PositiveInt = 10_000
     """The most jobs stored at once."""
+    max_bytes: PositiveInt = 2**30
+    """No job is accepted while the stored inputs and outputs would exceed this."""
     result_ttl_s: PositiveFloat = 1800
     """How long a finished job is kept."""

@@ -1,0 +1,105 @@
+"""A job, and every change that can happen to one. Time is an argument, in Unix seconds."""
+
+from typing import Any, Literal, Self
+from urllib.parse import quote, unquote
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+JobStatus = Literal["IN_QUEUE", "IN_PROGRESS", "COMPLETED", "FAILED", "CANCELLED", "TIMED_OUT"]
+Output = list[dict[str, Any]]
+
+
+class Step(Struct, frozen=True):
+    """One yield, stored with what a later attempt needs in order to continue after it."""
+
+    output: Output
+    token_ids: dict[int, list[int]] = {}  # by choice: the ids made since the step before
+    fingerprint: str = ""  # of the model whose ids these are
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    """The stored record, less the input and the steps. Its fields are part of the stored format."""
+
+    id: str
+    key_name: str
+    endpoint: str
+    model: str
+    generations: int = 1  # the places that it takes in the gateway's queue
+    input_bytes: int
+    ttl_s: float
+    execution_timeout_s: float
+    queued_at: float
+    expires_at: float
+    status: JobStatus = "IN_QUEUE"
+    runner: str | None = None
+    delay_s: float | None = None
+    execution_s: float = 0.0  # over all attempts; time with no runner does not count
+    steps: int = 0
+    step_bytes: int = 0
+    streamed: int = 0  # steps that /stream has handed out
+    retries: int = 0
+    error: str | None = None
+    version: int = 0  # rises with every change, so that of two writers only one wins
+
+    @property
+    def finished(self) -> bool:
+        return self.status not in ("IN_QUEUE", "IN_PROGRESS")
+
+    @property
+    def size_bytes(self) -> int:
+        return self.input_bytes + self.step_bytes
+
+    @property
+    def labels(self) -> list[str]:
+        """The indexes that list this job."""
+        labels = [label("status", self.key_name, self.endpoint, self.status)]
+        if self.retries:
+            labels.append(label("retried", self.key_name, self.endpoint))
+        if self.runner is not None:
+            labels.append(label("held", self.runner))
+        elif not self.finished:
+            labels.append(label("waiting", self.model, self.key_name))
+        return labels
+
+    def held_by(self, runner: str | None) -> Self:
+        return replace(self, runner=runner)
+
+    def started(self, now: float) -> Self:
+        if self.status != "IN_QUEUE":
+            return self
+        return replace(self, status="IN_PROGRESS", delay_s=max(0.0, now - self.queued_at))
+
+    def advanced(self, step_bytes: int, execution_s: float) -> Self:
+        return replace(
+            self, steps=self.steps + 1, step_bytes=self.step_bytes + step_bytes, execution_s=execution_s
+        )
+
+    def ended(self, status: JobStatus, now: float, keep_s: float, error: str | None = None) -> Self:
+        if self.finished:
+            return self
+        return replace(self.started(now), status=status, error=error, runner=None, expires_at=now + keep_s)
+
+    def retried(self, now: float) -> Self:
+        return replace(
+            self,
+            status="IN_QUEUE",
+            queued_at=now,
+            expires_at=now + self.ttl_s,
+            delay_s=None,
+            execution_s=0.0,
+            steps=0,
+            step_bytes=0,
+            streamed=0,
+            retries=self.retries + 1,
+            error=None,
+        )
+
+
+def label(*parts: str) -> str:
+    """An ASCII name for an index. Quoting keeps a slash in a name from posing as a separator."""
+    return "/".join(quote(part, safe="") for part in parts)
+
+
+def parts_of(name: str) -> list[str]:
+    return [unquote(part) for part in name.split("/")]
