@@ -60,3 +60,4 @@ class ModelStatus(Struct, kw_only=True):
 class Status(Struct, kw_only=True):
     models: list[ModelStatus]
     gateways: int = 1
+    gateway_pids: list[int] = []

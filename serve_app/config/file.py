@@ -1,0 +1,120 @@
+"""Reading a Serve config file, and checking Forebay's part of it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from serve_app.config.base import suggest
+from serve_app.config.live import LiveSettings
+from serve_app.config.settings import Settings
+from serve_app.core.errors import ConfigError
+
+GATEWAY = "Gateway"
+IMPORT_PATHS = ("serve_app:build", "serve_app.build")
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    document: dict[str, Any]
+    application: dict[str, Any]  # Forebay's entry in the document
+    settings: Settings
+    live: LiveSettings
+    gateways: int
+
+
+class _StrictLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for position, (key, _) in enumerate(node.value):
+            if key.value in keys[:position]:
+                raise ConfigError(f"line {key.start_mark.line + 1}: '{key.value}' is set twice. Keep one.")
+        return super().construct_mapping(node, deep)
+
+
+def read_config(path: Path | str) -> ConfigFile:
+    try:
+        raw = Path(path).read_bytes()
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    try:
+        text = raw.decode(json.detect_encoding(raw))  # UTF-8, -16 or -32, with or without a mark
+    except UnicodeDecodeError:
+        text = raw.decode("cp1252", errors="replace")
+    try:
+        return parse_config(yaml.load(text.replace("\u00a0", " ").rstrip("\x1a"), _StrictLoader))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise ConfigError(f"{path}, line {line}: not valid YAML: {error.problem}.{hint}") from None
+    except (yaml.YAMLError, ConfigError) as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def parse_config(document: Any) -> ConfigFile:
+    applications = document.get("applications") if isinstance(document, dict) else None
+    if not isinstance(applications, list):
+        raise ConfigError("A Serve config needs an 'applications' list. See configs/cpu.yaml.")
+    ours = [
+        each for each in applications if isinstance(each, dict) and each.get("import_path") in IMPORT_PATHS
+    ]
+    if len(ours) != 1:
+        raise ConfigError(
+            f"applications: exactly one must have 'import_path: {IMPORT_PATHS[0]}'; {len(ours)} do."
+        )
+    application = ours[0]
+    for key in ("autoscaling_policy", "external_scaler_enabled"):
+        if application.get(key):
+            raise ConfigError(f"{key}: it would replace Forebay's autoscaler. Remove it.")
+    settings = validate(Settings, application.get("args") or {}, "args")
+    gateway = _gateway_entry(application.get("deployments") or [])
+    gateways = gateway.get("num_replicas")
+    live = parse_live(gateway.get("user_config"), settings)
+    return ConfigFile(document, application, settings, live, gateways if isinstance(gateways, int) else 1)
+
+
+def parse_live(user_config: Any, settings: Settings) -> LiveSettings:
+    live = validate(LiveSettings, user_config or {}, "user_config")
+    names = [model.name for model in settings.models]
+    for name in live.scaling:
+        if name not in names:
+            raise ConfigError(f"user_config.scaling: no model is named '{name}'. {suggest(name, names)}")
+    embedders = [model.name for model in settings.models if model.task == "embed"]
+    if live.dialects.embedding_model not in (None, *embedders):
+        raise ConfigError(
+            f"user_config.dialects.embedding_model: no model with 'task: embed' is named "
+            f"'{live.dialects.embedding_model}'."
+        )
+    return live
+
+
+def validate(schema: type[Schema], data: Any, where: str) -> Schema:
+    try:
+        return schema.model_validate(data)
+    except ValidationError as error:
+        raise ConfigError("\n".join(_explain(where, dict(problem)) for problem in error.errors())) from None
+
+
+def _explain(where: str, problem: dict[str, Any]) -> str:
+    path = where + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"])
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] not in ("value_error", "missing") and not isinstance(problem["input"], dict | list):
+        message += f", not {problem['input']!r}."
+    return f"{path.lstrip('.')}: {message}"
+
+
+def _gateway_entry(deployments: Any) -> dict[str, Any]:
+    if not isinstance(deployments, list) or not all(isinstance(entry, dict) for entry in deployments):
+        raise ConfigError(f"deployments: expected a list with one entry, 'name: {GATEWAY}'.")
+    for entry in deployments:
+        if entry.get("name") != GATEWAY:
+            raise ConfigError(
+                f"deployments: only '{GATEWAY}' may be listed, not '{entry.get('name')}'. An entry for a model "
+                f"would replace its GPU and its autoscaler; set its bounds in {GATEWAY}'s user_config.scaling."
+            )
+    return deployments[0] if deployments else {}

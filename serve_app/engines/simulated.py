@@ -1,0 +1,158 @@
+"""An engine with no weights, that takes as long and fills up as its settings say."""
+
+import asyncio
+import math
+from collections import deque
+from contextlib import aclosing
+
+from serve_app.config.model import ModelSettings
+from serve_app.core.engine import Capacity, EngineStats
+from serve_app.core.errors import EngineDied, ForebayError
+from serve_app.core.events import Event, Events
+from serve_app.core.request import EmbedRequest, Origin, Request
+from serve_app.engines.simulated_cache import BLOCK_TOKENS, SimulatedCache, block_keys
+from serve_app.engines.simulated_text import Writer
+
+_EMBEDDING_SIZE = 32
+
+
+class _Sequence:
+    def __init__(self, request: Request, writer: Writer, prefix_cache: bool) -> None:
+        self.prompt_ids = request.prompt_ids
+        self.writer = writer
+        self.keys = block_keys(request.prompt_ids + request.delivered_ids) if prefix_cache else []
+        self.private_tokens = (
+            len(request.prompt_ids) + len(request.delivered_ids) - BLOCK_TOKENS * len(self.keys)
+        )
+        self.prefill_left = 0
+        self.outbox: asyncio.Queue[Event | ForebayError] = asyncio.Queue()
+
+
+class SimulatedEngine:
+    def __init__(self, model: ModelSettings) -> None:
+        self._settings = settings = model.simulated
+        self._capacity = Capacity(
+            model.slots or 16, settings.kv_tokens, model.prefill_tokens or 2048, settings.prefix_cache
+        )
+        self._cache = SimulatedCache(settings.kv_tokens)
+        self._waiting: deque[_Sequence] = deque()
+        self._running: dict[_Sequence, None] = {}
+        self._stepper: asyncio.Task[None] | None = None
+        self._alive = True
+        self._steps = self._queried_tokens = self._hit_tokens = 0
+
+    async def start(self) -> Capacity:
+        await asyncio.sleep(self._settings.startup_s)
+        await self.embed(EmbedRequest(model="", origin=Origin("warm-up"), prompt_ids=[0]))
+        return self._capacity
+
+    async def generate(self, request: Request) -> Events:
+        if not self._alive:
+            raise EngineDied("The simulated engine is closed.")
+        sequence = _Sequence(
+            request, Writer(request, self._settings.reply_tokens), self._capacity.prefix_cache
+        )
+        self._waiting.append(sequence)
+        if self._stepper is None or self._stepper.done():
+            self._stepper = asyncio.create_task(self._step_while_busy())
+        try:
+            while not isinstance(event := await sequence.outbox.get(), ForebayError):
+                yield event
+                if event.finish:
+                    return
+            raise event
+        finally:
+            self._retire(sequence)
+
+    async def embed(self, request: EmbedRequest) -> list[float]:
+        prefill = Request(
+            model=request.model, origin=request.origin, prompt_ids=request.prompt_ids, max_tokens=1
+        )
+        async with aclosing(self.generate(prefill)) as events:
+            await anext(events)
+        ids = request.prompt_ids
+        return [sum(math.sin(id * axis) for id in ids) / len(ids) for axis in range(1, _EMBEDDING_SIZE + 1)]
+
+    def stats(self) -> EngineStats:
+        return EngineStats(
+            steps=self._steps,
+            kv_used_tokens=min(self._cache.used_tokens, self._cache.size_tokens),
+            prefix_queried_tokens=self._queried_tokens,
+            prefix_hit_tokens=self._hit_tokens,
+            alive=self._alive,
+        )
+
+    async def close(self) -> None:
+        self._alive = False
+        if self._stepper is not None:
+            self._stepper.cancel()
+        for sequence in (*self._running, *self._waiting):
+            sequence.outbox.put_nowait(EngineDied("The simulated engine is closed."))
+
+    async def _step_while_busy(self) -> None:
+        loop, settings = asyncio.get_running_loop(), self._settings
+        due = loop.time()
+        while self._running or self._waiting:
+            self._admit()
+            step_ms = (
+                settings.step_ms
+                + settings.step_ms_per_request * len(self._running)
+                + settings.prefill_ms_per_token * self._prefill()
+            )
+            batch = [sequence for sequence in self._running if not sequence.prefill_left]
+            # A GPU steps on while its host is busy, but a late step is not made up for.
+            due = max(due + step_ms / 1000, loop.time())
+            await asyncio.sleep(due - loop.time())
+            self._steps += 1
+            for sequence in batch:
+                if sequence in self._running:
+                    self._decode(sequence)
+
+    def _admit(self) -> None:
+        cache = self._cache
+        while self._waiting and len(self._running) < self._capacity.slots:
+            sequence = self._waiting[0]
+            wanted_tokens = sequence.private_tokens + cache.unheld_tokens(sequence.keys)
+            if self._running and cache.used_tokens + wanted_tokens > cache.size_tokens:
+                return
+            self._running[self._waiting.popleft()] = None
+            cache.private_tokens += sequence.private_tokens
+            tokens, hit_tokens = (
+                sequence.private_tokens + BLOCK_TOKENS * len(sequence.keys),
+                cache.hold(sequence.keys),
+            )
+            sequence.prefill_left = tokens - hit_tokens
+            self._queried_tokens += tokens
+            self._hit_tokens += hit_tokens
+
+    def _prefill(self) -> int:
+        budget = self._capacity.prefill_tokens
+        for sequence in self._running:
+            if sequence.prefill_left:
+                taken = min(budget, sequence.prefill_left)
+                sequence.prefill_left -= taken
+                budget -= taken
+        return self._capacity.prefill_tokens - budget
+
+    def _decode(self, sequence: _Sequence) -> None:
+        sequence.private_tokens += 1
+        self._cache.private_tokens += 1
+        try:
+            event = sequence.writer.next_event()
+        except ForebayError as error:
+            sequence.outbox.put_nowait(error)
+        else:
+            sequence.outbox.put_nowait(event)
+            if not event.finish:
+                return
+        self._retire(sequence)
+
+    def _retire(self, sequence: _Sequence) -> None:
+        if sequence in self._running:
+            del self._running[sequence]
+            self._cache.private_tokens -= sequence.private_tokens
+            whole = sequence.prompt_ids + sequence.writer.output_ids
+            computed = self._capacity.prefix_cache and not sequence.prefill_left
+            self._cache.release(sequence.keys, block_keys(whole) if computed else [])
+        elif sequence in self._waiting:
+            self._waiting.remove(sequence)

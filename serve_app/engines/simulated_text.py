@@ -1,0 +1,106 @@
+"""What the simulated engine writes: a function of the prompt and the position.
+
+Settings that only reshape a real model's probabilities, such as temperature, change nothing.
+"""
+
+import zlib
+from array import array
+from functools import cache
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from serve_app.core.errors import GenerationFailed
+from serve_app.core.events import Event, Finish, Logprob
+from serve_app.core.request import Request
+from serve_app.core.simulated import EOS_ID, FIRST_WORD_ID, TOKEN_BYTES, VOCAB_SIZE, WORDS
+
+_CLOSERS = b'"}]'
+
+
+class _Vocabulary:
+    eos_token_id = EOS_ID
+    bos_token_id = None
+    tokens = TOKEN_BYTES
+    special_token_ids = (EOS_ID,)
+
+    def __call__(self, text: bytes | str) -> list[int]:
+        return list(text.encode() if isinstance(text, str) else text)
+
+
+@cache
+def _grammar_tokenizer() -> LLTokenizer:
+    vocabulary: Any = _Vocabulary()
+    return LLTokenizer(TokenizerWrapper(vocabulary))
+
+
+def _draw(seed: int, position: int) -> int:
+    mixed = (seed + position + 1) * 0x9E3779B1 & 0xFFFFFFFF
+    return ((mixed ^ mixed >> 15) * 0x85EBCA6B & 0xFFFFFFFF) >> 13
+
+
+def _logprob(token_id: int, alternatives: int) -> Logprob:
+    top = [((token_id + rank) % VOCAB_SIZE, -0.7 * (rank + 1)) for rank in range(alternatives)]
+    return Logprob(-0.7, top)
+
+
+class Writer:
+    """One request's reply, a token at a time."""
+
+    def __init__(self, request: Request, reply_tokens: int | None) -> None:
+        self._request = request
+        self._seed = zlib.crc32(array("I", request.prompt_ids))
+        self._reply_tokens = reply_tokens
+        self.output_ids = list(request.delivered_ids)
+        sampling = request.sampling
+        self._stop_ids = {*sampling.stop_token_ids, *([] if sampling.ignore_eos else [EOS_ID])}
+        self._matcher = None
+        if request.grammar is not None:
+            self._matcher = LLMatcher(_grammar_tokenizer(), request.grammar, log_level=0)
+            self._matcher.consume_tokens(self.output_ids)
+
+    def next_event(self) -> Event:
+        request, sampling, position = self._request, self._request.sampling, len(self.output_ids)
+        token_id = self._choose(position)
+        self.output_ids.append(token_id)
+        finish: Finish | None = None
+        if token_id in self._stop_ids:
+            finish = "stop"
+        elif position + 1 >= request.max_tokens:
+            finish = "length"
+        event = Event([token_id], finish)
+        if sampling.logprobs is not None:
+            event.logprobs = [_logprob(token_id, sampling.logprobs)]
+        if position == 0 and sampling.prompt_logprobs is not None:
+            event.prompt_logprobs = [_logprob(id, sampling.prompt_logprobs) for id in request.prompt_ids[1:]]
+        return event
+
+    def _choose(self, position: int) -> int:
+        draw, sampling = _draw(self._seed, position), self._request.sampling
+        if self._matcher is not None:
+            return self._choose_allowed(self._matcher, draw)
+        wanted = FIRST_WORD_ID + draw % len(WORDS)
+        if self._reply_tokens is not None and position + 1 >= self._reply_tokens and not sampling.ignore_eos:
+            wanted = EOS_ID
+        too_early = position < sampling.min_tokens
+        if not sampling.logit_bias and not (too_early and wanted in self._stop_ids):
+            return wanted
+        return max(
+            (id for id in range(VOCAB_SIZE) if not (too_early and id in self._stop_ids)),
+            key=lambda id: sampling.logit_bias.get(id, 0) + (id == wanted) + (id >= FIRST_WORD_ID) / 2,
+        )
+
+    @staticmethod
+    def _choose_allowed(matcher: LLMatcher, draw: int) -> int:
+        mask = int.from_bytes(matcher.compute_bitmask(), "little")
+        if matcher.is_error() or not mask:
+            raise GenerationFailed("The constraint could not be followed any further.")
+        if mask >> EOS_ID & 1:
+            return EOS_ID
+        allowed = [id for id in range(VOCAB_SIZE) if mask >> id & 1]
+        # Leaning towards closing brackets and visible characters keeps values short.
+        closers = [id for id in _CLOSERS if mask >> id & 1] if draw % 3 == 0 else []
+        choices = closers or [id for id in allowed if 32 < id < 127] or allowed
+        token_id = choices[draw // 3 % len(choices)]
+        matcher.consume_token(token_id)
+        return token_id

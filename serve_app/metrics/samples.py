@@ -1,0 +1,94 @@
+"""Gateways' counters as plain data, so that they can be summed over the cluster and shown by any."""
+
+from collections.abc import Iterable, Iterator
+
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from serve_app.core.status import Status
+from serve_app.metrics.recorder import Recorder
+
+Series = tuple[str, str, tuple[tuple[str, str], ...]]  # family, sample name, labels
+Samples = dict[Series, float]
+
+
+def samples_of(recorder: Recorder) -> Samples:
+    return {
+        (family.name, sample.name, tuple(sample.labels.items())): sample.value
+        for family in recorder.registry.collect()
+        for sample in family.samples
+        if not sample.name.endswith("_created")
+    }
+
+
+def add_up(parts: Iterable[Samples]) -> Samples:
+    total: Samples = {}
+    for part in parts:
+        for series, value in part.items():
+            total[series] = total.get(series, 0) + value
+    return total
+
+
+def generated_tokens(samples: Samples, model: str) -> float:
+    return samples.get(("forebay_generated_tokens", "forebay_generated_tokens_total", (("model", model),)), 0)
+
+
+def render(recorder: Recorder, samples: Samples, status: Status) -> bytes:
+    """Prometheus's text format. `recorder` gives only the names and meanings."""
+    counted = {
+        each.name: Metric(each.name, each.documentation, each.type) for each in recorder.registry.collect()
+    }
+    for (family, name, labels), value in samples.items():
+        if family in counted:
+            counted[family].add_sample(name, dict(labels), value)
+
+    class Cluster:
+        def collect(self) -> Iterator[Metric]:
+            yield from counted.values()
+            yield from _model_gauges(status)
+            yield from _replica_figures(status)
+
+    registry = CollectorRegistry(auto_describe=False)
+    registry.register(Cluster())
+    return generate_latest(registry)
+
+
+def _model_gauges(status: Status) -> Iterable[Metric]:
+    families: dict[str, GaugeMetricFamily] = {}
+    for model in status.models:
+        states = [replica.state for replica in model.replicas]
+        for name, meaning, value in (
+            ("tokens_per_second", "Generated tokens a second, over the last 10 s.", model.tokens_per_second),
+            ("queue_depth", "Requests waiting in the gateways.", model.queued),
+            ("running_requests", "Requests running on replicas.", model.running),
+            ("replicas", "Replicas that take requests.", states.count("running")),
+            ("replicas_starting", "Replicas ordered and not yet ready.", states.count("starting")),
+            ("replicas_target", "Replicas that the autoscaler wants.", model.target_replicas),
+            ("replicas_max", "The most replicas allowed.", model.max_replicas),
+        ):
+            family = families.setdefault(
+                name, GaugeMetricFamily(f"forebay_{name}", meaning, labels=["model"])
+            )
+            family.add_metric([model.name], value)
+    return families.values()
+
+
+def _replica_figures(status: Status) -> Iterable[Metric]:
+    labels = ["model", "replica"]
+    rate = GaugeMetricFamily("forebay_replica_tokens_per_second", "Over the last 10 s.", labels=labels)
+    usage = GaugeMetricFamily("forebay_replica_kv_cache_usage_ratio", "KV cache in use.", labels=labels)
+    hits = CounterMetricFamily(
+        "forebay_replica_prefix_cache_hit_tokens", "Prompt tokens found.", labels=labels
+    )
+    queries = CounterMetricFamily(
+        "forebay_replica_prefix_cache_queried_tokens", "Prompt tokens looked up.", labels=labels
+    )
+    for model in status.models:
+        for replica in model.replicas:
+            if replica.state != "starting":
+                values = [model.name, replica.id]
+                rate.add_metric(values, replica.tokens_per_second)
+                usage.add_metric(values, replica.kv_used_tokens / max(replica.kv_tokens, 1))
+                hits.add_metric(values, replica.prefix_hit_tokens)
+                queries.add_metric(values, replica.prefix_queried_tokens)
+    return rate, usage, hits, queries

@@ -1,0 +1,59 @@
+"""What gateways and replicas post on the board, and what they read there."""
+
+from msgspec import Struct
+
+from serve_app.core.engine import Capacity
+from serve_app.core.status import Demand, ReplicaStatus, ScalingDecision
+from serve_app.metrics.samples import Samples
+from serve_app.policy.scaling import Bounds
+
+POST_EVERY_S = 0.5
+
+
+class Contact(Struct, frozen=True):
+    """Where a gateway takes reports, and the secret that they must carry."""
+
+    gateway_id: str
+    address: str = ""
+    secret: bytes = b""
+
+
+class ModelNote(Struct):
+    demand: Demand
+    bounds: Bounds
+    capacity: Capacity  # a guess until a replica has reported
+    ready: list[str]
+    silent: list[str]
+    stalled: list[str]
+
+
+class GatewayNote(Struct):
+    contact: Contact
+    pid: int
+    configured_s: float  # Unix time of its live settings: the newest bounds win
+    models: dict[str, ModelNote]
+    samples: Samples
+
+
+class ReplicaNote(Struct):
+    model: str
+    status: ReplicaStatus
+    failure: str | None = None  # why it could not start
+
+
+class ModelSummary(Struct):
+    queued_elsewhere: int = 0
+    running_elsewhere: int = 0
+    tokens_per_second: float = 0.0
+    target_replicas: int | None = None
+    replicas: list[ReplicaStatus] = []
+    decisions: list[ScalingDecision] = []
+    failure: str | None = None
+    fingerprint: str | None = None  # of the replicas that the cluster starts now
+
+
+class Summary(Struct):
+    models: dict[str, ModelSummary] = {}
+    samples: Samples = {}
+    gateway_pids: list[int] = []
+    condemned: list[str] = []  # replicas that the reader should kill

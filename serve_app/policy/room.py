@@ -1,0 +1,45 @@
+"""Whether a request fits on a replica. The replica and the gateways apply the same rule."""
+
+from typing import NamedTuple
+
+HEADROOM_TOKENS = 256
+"""KV room kept for a reply. It is not the worst case: an engine that runs out preempts."""
+
+PREFILL_STEPS = 2
+"""How many steps of prefill a replica may have pending, so that it never waits for work."""
+
+
+class Need(NamedTuple):
+    prefill_tokens: int
+    headroom_tokens: int
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.prefill_tokens + self.headroom_tokens
+
+
+def need_of(prompt_tokens: int, new_tokens: int, cached_tokens: int = 0) -> Need:
+    return Need(max(prompt_tokens - cached_tokens, 1), min(new_tokens, HEADROOM_TOKENS))
+
+
+class Room(NamedTuple):
+    """What a replica has left."""
+
+    running: int
+    slots: int
+    kv_tokens: int
+    prefill_tokens: int
+
+    def fits(self, need: Need) -> bool:
+        # An empty replica takes anything, or the largest requests could never run.
+        if not self.running:
+            return True
+        return self.slots > 0 and self.prefill_tokens > 0 and self.kv_tokens >= need.kv_tokens
+
+    def after(self, need: Need) -> "Room":
+        return Room(
+            self.running + 1,
+            self.slots - 1,
+            self.kv_tokens - need.kv_tokens,
+            self.prefill_tokens - need.prefill_tokens,
+        )

@@ -1,0 +1,46 @@
+"""Forebay in the test's own process."""
+
+import asyncio
+import socket
+from contextlib import asynccontextmanager
+
+import uvicorn
+
+from serve_app.config.live import LiveSettings
+from serve_app.config.settings import Settings
+from serve_app.engines import create_engine
+from serve_app.pipeline.local import local_service
+
+
+def simulated_service(model=None, live=None, more_models=(), **settings):
+    """A service whose first model is `sim`. Its steps take 1 ms unless `model` says otherwise."""
+    models = [{"model": "sim", **(model or {})}, *more_models]
+    models = [
+        {"engine": "simulated", **each, "simulated": {"step_ms": 1, **each.get("simulated", {})}}
+        for each in models
+    ]
+    return local_service(Settings(models=models, **settings), LiveSettings(**(live or {})), create_engine)
+
+
+@asynccontextmanager
+async def serve_http(app):
+    listener = socket.create_server(("127.0.0.1", 0))
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=1)
+    config.load()
+    server = uvicorn.Server(config)
+    server.lifespan = config.lifespan_class(config)
+    await server.startup([listener])
+    try:
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+    finally:
+        server.force_exit = True
+        await server.shutdown([listener])
+
+
+async def until(condition, timeout_s=10):
+    """Wait for a condition. The time-out only keeps a broken test from hanging."""
+    async with asyncio.timeout(timeout_s):
+        while not (value := condition()):
+            await asyncio.sleep(0.002)
+    return value
