@@ -1,0 +1,177 @@
+"""Loading all that the gateway knows of a model: tokenizer, chat template and sizes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from serve_app.core.errors import StartFailed
+from serve_app.text.files import fetch, read_json, read_text
+from serve_app.text.tokenizer import Tokenizer
+
+_CONTEXT_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "max_sequence_length",
+    "max_seq_length",
+    "seq_len",
+)
+_TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelText:
+    tokenizer: Tokenizer
+    vocab_size: int  # the ids that the model takes
+    context_tokens: int | None  # None if the model's files do not say
+    templates: dict[str, str]  # "default", and for a few models "tool_use"
+    named_tokens: dict[str, str]  # `bos_token` and its like, for the template
+    sentence_tokens: int | None = None  # where sentence-transformers cuts this model's input
+    lowercase: bool = False  # whether sentence-transformers lowers it first
+
+
+def load_model_text(
+    model: str, *, revision: str | None = None, tokenizer: str | None = None, trust_remote_code: bool = False
+) -> ModelText:
+    """Blocks while it downloads. `revision` is the model's: a separate tokenizer has its own history."""
+    folder = tokenizer_folder = fetch(model, revision)
+    if tokenizer in (None, model):
+        tokenizer = model
+    else:
+        assert tokenizer is not None
+        tokenizer_folder, revision = fetch(tokenizer, None), None
+    config = read_json(folder / "config.json")
+    config = {**config, **(config.get("text_config") or {})}
+    options = read_json(tokenizer_folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in options:
+        options |= read_json(tokenizer_folder / "special_tokens_map.json")
+
+    named = {name: _content(options[name]) for name in _TOKEN_NAMES if options.get(name)}
+    if (tokenizer_folder / "tokenizer.json").is_file():
+        backend = _read_backend(tokenizer_folder / "tokenizer.json", options)
+    else:
+        source = str(tokenizer_folder) if Path(tokenizer).expanduser().exists() else tokenizer
+        backend, named = _convert_backend(source, revision, trust_remote_code)
+
+    generation = read_json(folder / "generation_config.json")
+    eos_ids, bos_ids = (_token_ids(kind, backend, named, generation, config) for kind in ("eos", "bos"))
+    for name, ids in (("eos_token", eos_ids), ("bos_token", bos_ids)):
+        if ids and name not in options and (token := backend.id_to_token(ids[0])):
+            named.setdefault(name, token)
+    loaded = Tokenizer(backend, eos_ids=eos_ids, bos_id=bos_ids[0] if bos_ids else None)
+    sentence = read_json(folder / "sentence_bert_config.json")
+    return ModelText(
+        tokenizer=loaded,
+        vocab_size=config.get("vocab_size") or loaded.size,
+        context_tokens=_context_tokens(config),
+        templates=_templates(tokenizer_folder, options),
+        named_tokens=named,
+        sentence_tokens=(sentence.get("max_seq_length") or options.get("model_max_length"))
+        if sentence
+        else None,
+        lowercase=bool(sentence.get("do_lower_case")),
+    )
+
+
+def _content(token: Any) -> str:
+    return str(token["content"] if isinstance(token, dict) else token)
+
+
+def _read_backend(path: Path, options: dict[str, Any]) -> tokenizers.Tokenizer:
+    try:
+        backend = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing narrower
+        raise StartFailed(f"{path} is not a tokenizer that can be read: {error}") from error
+    # Some models list their newest tokens only in tokenizer_config.json.
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    listed = options.get("added_tokens_decoder") or {}
+    for token in (listed[token_id] for token_id in sorted(listed, key=int)):
+        if token["content"] not in known:
+            flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
+            backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
+    return backend
+
+
+def _convert_backend(
+    source: str, revision: str | None, trust_remote_code: bool
+) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    """Only for a model with no tokenizer.json: importing transformers takes many seconds."""
+    remedy = "Set 'tokenizer' to a model or folder that has a tokenizer.json for the same vocabulary."
+    try:
+        from transformers import AutoTokenizer
+    except ImportError as error:
+        raise StartFailed(
+            f"'{source}' has no tokenizer.json, and converting its tokenizer needs "
+            f"`pip install transformers sentencepiece protobuf`. Or: {remedy}"
+        ) from error
+    try:
+        loaded = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
+        backend = getattr(loaded, "backend_tokenizer", None) or _convert_sentencepiece(loaded)
+    except Exception as error:  # a model's own code may raise anything
+        if "trust_remote_code" in str(error):
+            raise StartFailed(
+                f"The tokenizer of '{source}' is code that ships with it. Read that code, then set "
+                "'trust_remote_code: true'."
+            ) from error
+        cause = str(error).strip().partition("\n")[0]
+        raise StartFailed(f"'{source}' has no tokenizer that can be used ({cause}). {remedy}") from error
+    if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
+        # With no vocabulary file, transformers makes an empty tokenizer and no error.
+        raise StartFailed(f"'{source}' has no tokenizer files. {remedy}")
+    return backend, {name: str(token) for name in _TOKEN_NAMES if (token := getattr(loaded, name, None))}
+
+
+def _convert_sentencepiece(slow: Any) -> tokenizers.Tokenizer:
+    """Convert a tokenizer written in Python around a SentencePiece model, and check that they agree."""
+    from transformers.convert_slow_tokenizer import LlamaConverter
+
+    if not getattr(slow, "vocab_file", None) or not hasattr(slow, "sp_model"):
+        raise ValueError(f"{type(slow).__name__} runs only in Python")
+    backend: tokenizers.Tokenizer = LlamaConverter(slow).converted()
+    backend.add_tokens([token for _, token in sorted(slow.added_tokens_decoder.items())])
+    sample = "The river's 42 gates,\nand 鱻 too."
+    bare = slow.encode(sample, add_special_tokens=False)
+    if slow.encode(sample)[:1] == [slow.bos_token_id]:
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single=f"{slow.bos_token} $A", special_tokens=[(slow.bos_token, slow.bos_token_id)]
+        )
+    if backend.encode(sample, add_special_tokens=False).ids != bare:
+        raise ValueError(f"{type(slow).__name__} does not convert exactly")
+    return backend
+
+
+def _token_ids(
+    kind: str, backend: tokenizers.Tokenizer, named: dict[str, str], *configs: dict[str, Any]
+) -> list[int]:
+    found = [backend.token_to_id(named.get(f"{kind}_token", ""))]
+    for config in configs:
+        value = config.get(f"{kind}_token_id")
+        found += value if isinstance(value, list) else [value]
+    return [token_id for token_id in dict.fromkeys(found) if isinstance(token_id, int) and token_id >= 0]
+
+
+def _context_tokens(config: dict[str, Any]) -> int | None:
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type")) in ("longrope", "su"):
+        # vLLM keeps to the short context unless it is given a length.
+        short = config.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings")
+        if short:
+            return int(short)
+    sizes = [size for key in _CONTEXT_KEYS if isinstance(size := config.get(key), int) and size > 0]
+    # RoBERTa's kin count positions from 2.
+    offset = 2 if config.get("model_type") in ("roberta", "xlm-roberta", "camembert", "mpnet") else 0
+    return min(sizes) - offset if sizes else None
+
+
+def _templates(folder: Path, options: dict[str, Any]) -> dict[str, str]:
+    listed = options.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
+    if isinstance(listed, list):
+        templates = {entry["name"]: entry["template"] for entry in listed}
+    else:
+        templates = {"default": listed} if listed else {}
+    files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+    return templates | {name: text for name, file in files.items() if (text := read_text(folder / file))}
