@@ -1,0 +1,1 @@
+"""Deployment files, and the programs that write the derived ones."""

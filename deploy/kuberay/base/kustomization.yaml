@@ -1,0 +1,7 @@
+# Not complete by itself: apply a card's overlay. The Secret `forebay` is yours to create.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - rayservice.yaml
+  - networkpolicy.yaml
+  - ingress.yaml

@@ -1,0 +1,32 @@
+# Ray, HAProxy and the token channel listen on many ports, some chosen at start. Only 8000 is for clients.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: forebay
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: forebay}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: forebay}
+    # The operator deploys through the dashboard, with the cluster's token, and checks the proxy.
+    - from:
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels: {app.kubernetes.io/name: kuberay-operator}
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels: {app.kubernetes.io/component: kuberay-operator}
+      ports:
+        - port: 8265
+        - port: 8000
+    - from:
+        - namespaceSelector:
+            matchExpressions:
+              - {key: kubernetes.io/metadata.name, operator: In, values: [ingress-nginx, monitoring]}
+        - namespaceSelector:
+            matchLabels: {forebay/client: "true"}
+      ports:
+        - port: 8000

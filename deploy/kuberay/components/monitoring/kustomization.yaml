@@ -1,0 +1,6 @@
+# For the Prometheus Operator. It needs `metrics-key`, one of the API keys, in the Secret `forebay`.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources:
+  - servicemonitor.yaml
+  - prometheusrule.yaml

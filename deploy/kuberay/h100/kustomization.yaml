@@ -1,0 +1,95 @@
+# Made from configs/h100.yaml by `python -m deploy.generate`. Edit that file.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../base
+patches:
+  - target:
+      kind: RayService
+    patch: |
+      - op: add
+        path: /spec/serveConfigV2
+        value: |
+          http_options:
+            host: 0.0.0.0
+            port: 8000
+          applications:
+            - name: forebay
+              import_path: serve_app:build
+              args:
+                models:
+                  - model: Qwen/Qwen3-30B-A3B-Instruct-2507-FP8
+                    engine: vllm
+                    gpu: H100
+                    context_tokens: 131072
+                    slots: 256
+                    prefill_tokens: 8192
+                    vllm:
+                      gpu_memory_utilization: 0.9
+                jobs:
+                  store: 'off'
+              deployments:
+                - name: Gateway
+                  num_replicas: 2
+                  user_config:
+                    scaling:
+                      Qwen/Qwen3-30B-A3B-Instruct-2507-FP8:
+                        min_replicas: 1
+                        max_replicas: 4
+                  ray_actor_options:
+                    num_cpus: 0
+                    resources:
+                      gateway: 1
+      - op: add
+        path: /spec/rayClusterConfig/workerGroupSpecs/1/groupName
+        value: h100
+      - op: add
+        path: /spec/rayClusterConfig/workerGroupSpecs/1/replicas
+        value: 1
+      - op: add
+        path: /spec/rayClusterConfig/workerGroupSpecs/1/maxReplicas
+        value: 5
+      - op: add
+        path: /spec/rayClusterConfig/workerGroupSpecs/1/labels
+        value:
+          ray.io/accelerator-type: H100
+      - op: add
+        path: /spec/rayClusterConfig/workerGroupSpecs/1/rayStartParams
+        value:
+          num-cpus: '8'
+          num-gpus: '1'
+          resources: '"{\"accelerator_type:H100\": 1}"'
+      - op: add
+        path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/affinity
+        value:
+          nodeAffinity:
+            requiredDuringSchedulingIgnoredDuringExecution:
+              nodeSelectorTerms:
+                - matchExpressions:
+                    - key: nvidia.com/gpu.product
+                      operator: In
+                      values:
+                        - NVIDIA-H100-80GB-HBM3
+                        - NVIDIA-H100-PCIe
+                        - NVIDIA-H100-NVL
+                - matchExpressions:
+                    - key: cloud.google.com/gke-accelerator
+                      operator: In
+                      values:
+                        - nvidia-h100-80gb
+                        - nvidia-h100-mega-80gb
+                - matchExpressions:
+                    - key: karpenter.k8s.aws/instance-gpu-name
+                      operator: In
+                      values:
+                        - h100
+      - op: add
+        path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/containers/0/resources
+        value:
+          requests:
+            cpu: '8'
+            memory: 64Gi
+            nvidia.com/gpu: '1'
+          limits:
+            memory: 64Gi
+            nvidia.com/gpu: '1'

@@ -1,0 +1,92 @@
+# Made from configs/l4.yaml by `python -m deploy.generate`. Edit that file.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../base
+patches:
+  - target:
+      kind: RayService
+    patch: |
+      - op: add
+        path: /spec/serveConfigV2
+        value: |
+          http_options:
+            host: 0.0.0.0
+            port: 8000
+          applications:
+            - name: forebay
+              import_path: serve_app:build
+              args:
+                models:
+                  - model: Qwen/Qwen3-4B-Instruct-2507
+                    engine: vllm
+                    gpu: L4
+                    context_tokens: 32768
+                    slots: 64
+                    prefill_tokens: 2048
+                    vllm:
+                      gpu_memory_utilization: 0.9
+                jobs:
+                  store: 'off'
+              deployments:
+                - name: Gateway
+                  num_replicas: 2
+                  user_config:
+                    scaling:
+                      Qwen/Qwen3-4B-Instruct-2507:
+                        min_replicas: 1
+                        max_replicas: 4
+                  ray_actor_options:
+                    num_cpus: 0
+                    resources:
+                      gateway: 1
+      - op: add
+        path: /spec/rayClusterConfig/workerGroupSpecs/1/groupName
+        value: l4
+      - op: add
+        path: /spec/rayClusterConfig/workerGroupSpecs/1/replicas
+        value: 1
+      - op: add
+        path: /spec/rayClusterConfig/workerGroupSpecs/1/maxReplicas
+        value: 5
+      - op: add
+        path: /spec/rayClusterConfig/workerGroupSpecs/1/labels
+        value:
+          ray.io/accelerator-type: L4
+      - op: add
+        path: /spec/rayClusterConfig/workerGroupSpecs/1/rayStartParams
+        value:
+          num-cpus: '3'
+          num-gpus: '1'
+          resources: '"{\"accelerator_type:L4\": 1}"'
+      - op: add
+        path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/affinity
+        value:
+          nodeAffinity:
+            requiredDuringSchedulingIgnoredDuringExecution:
+              nodeSelectorTerms:
+                - matchExpressions:
+                    - key: nvidia.com/gpu.product
+                      operator: In
+                      values:
+                        - NVIDIA-L4
+                - matchExpressions:
+                    - key: cloud.google.com/gke-accelerator
+                      operator: In
+                      values:
+                        - nvidia-l4
+                - matchExpressions:
+                    - key: karpenter.k8s.aws/instance-gpu-name
+                      operator: In
+                      values:
+                        - l4
+      - op: add
+        path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/containers/0/resources
+        value:
+          requests:
+            cpu: '3'
+            memory: 12Gi
+            nvidia.com/gpu: '1'
+          limits:
+            memory: 12Gi
+            nvidia.com/gpu: '1'

@@ -1,0 +1,44 @@
+# Made from configs/l4.yaml by `python -m deploy.generate`. Edit that file.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../../l4
+components:
+  - ../../components/redis
+patches:
+  - target:
+      kind: RayService
+    patch: |
+      - op: add
+        path: /spec/serveConfigV2
+        value: |
+          http_options:
+            host: 0.0.0.0
+            port: 8000
+          applications:
+            - name: forebay
+              import_path: serve_app:build
+              args:
+                models:
+                  - model: Qwen/Qwen3-4B-Instruct-2507
+                    engine: vllm
+                    gpu: L4
+                    context_tokens: 32768
+                    slots: 64
+                    prefill_tokens: 2048
+                    vllm:
+                      gpu_memory_utilization: 0.9
+                jobs:
+                  store: redis
+              deployments:
+                - name: Gateway
+                  num_replicas: 2
+                  user_config:
+                    scaling:
+                      Qwen/Qwen3-4B-Instruct-2507:
+                        min_replicas: 1
+                        max_replicas: 4
+                  ray_actor_options:
+                    num_cpus: 0
+                    resources:
+                      gateway: 1

@@ -1,0 +1,46 @@
+# Made from configs/t4.yaml by `python -m deploy.generate`. Edit that file.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../../t4
+components:
+  - ../../components/redis
+patches:
+  - target:
+      kind: RayService
+    patch: |
+      - op: add
+        path: /spec/serveConfigV2
+        value: |
+          http_options:
+            host: 0.0.0.0
+            port: 8000
+          applications:
+            - name: forebay
+              import_path: serve_app:build
+              args:
+                models:
+                  - model: microsoft/Phi-3-mini-4k-instruct
+                    engine: vllm
+                    gpu: T4
+                    context_tokens: 4096
+                    slots: 16
+                    prefill_tokens: 512
+                    vllm:
+                      dtype: float16
+                      enforce_eager: true
+                      gpu_memory_utilization: 0.85
+                jobs:
+                  store: redis
+              deployments:
+                - name: Gateway
+                  num_replicas: 2
+                  user_config:
+                    scaling:
+                      microsoft/Phi-3-mini-4k-instruct:
+                        min_replicas: 1
+                        max_replicas: 4
+                  ray_actor_options:
+                    num_cpus: 0
+                    resources:
+                      gateway: 1

@@ -1,0 +1,70 @@
+"""`forebay plan`: from a model and a card to a config that fits."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+
+def plan(
+    model: Annotated[str, Argument(help="A Hugging Face id, or a folder that holds config.json.")],
+    gpu: Annotated[str, Option(help="T4, L4, A10G, L40S, A100, H100 or H200.")],
+    memory_gib: Annotated[
+        float | None, Option(min=1, max=1024, help="The card's usable memory: 79.2 for an 80 GB A100.")
+    ] = None,
+    gpus_per_replica: Annotated[int, Option(min=1, help="Spread a replica over one node's GPUs.")] = 1,
+    context_tokens: Annotated[
+        int | None, Option(min=1, help="By default the model's own, or less if the cache is short.")
+    ] = None,
+    request_tokens: Annotated[int, Option(min=1, help="A usual request, prompt and reply together.")] = 1024,
+    slots: Annotated[int | None, Option(min=1, help="By default, what the cache suits.")] = None,
+    dtype: Annotated[str | None, Option(help="float16, bfloat16 or float32.")] = None,
+    kv_cache_dtype: Annotated[str | None, Option(help="fp8 doubles the room.")] = None,
+    quantization: Annotated[str | None, Option(help="Quantise while loading, such as fp8.")] = None,
+    gpu_memory_utilization: Annotated[float | None, Option(help="vLLM's share of the card.")] = None,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
+    min_replicas: Annotated[int, Option(min=0, help="0 lets the model rest.")] = 1,
+    max_replicas: Annotated[int | None, Option(min=1, help="By default 4, or the minimum if more.")] = None,
+    kuberay: Annotated[bool, Option("--kuberay", help="Write a RayService.")] = False,
+    output: Annotated[Path | None, Option("--output", "-o", help="By default, standard output.")] = None,
+) -> None:
+    """Work out whether a model fits a card, and write a config for it."""
+    from serve_app.cli.plan.kuberay import ray_service
+    from serve_app.cli.plan.proposal import Wishes, propose
+    from serve_app.cli.plan.report import as_yaml, describe
+    from serve_app.core.errors import ConfigError
+
+    arguments = {
+        "dtype": dtype,
+        "kv_cache_dtype": kv_cache_dtype,
+        "quantization": quantization,
+        "gpu_memory_utilization": gpu_memory_utilization,
+    }
+    wishes = Wishes(
+        model=model,
+        revision=revision,
+        gpu=gpu,
+        memory_gib=memory_gib,
+        gpus_per_replica=gpus_per_replica,
+        context_tokens=context_tokens,
+        request_tokens=request_tokens,
+        slots=slots,
+        vllm={k: v.lower() if isinstance(v, str) else v for k, v in arguments.items() if v is not None},
+        min_replicas=min_replicas,
+        max_replicas=max_replicas or max(4, min_replicas),
+    )
+    try:
+        proposal = propose(wishes)
+        figures = describe(proposal, request_tokens)
+        document = ray_service(proposal.document) if kuberay else proposal.document
+        # The figures are comments, so that the output is a config as it stands.
+        text = "".join(f"# {line}\n" for line in figures) + as_yaml(document)
+        if output is not None:
+            output.write_text(text, encoding="utf-8")
+            command = "kubectl apply -f" if kuberay else "forebay up"
+            text = "\n".join([*figures, f"Wrote {output}. Start it with: {command} {output}\n"])
+    except (ConfigError, OSError) as error:
+        typer.echo(f"forebay plan: {str(error).rstrip('.')}.", err=True)
+        raise typer.Exit(1) from None
+    typer.echo(text, nl=False)

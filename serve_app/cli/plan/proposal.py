@@ -1,0 +1,135 @@
+"""Choosing the settings that the user left open."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from serve_app.config.base import suggest
+from serve_app.config.model import ModelSettings
+from serve_app.core.errors import ConfigError
+from serve_app.pipeline.fit import read_model_config, setup_of
+from serve_app.policy.sizing.cards import CARDS, Card
+from serve_app.policy.sizing.memory import Budget, Setup, budget
+from serve_app.policy.sizing.precision import best_dtype, check_card_formats
+from serve_app.policy.sizing.rules import fit
+from serve_app.policy.sizing.shape import BeyondFormula
+
+_MIN_SLOTS, _MAX_SLOTS = 16, 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wishes:
+    model: str
+    revision: str | None
+    gpu: str
+    memory_gib: float | None
+    gpus_per_replica: int
+    context_tokens: int | None
+    request_tokens: int
+    slots: int | None
+    vllm: dict[str, Any]
+    min_replicas: int
+    max_replicas: int
+
+
+@dataclass(frozen=True)
+class Proposal:
+    model: str
+    setup: Setup
+    budget: Budget | BeyondFormula
+    document: dict[str, Any]  # a Serve config
+
+
+def propose(wishes: Wishes) -> Proposal:
+    if not wishes.model.strip():
+        raise ConfigError("Name a model: a Hugging Face id or a folder.")
+    if wishes.min_replicas > wishes.max_replicas:
+        raise ConfigError(
+            f"--min-replicas ({wishes.min_replicas}) is above --max-replicas ({wishes.max_replicas})."
+        )
+    card = _card(wishes)
+    check_card_formats(card, wishes.vllm.get("dtype", "auto"), wishes.vllm.get("kv_cache_dtype", "auto"))
+    config = read_model_config(wishes.model, wishes.revision, download=True)
+    entry = _entry(wishes, card, config)
+
+    def setup() -> Setup:
+        return setup_of(ModelSettings.model_validate(entry), card)
+
+    sized: Budget | BeyondFormula
+    try:
+        _fill_in(entry, config, setup(), wishes.request_tokens)
+    except BeyondFormula:
+        entry["slots"] = entry["slots"] or _MIN_SLOTS
+    try:
+        sized = fit(config, setup())
+    except BeyondFormula as reason:
+        sized = reason
+    return Proposal(wishes.model, setup(), sized, _document(entry, wishes))
+
+
+def _card(wishes: Wishes) -> Card:
+    name = wishes.gpu.strip().upper()
+    if name not in CARDS:
+        raise ConfigError(f"The card '{wishes.gpu}' is unknown. {suggest(name, list(CARDS))}")
+    card = CARDS[name]
+    if wishes.memory_gib is None:
+        return card
+    if not wishes.memory_gib <= card.largest_gib:
+        raise ConfigError(f"No {name} has more than {card.largest_gib} GiB to use. Lower --memory-gib.")
+    return replace(card, memory_gib=wishes.memory_gib)
+
+
+def _entry(wishes: Wishes, card: Card, config: dict[str, Any]) -> dict[str, Any]:
+    vllm, prefill_tokens = wishes.vllm, 8192 if card.capability >= 9 else 2048
+    if not card.has_bfloat16:
+        # Memory is short, and a long prefill on so slow a card would stall the other streams.
+        lean = {"dtype": best_dtype(config, card), "enforce_eager": True, "gpu_memory_utilization": 0.85}
+        vllm, prefill_tokens = lean | vllm, 512
+    folder = Path(wishes.model).expanduser()
+    return {
+        # Replicas do not start in the folder that this command ran in.
+        "model": str(folder.resolve()) if folder.is_dir() else wishes.model,
+        "name": folder.resolve().name if folder.is_dir() else None,
+        "revision": wishes.revision,
+        "engine": "vllm",
+        "task": None,
+        "gpu": card.name,
+        "gpus_per_replica": wishes.gpus_per_replica if wishes.gpus_per_replica > 1 else None,
+        "context_tokens": wishes.context_tokens,
+        "slots": wishes.slots,
+        "prefill_tokens": prefill_tokens,
+        "vllm": vllm or None,
+    }
+
+
+def _fill_in(entry: dict[str, Any], config: dict[str, Any], setup: Setup, request_tokens: int) -> None:
+    sized = budget(config, replace(setup, slots=entry["slots"] or _MIN_SLOTS))
+    if not sized.shape.kv_heads:
+        # An encoder reads its input in one step, and its usable context is the engine's to tell.
+        entry.update(task="embed", prefill_tokens=None)
+        return
+    if entry["slots"] is None:
+        # Rounded up: a spare slot costs little, and the gateway holds back what the cache cannot take.
+        requests = sized.kv_tokens // min(request_tokens, setup.context_tokens or sized.shape.context_tokens)
+        entry["slots"] = min(_MAX_SLOTS, max(_MIN_SLOTS, 1 << max(0, requests - 1).bit_length()))
+    entry["prefill_tokens"] = max(entry["prefill_tokens"], entry["slots"])  # vLLM insists
+    if entry["context_tokens"] is None:
+        sized = budget(config, replace(setup, slots=entry["slots"], prefill_tokens=entry["prefill_tokens"]))
+        # A tenth is held back, as the working memory is an estimate.
+        longest = sized.longest_context_tokens
+        if longest == sized.shape.context_tokens and sized.kv_tokens >= 1.1 * longest:
+            entry["context_tokens"] = longest
+        elif longest > 1:
+            entry["context_tokens"] = 1 << (int(0.9 * longest).bit_length() - 1)
+
+
+def _document(entry: dict[str, Any], wishes: Wishes) -> dict[str, Any]:
+    bounds = {"min_replicas": wishes.min_replicas, "max_replicas": wishes.max_replicas}
+    scaling = {entry["name"] or entry["model"]: bounds}
+    application = {
+        "name": "forebay",
+        "import_path": "serve_app:build",
+        "args": {"models": [{key: value for key, value in entry.items() if value is not None}]},
+        "deployments": [{"name": "Gateway", "num_replicas": 1, "user_config": {"scaling": scaling}}],
+    }
+    return {"http_options": {"host": "127.0.0.1", "port": 8000}, "applications": [application]}
