@@ -1,0 +1,1 @@
+"""What Forebay is compared with. Nothing here uses Forebay."""
