@@ -35,7 +35,7 @@ class FakeEngine:
     async def _step(self) -> None:
         due = time.monotonic()
         while self._waiting:
-            due += STEP_S
+            due = max(due + STEP_S, time.monotonic())
             await asyncio.sleep(max(due - time.monotonic(), 0))
             self._steps += 1
             woken, self._waiting = self._waiting, []
@@ -49,7 +49,7 @@ class FakeEngine:
 async def frames(body: dict[str, Any], words: AsyncIterator[str]) -> AsyncIterator[str]:
     """OpenAI's completion chunks: one for each token, then the usage."""
     head = {
-        "id": f"cmpl-{uuid.uuid4().hex}",
+        "id": f"cmpl-{uuid.uuid4().hex[:24]}",
         "object": "text_completion",
         "created": int(time.time()),
         "model": body["model"],
