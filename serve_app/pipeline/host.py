@@ -86,9 +86,8 @@ class Host:
             if work.generation is not None:
                 await self._generate(work, work.generation, outbox)
             elif work.embedding is not None:
-                outbox.endings.append(
-                    Ending(work.attempt, "embedded", "", await self._engine.embed(work.embedding))
-                )
+                vector = await self._engine.embed(work.embedding)  # a flush meanwhile replaces the list
+                outbox.endings.append(Ending(work.attempt, "embedded", "", vector))
         except EngineDied as error:
             logger.error("The engine of replica %s died: %s", self._id, error)
             self._died = True
