@@ -17,7 +17,8 @@ from serve_app.pipeline.task import Delta
 
 FRAMES = (
     "application/octet-stream",
-    'Frames of {"text": [prompt and completion so far, ...]} or {"error": message}, each ended by a zero byte.',
+    'Frames of {"text": [prompt and completion so far, ...]} or {"error": message}, '
+    "each ended by a zero byte.",
 )
 
 

@@ -74,7 +74,7 @@ class _MessageWriter:
     """Sorts one choice's text into content, reasoning and tool calls."""
 
     def __init__(self, body: ChatRequest, run: Run) -> None:
-        self._parser = run.reply_parser(body.callable_tools())
+        self._parser = run.reply_parser(body.offered_tools())
         self._parallel = body.parallel_tool_calls
         self._called = False
 

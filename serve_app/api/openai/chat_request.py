@@ -91,7 +91,7 @@ class ChatRequest(GenerationOptions):
         opens_turn = self.add_generation_prompt
         chat = Chat(
             messages=self.messages,
-            tools=self._offered_tools(),
+            tools=self.offered_tools(),
             template_kwargs=effort | self.chat_template_kwargs,
             add_generation_prompt=not self.continue_final_message if opens_turn is None else opens_turn,
             continue_final_message=self.continue_final_message,
@@ -106,12 +106,7 @@ class ChatRequest(GenerationOptions):
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )
 
-    def callable_tools(self) -> list[dict[str, Any]] | None:
-        """The tools whose calls to look for. Text that obeys a response format is never a call."""
-        free_to_call = self.tool_choice != "auto" or self.constraint() is None
-        return self._offered_tools() if free_to_call else None
-
-    def _offered_tools(self) -> list[dict[str, Any]] | None:
+    def offered_tools(self) -> list[dict[str, Any]] | None:
         if self.tool_choice == "none" or not self.tools:
             return None
         return [tool.model_dump(exclude_none=True) for tool in self.tools]
@@ -119,7 +114,7 @@ class ChatRequest(GenerationOptions):
     def _forced_call(self) -> ToolCall | None:
         if self.tool_choice in ("none", "auto"):
             return None
-        if not (tools := self._offered_tools()):
+        if not (tools := self.offered_tools()):
             raise InvalidRequest("'tool_choice' asks for a call, but 'tools' lists none.", "tool_choice")
         if not isinstance(self.tool_choice, NamedTool):
             return ToolCall(tools, parallel=self.parallel_tool_calls)

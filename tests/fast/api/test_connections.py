@@ -1,0 +1,142 @@
+"""Clients that leave, wait or stop reading, and generations that fail."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import pytest
+
+from serve_app.core.errors import GenerationFailed
+from tests.support.api import (
+    CHAT_STREAM,
+    COMPLETIONS,
+    COMPLETIONS_STREAM,
+    DIALECTS,
+    SSE,
+    STREAMS,
+    counted,
+    events,
+    open_api,
+    script,
+)
+from tests.support.local import until
+
+
+@asynccontextmanager
+async def stuck_api(live=None, **options):
+    """One slot, whose first token never comes."""
+
+    async def generate(request):
+        yield await asyncio.Future()
+
+    async with open_api({"slots": 1}, live, **options) as api:
+        [engine] = api.service.backend.engines.values()
+        engine.generate = generate
+        yield api
+
+
+def load(api):
+    [model] = api.service.backend.status().models
+    return model.running, model.queued
+
+
+async def occupy(api, dialect=COMPLETIONS, expected=(1, 0), **fields):
+    request = asyncio.create_task(dialect.post(api, **fields))
+    await until(lambda: load(api) == expected)
+    return request
+
+
+async def test_a_client_that_leaves_before_its_first_token_frees_its_place(monkeypatch):
+    monkeypatch.setenv("FOREBAY_API_KEYS", "alice:secret")
+    async with stuck_api(sockets=True) as api:
+        api.headers["authorization"] = "Bearer secret"
+        for dialect in DIALECTS:
+            running = await occupy(api, dialect)
+            queued = await occupy(api, dialect, expected=(1, 1))
+            queued.cancel()
+            await until(lambda: load(api) == (1, 0))
+            running.cancel()
+            await until(lambda: load(api) == (0, 0))
+        await until(lambda: counted(api) == 2 * len(DIALECTS))
+        assert counted(api, model="sim", outcome="cancelled") == 2 * len(DIALECTS)
+
+
+async def test_a_client_that_leaves_mid_stream_ends_its_generation():
+    live = {"dialects": {"predict_max_tokens": 4000}}
+    async with open_api({"simulated": {"step_ms": 10}}, live, sockets=True) as api:
+        for dialect in STREAMS:
+            async with api.stream("POST", dialect.path, json=dialect.body(tokens=4000)) as response:
+                assert response.headers["x-accel-buffering"] == "no"
+                assert await anext(response.aiter_bytes())
+            await until(lambda: load(api) == (0, 0))
+
+
+async def test_a_full_queue_keeps_its_status_on_every_dialect():
+    async with stuck_api({"limits": {"queue_requests": 1}}) as api:
+        held = [await occupy(api), await occupy(api, expected=(1, 1))]
+        for dialect in DIALECTS:
+            response = await dialect.post(api)
+            assert response.status_code == 429 and int(response.headers["retry-after"]) >= 1
+            assert "queue" in dialect.error(response)
+        assert counted(api, model="sim", outcome="queue_full") == len(DIALECTS)
+        for request in held:
+            request.cancel()
+
+
+async def test_a_long_wait_is_kept_open_by_comments_and_then_ends_with_its_error():
+    async with stuck_api({"http": {"keepalive_s": 0.01}, "limits": {"queue_wait_s": 0.05}}) as api:
+        held = await occupy(api)
+        chat, sse, whole = await asyncio.gather(*(each.post(api) for each in (CHAT_STREAM, SSE, COMPLETIONS)))
+        held.cancel()
+    assert chat.status_code == 200 and chat.text.startswith(": keep-alive\n\n")
+    assert events(chat)[0]["error"]["code"] == "queue_timeout"
+    assert sse.text.startswith(": keep-alive\n\n") and SSE.error(sse) == COMPLETIONS.error(whole)
+    assert whole.status_code == 503 and "retry-after" in whole.headers
+
+
+async def test_comments_between_slow_tokens_leave_the_text_whole():
+    async with open_api({"simulated": {"step_ms": 20}}, {"http": {"keepalive_s": 0.002}}) as api:
+        streamed, whole = await asyncio.gather(COMPLETIONS_STREAM.post(api), COMPLETIONS.post(api))
+    assert ": keep-alive" in streamed.text
+    assert COMPLETIONS_STREAM.text(streamed, "") == COMPLETIONS.text(whole, "")
+
+
+async def test_a_generation_that_fails_midway_ends_with_the_dialects_error():
+    async with open_api() as api:
+        script(api, "so far", then=GenerationFailed("It broke."))
+        for dialect in DIALECTS:
+            response = await dialect.post(api, tokens=100)
+            assert dialect.error(response) == "It broke."
+            assert response.status_code == (200 if dialect.streams else 500), dialect
+        assert counted(api, outcome="generation_failed") == len(DIALECTS)
+
+
+async def test_a_bug_is_a_500_that_shows_no_internals(monkeypatch, caplog):
+    async def broken(task):
+        raise ValueError("internals")
+
+    async with open_api() as api:
+        monkeypatch.setattr(api.service, "prepare", broken)
+        response = await COMPLETIONS.post(api)
+    assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
+    assert "internals" not in response.text and "internals" in caplog.text
+
+
+@pytest.mark.parametrize("reads_again", [True, False])
+async def test_a_client_that_stops_reading_loses_its_generation(reads_again):
+    body = json.dumps(COMPLETIONS_STREAM.body(tokens=4000)).encode()
+    inbox, sent = asyncio.Queue(), []
+    inbox.put_nowait({"type": "http.request", "body": body})
+    scope = {"type": "http", "method": "POST", "path": COMPLETIONS.path, "query_string": b"", "headers": []}
+
+    async def send(message):
+        # As uvicorn does once the socket's buffers are full.
+        if len(sent) >= 3 and (message.get("more_body") or not reads_again):
+            await asyncio.Event().wait()
+        sent.append(message)
+
+    async with open_api({"simulated": {"step_ms": 5}}, {"limits": {"slow_reader_s": 0.02}}) as api:
+        await api.app(scope, inbox.get, send)
+        await until(lambda: load(api) == (0, 0))
+    assert counted(api, outcome="slow_reader") == 1
+    assert (b"limits.slow_reader_s" in sent[-1]["body"]) == reads_again
