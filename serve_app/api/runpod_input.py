@@ -144,8 +144,7 @@ async def _in_batches(
         async for delta in deltas:
             choice = choices[delta.index]
             text, token_ids = choice.unsent(delta)
-            # Replayed tokens come before any replica has taken the job.
-            if token_ids and not begun:
+            if not begun:
                 begun = True
                 yield None
             if token_ids:

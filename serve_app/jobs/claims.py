@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 import uuid
 from collections import Counter
@@ -41,7 +42,8 @@ class Claims:
         self._on_end = on_end
         self._id = uuid.uuid4().hex
         self._attempts: dict[str, asyncio.Task[None]] = {}
-        self._generations: Counter[str] = Counter()  # held, by lane
+        self._jobs: Counter[str] = Counter()  # held, by lane
+        self._generations: Counter[str] = Counter()
         self._paused_until: dict[str, float] = {}  # by lane
         self._renewed_at = self._tended_at = float("-inf")
         self._wanted = asyncio.Event()
@@ -102,7 +104,7 @@ class Claims:
             await change(self._store, job_id, lambda job: None if job.expires_at <= now else job)
 
     async def _claim(self) -> None:
-        now = time.monotonic()
+        now = self._timing.clock()
         self._paused_until = {lane: until for lane, until in self._paused_until.items() if until > now}
         waiting = await self._store.labels("waiting")
         lanes_of = Counter(parts_of(lane)[1] for lane in {*waiting, *self._generations})
@@ -116,12 +118,15 @@ class Claims:
             # the queue stays free for requests that cannot wait.
             live = self._service.live()
             generations = max(1, live.limits.queue_requests // 2 // lanes_of[model])
-            allowed = live.share_of(key_name).max_concurrent_requests
-            await self._fill(lane, min(generations, allowed or generations))
+            jobs = generations
+            if allowed := live.share_of(key_name).max_concurrent_requests:
+                jobs = math.ceil(allowed / max(1, self._service.backend.status().gateways))
+            await self._fill(lane, jobs, generations)
 
-    async def _fill(self, lane: str, generations: int) -> None:
+    async def _fill(self, lane: str, jobs: int, generations: int) -> None:
         def has_room() -> bool:
-            return self._generations[lane] < generations and lane not in self._paused_until
+            below = self._jobs[lane] < jobs and self._generations[lane] < generations
+            return below and lane not in self._paused_until
 
         def claimed(job: Job) -> Job:
             return job.held_by(self._id) if lane in job.labels and job.expires_at > now else job
@@ -140,10 +145,12 @@ class Claims:
     def _start(self, job: Job, lane: str) -> None:
         def ended(_: object) -> None:
             del self._attempts[job.id]
+            self._jobs -= Counter({lane: 1})
             self._generations -= Counter({lane: job.generations})
             self._on_end(job.id)
             self.look()
 
+        self._jobs[lane] += 1
         self._generations[lane] += job.generations
         self._attempts[job.id] = asyncio.create_task(self._attempt(job, lane))
         self._attempts[job.id].add_done_callback(ended)
@@ -154,7 +161,7 @@ class Claims:
         try:
             await Attempt(job, self._store, keep_s, self._timing.clock).run(self._work)
         except TryLater as refusal:
-            self._paused_until[lane] = time.monotonic() + refusal.retry_after_s
+            self._paused_until[lane] = self._timing.clock() + refusal.retry_after_s
             with suppress(StoreUnavailable):
                 await self._release(job.id, self._id)
 

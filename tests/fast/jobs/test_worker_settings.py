@@ -1,0 +1,71 @@
+"""What `forebay runpod-worker` makes of its environment."""
+
+import pytest
+
+from serve_app.cli.runpod_loop import lasting_problem
+from serve_app.cli.runpod_settings import worker_settings
+from serve_app.core.errors import ConfigError
+from tests.support.local import simulated_service
+from tests.support.programs import ROOT
+
+
+def test_the_variables_reach_vllm():
+    variables = {
+        "MODEL_NAME": "org/model",
+        "TOKENIZER": "org/tokenizer",
+        "MODEL_BASE_PATH": "/runpod-volume",
+        "QUANTIZATION": "AWQ",
+        "NUM_GPU_SHARD": "2",
+        "GPU_MEMORY_UTILIZATION": "0.8\r",
+        "MAX_CONCURRENCY": "300",
+        "DEFAULT_BATCH_SIZE": "5",
+    }
+    worker = worker_settings(variables, has_gpu=lambda: True)
+    (model,) = worker.settings.models
+
+    assert (model.engine, model.model, model.tokenizer, model.gpus) == (
+        "vllm",
+        "org/model",
+        "org/tokenizer",
+        2,
+    )
+    assert model.vllm == {"quantization": "awq", "gpu_memory_utilization": 0.8}
+    assert (worker.max_concurrency, worker.batch_size, worker.cache_folder) == (300, 5, "/runpod-volume")
+
+
+def test_empty_variables_mean_the_defaults():
+    variables = {"MODEL_NAME": "org/model", "QUANTIZATION": "None", "MAX_CONCURRENCY": ""}
+    worker = worker_settings(variables, has_gpu=lambda: False)
+
+    assert (worker.settings.models[0].engine, worker.max_concurrency, worker.batch_size) == (
+        "transformers",
+        100,
+        10,
+    )
+
+
+def test_a_config_gives_its_model_and_one_replica():
+    worker = worker_settings({}, ROOT / "configs" / "sim-fixed.yaml")
+
+    assert (worker.settings.models[0].slots, worker.live.scaling_of("sim").min_replicas) == (256, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("MODEL_NAME", ""),
+        ("MAX_CONCURRENCY", "many"),
+        ("GPU_MEMORY_UTILIZATION", "95"),
+        ("QUANTIZATION", "awq"),
+    ],
+)
+def test_a_variable_that_cannot_work_is_named(name, value):
+    with pytest.raises(ConfigError, match=name):
+        worker_settings({"MODEL_NAME": "org/model", name: value}, has_gpu=lambda: False)
+
+
+async def test_the_worker_notices_a_dead_engine():
+    async with simulated_service() as service:
+        await service.backend.engines["local-1"].close()
+
+        assert await lasting_problem(service, every_s=0.01) == "sim"

@@ -1,0 +1,89 @@
+"""The job API over the simulated engine, in the test's own process."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from functools import partial
+
+import httpx
+from fastapi import FastAPI
+
+from serve_app.api import runpod
+from serve_app.api.gate import Gate
+from serve_app.api.runpod_input import stored_job_steps
+from serve_app.jobs.claims import Timing
+from serve_app.jobs.runner import Jobs
+from tests.support.local import simulated_service
+
+QUICK = Timing(poll_s=0.01, lease_s=30)
+
+
+def job_input(max_tokens=8, *, prompt="Hello", batch_size=None, **sampling):
+    """A greedy job, which streams if it has a `batch_size`."""
+    params = {"max_tokens": max_tokens, "temperature": 0, **sampling}
+    return {"prompt": prompt, "sampling_params": params, "stream": bool(batch_size), "batch_size": batch_size}
+
+
+def text_of(yields, index=0):
+    return "".join(item["text"] for items in yields for item in items if item.get("index", 0) == index)
+
+
+def outcome(yields):
+    """Each choice's text and last usage. Where the items are cut depends on timing."""
+    items = [item for items in yields for item in items]
+    return {item.get("index", 0): (text_of(yields, item.get("index", 0)), item["usage"]) for item in items}
+
+
+async def eventually(check, timeout_s=20):
+    """Wait until `await check()` is true. The time-out only keeps a broken test from hanging."""
+    async with asyncio.timeout(timeout_s):
+        while not (value := await check()):
+            await asyncio.sleep(0.003)
+    return value
+
+
+class JobClient:
+    def __init__(self, service, http, endpoint="any", key=None):
+        self.service, self.http, self._endpoint = service, http, endpoint
+        self._headers = {"authorization": key} if key else {}
+
+    def at(self, endpoint="any", key=None):
+        return JobClient(self.service, self.http, endpoint, key)
+
+    async def get(self, path):
+        return await self.http.get(f"/v2/{self._endpoint}/{path}", headers=self._headers)
+
+    async def post(self, path, **body):
+        return await self.http.post(f"/v2/{self._endpoint}/{path}", json=body, headers=self._headers)
+
+    async def run(self, job, **more):
+        return (await self.post("run", input=job, **more)).raise_for_status().json()["id"]
+
+    async def runsync(self, job, **more):
+        return (await self.post("runsync", input=job, **more)).raise_for_status().json()
+
+    async def until(self, job_id, status):
+        async def reached():
+            report = (await self.get(f"status/{job_id}")).json()
+            return report.get("status") == status and report
+
+        return await eventually(reached)
+
+    async def take(self, job_id):
+        return [chunk["output"] for chunk in (await self.get(f"stream/{job_id}")).json()["stream"]]
+
+    def load(self):
+        """The default model's queued and running generations."""
+        model = self.service.backend.status().models[0]
+        return model.queued, model.running
+
+
+@asynccontextmanager
+async def job_api(store, timing=QUICK, **service_options):
+    """One gateway. It has only the job routes, which spares each test the building of the rest."""
+    async with simulated_service(**service_options) as service:
+        jobs = Jobs(store, service, partial(stored_job_steps, service), timing)
+        app = FastAPI(routes=runpod.router(service, jobs, "").routes)
+        app.add_middleware(Gate, live=service.live, recorder=service.recorder, error_forms={})
+        http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
+        async with jobs.running(), http:
+            yield JobClient(service, http)
