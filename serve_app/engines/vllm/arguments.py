@@ -1,0 +1,112 @@
+"""From a model's settings to vLLM's engine arguments. Importing this module does not import vLLM."""
+
+from dataclasses import fields
+from typing import Any
+
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+
+from serve_app.config.base import suggest
+from serve_app.config.model import SHARED_WITH_VLLM, ModelSettings
+from serve_app.core.errors import ConfigError
+from serve_app.engines.hub import tokenizer_revision
+
+# Left to itself, the CPU build takes most of the host's memory for each replica.
+_CPU_KV_BYTES = 2 * 2**30
+
+_RESERVED = {
+    "model": "Set the model's own 'model' key.",
+    "scheduler_cls": "Forebay's scheduler is what lets a constrained stream move. Remove it.",
+}
+
+
+def engine_arguments(model: ModelSettings) -> dict[str, Any]:
+    """The keyword arguments of `AsyncEngineArgs`. The `vllm` block overrides Forebay's defaults."""
+    given = {key: value for key, value in model.vllm.items() if value is not None}
+    for key, remedy in _RESERVED.items():
+        if key in given:
+            raise ConfigError(f"vllm.{key} of '{model.name}' cannot be set. {remedy}")
+    defaults: dict[str, Any] = {
+        "model": model.model,
+        "revision": model.revision,
+        "tokenizer": model.tokenizer,
+        "tokenizer_revision": tokenizer_revision(model),
+        "tokenizer_mode": "hf",  # the gateway's ids come from the Hugging Face tokenizer
+        "trust_remote_code": model.trust_remote_code,
+        "max_model_len": model.context_tokens,
+        "max_num_seqs": model.slots,
+        "max_num_batched_tokens": model.prefill_tokens,
+        "runner": "pooling" if model.task == "embed" else "generate",
+        "tensor_parallel_size": _tensor_parallel_size(model, given),
+        # Inside a Ray actor vLLM would ask Ray for more GPUs, and the replica already holds them.
+        "distributed_executor_backend": "mp" if model.gpus > 1 else None,
+        "worker_extension_cls": "serve_app.engines.vllm.worker.InputEmbeddings",
+        "enable_log_requests": False,
+        "disable_log_stats": True,
+    }
+    if not model.gpus and "gpu_memory_utilization" not in given:
+        defaults["kv_cache_memory_bytes"] = _CPU_KV_BYTES
+    arguments = {key: value for key, value in defaults.items() if value is not None} | given
+    return arguments | {"structured_outputs_config": _structured_outputs(model, given)}
+
+
+def check_arguments(model: ModelSettings) -> None:
+    """Raise `ConfigError` for an argument that vLLM lacks or a value of the wrong type. Imports vLLM."""
+    typed_arguments(model)
+
+
+def typed_arguments(model: ModelSettings) -> dict[str, Any]:
+    """`engine_arguments`, with nested blocks turned into the classes that vLLM expects."""
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    types = {field.name: field.type for field in fields(AsyncEngineArgs)}
+    typed = {}
+    for key, value in engine_arguments(model).items():
+        if key not in types:
+            known = [SHARED_WITH_VLLM.get(name, name) for name in types]
+            advice = suggest(key, known)
+            if len(advice) > 200:
+                advice = "See vLLM's list of engine arguments."
+            raise ConfigError(f"vllm.{key} of '{model.name}' is not a vLLM engine argument. {advice}")
+        try:
+            typed[key] = _as_type(value, types[key])
+        except ValidationError as error:
+            problem = error.errors()[0]
+            where = ".".join(str(part) for part in (key, *problem["loc"]) if str(part).isidentifier())
+            raise ConfigError(
+                f"vllm.{where} of '{model.name}' cannot be {problem['input']!r}: {problem['msg']}."
+            ) from None
+    return typed
+
+
+def _as_type(value: Any, annotation: Any) -> Any:
+    try:
+        # The tuple lets one config apply to every annotation, also to a dataclass with its own.
+        adapter = TypeAdapter(tuple[annotation], config=ConfigDict(arbitrary_types_allowed=True))
+        return adapter.validate_python((value,))[0]
+    except PydanticUserError:  # a type that vLLM names only for type checkers
+        return value
+
+
+def _tensor_parallel_size(model: ModelSettings, given: dict[str, Any]) -> int:
+    stages = given.get("pipeline_parallel_size", 1)
+    if not isinstance(stages, int) or stages < 1 or model.gpus % stages:
+        raise ConfigError(
+            f"vllm.pipeline_parallel_size of '{model.name}' ({stages}) "
+            f"must divide gpus_per_replica ({model.gpus})."
+        )
+    return max(1, model.gpus // stages)
+
+
+def _structured_outputs(model: ModelSettings, given: dict[str, Any]) -> dict[str, Any]:
+    block = given.get("structured_outputs_config", {})
+    if not isinstance(block, dict) or block.get("backend", "guidance") != "guidance":
+        raise ConfigError(
+            f"vllm.structured_outputs_config of '{model.name}' must be a mapping whose backend is "
+            "'guidance', which is what the gateway compiles constraints for."
+        )
+    if block.get("reasoning_parser") or given.get("reasoning_parser"):
+        raise ConfigError(
+            f"vLLM's reasoning_parser would suspend the constraints of '{model.name}'. "
+            "Use 'split_reasoning: true'."
+        )
+    return block | {"backend": "guidance"}

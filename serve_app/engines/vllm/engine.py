@@ -1,0 +1,147 @@
+"""The `vllm` engine: vLLM's `AsyncLLM`, in token ids only."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+from serve_app.config.model import ModelSettings
+from serve_app.core.engine import Capacity, EngineStats
+from serve_app.core.errors import EngineDied, ForebayError, GenerationFailed, InvalidRequest
+from serve_app.core.events import Events
+from serve_app.core.request import EmbedRequest, Request
+from serve_app.engines.checks import check_request, check_task
+from serve_app.engines.hub import explaining_failure
+from serve_app.engines.warmup import warm_up
+
+if TYPE_CHECKING:
+    from serve_app.engines.vllm.loading import StepCounter
+
+_DIED = "vLLM's engine process has stopped."
+
+
+class VllmEngine:
+    """vLLM is imported inside the methods: `start` does it first, in a thread."""
+
+    _counter: "StepCounter"
+    _capacity: Capacity
+    _vocab_size: int
+
+    def __init__(self, model: ModelSettings) -> None:
+        self.llm: Any = None
+        self._model = model
+        self._closed = False
+        self._request_ids = map(str, count())
+
+    async def start(self) -> Capacity:
+        try:
+            with explaining_failure(self._model):
+                constrained = await asyncio.to_thread(self._load)
+                context_tokens = self.llm.model_config.max_model_len
+                await warm_up(self, self._model, self._capacity, context_tokens, constrained=constrained)
+        except BaseException:
+            await self.close()
+            raise
+        return self._capacity
+
+    async def generate(self, request: Request, /) -> Events:
+        from serve_app.engines.vllm.translate import event_of, prompt_of, sampling_params
+
+        with self._running(request):
+            params = sampling_params(request, self._vocab_size)
+            async with aclosing(
+                self.llm.generate(prompt_of(request), params, next(self._request_ids))
+            ) as outputs:
+                async for output in outputs:
+                    yield event_of(output, request)
+
+    async def embed(self, request: EmbedRequest, /) -> list[float]:
+        from vllm.pooling_params import PoolingParams
+
+        from serve_app.engines.vllm.translate import prompt_of
+
+        with self._running(request):
+            if request.method == "input_mean":
+                by_rank = await self.llm.collective_rpc("mean_input_embedding", args=(request.prompt_ids,))
+                return list(by_rank[0])
+            outputs = self.llm.encode(
+                prompt_of(request), PoolingParams(task="embed"), next(self._request_ids)
+            )
+            *_, last = [output async for output in outputs]
+            return list(last.outputs.data.tolist())
+
+    def stats(self) -> EngineStats:
+        if self.llm is None:
+            return EngineStats(alive=not self._closed)
+        counter = self._counter
+        return EngineStats(
+            steps=counter.steps,
+            kv_used_tokens=round(counter.kv_share * self._capacity.kv_tokens),
+            prefix_queried_tokens=counter.prefix_queried_tokens,
+            prefix_hit_tokens=counter.prefix_hit_tokens,
+            alive=self._alive,
+        )
+
+    async def close(self) -> None:
+        self._closed = True
+        if self.llm is not None:
+            # Shutting down cancels the task that would tell the open streams.
+            if self.llm.output_handler is not None:
+                self.llm.output_processor.propagate_error(EngineDied(_DIED))
+            await asyncio.to_thread(self.llm.shutdown)
+
+    @property
+    def _alive(self) -> bool:
+        return not (self._closed or self.llm.errored)
+
+    def _load(self) -> bool:
+        """Start vLLM, and say whether its tokenizer can carry constraints."""
+        _set_environment()
+        from serve_app.engines.vllm import grammar, loading, translate  # noqa: F401
+
+        self._counter = loading.StepCounter()
+        llm = loading.start_llm(self._model, self._counter)
+        self._capacity = loading.capacity_of(llm.vllm_config)
+        self._vocab_size = llm.model_config.get_vocab_size()
+        self.llm = llm
+        if self._closed:  # the start was cancelled, which a thread does not notice
+            llm.shutdown()
+        return bool(grammar.GatewayGrammars.is_tokenizer_supported(llm.renderer.tokenizer))
+
+    @contextmanager
+    def _running(self, request: Request | EmbedRequest) -> Iterator[None]:
+        from vllm.exceptions import VLLMClientError
+        from vllm.v1.engine.exceptions import EngineDeadError
+
+        if not self._alive:
+            raise EngineDied(_DIED)
+        check_task(request, self._model)
+        check_request(
+            request, vocab_size=self._vocab_size, context_tokens=self.llm.model_config.max_model_len
+        )
+        try:
+            yield
+        except Exception as error:
+            if not self._alive or isinstance(error, EngineDeadError):
+                raise EngineDied(_DIED) from error
+            if isinstance(error, ForebayError):
+                raise
+            if isinstance(error, VLLMClientError):
+                raise InvalidRequest(str(error), getattr(error, "parameter", None)) from error
+            # The cause's own message may quote the request.
+            raise GenerationFailed(f"vLLM failed with {type(error.__cause__ or error).__name__}.") from error
+
+
+def _set_environment() -> None:
+    defaults = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a fork would copy this process's threads and locks
+        "VLLM_HOST_IP": "127.0.0.1",  # a replica never spans nodes, and these ports take no secret
+    }
+    if sys.platform == "linux":
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)

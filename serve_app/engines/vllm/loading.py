@@ -1,0 +1,93 @@
+"""Starting vLLM. Importing this module imports vLLM, which takes many seconds."""
+
+from typing import Any
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.metrics.loggers import StatLoggerBase
+
+from serve_app.config.model import ModelSettings
+from serve_app.core.engine import Capacity
+from serve_app.core.errors import StartFailed
+from serve_app.engines.vllm.arguments import typed_arguments
+from serve_app.engines.vllm.start_log import raising_root_cause
+
+_PACKAGE = __name__.rpartition(".")[0]
+
+
+class StepCounter(StatLoggerBase):  # type: ignore[misc]
+    """vLLM reports after every step, also after one that only prefills."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.kv_share = 0.0
+        self.prefix_queried_tokens = 0
+        self.prefix_hit_tokens = 0
+
+    def record(self, scheduler_stats: Any, *args: Any, **kwargs: Any) -> None:
+        self.steps += 1
+        if scheduler_stats is not None:
+            self.kv_share = scheduler_stats.kv_cache_usage
+            self.prefix_queried_tokens += scheduler_stats.prefix_cache_stats.queries
+            self.prefix_hit_tokens += scheduler_stats.prefix_cache_stats.hits
+
+    def log_engine_initialized(self) -> None:
+        """vLLM's own loggers say enough."""
+
+
+def build_config(model: ModelSettings) -> Any:
+    """vLLM's whole configuration. The hooks go in last: which apply depends on what vLLM chose."""
+    arguments = AsyncEngineArgs(**typed_arguments(model))
+    # In any other context, large cards get small batches.
+    config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    if model.task == "generate":
+        scheduler = (
+            "AsyncResumingScheduler" if config.scheduler_config.async_scheduling else "ResumingScheduler"
+        )
+        config.scheduler_config.scheduler_cls = f"{_PACKAGE}.scheduler.{scheduler}"
+        # V1 refuses logits processors beside speculative decoding.
+        if not config.use_v2_model_runner and not config.speculative_config:
+            processors = config.model_config.logits_processors or []
+            config.model_config.logits_processors = [*processors, f"{_PACKAGE}.penalties:DeliveredPenalties"]
+    return config
+
+
+def start_llm(model: ModelSettings, counter: StepCounter) -> Any:
+    _check_devices(model)
+    config, arguments = build_config(model), typed_arguments(model)
+    with raising_root_cause(config.logging_config):
+        return AsyncLLM.from_vllm_config(
+            config,
+            usage_context=UsageContext.OPENAI_API_SERVER,
+            stat_loggers=[lambda *_: counter],
+            enable_log_requests=arguments["enable_log_requests"],
+            disable_log_stats=arguments["disable_log_stats"],
+        )
+
+
+def capacity_of(config: Any) -> Capacity:
+    slots = config.scheduler_config.max_num_seqs
+    return Capacity(
+        slots=slots,
+        # An encoder has no KV cache.
+        kv_tokens=config.cache_config.kv_cache_size_tokens or slots * config.model_config.max_model_len,
+        prefill_tokens=config.scheduler_config.max_num_batched_tokens,
+        prefix_cache=bool(config.cache_config.enable_prefix_caching),
+    )
+
+
+def _check_devices(model: ModelSettings) -> None:
+    if not model.gpus:
+        if not current_platform.is_cpu():
+            raise StartFailed(f"'{model.name}' has 'gpus_per_replica: 0', which needs vLLM's CPU build.")
+        return
+    no_accelerator = current_platform.is_cpu() or current_platform.is_unspecified()
+    found = 0 if no_accelerator else current_platform.device_count()
+    if found < model.gpus:
+        raise StartFailed(
+            f"'{model.name}' needs {model.gpus} GPU(s), and vLLM sees {found}. "
+            "Check nvidia-smi and the driver. With no GPU, use 'engine: transformers', "
+            "or 'gpus_per_replica: 0' with vLLM's CPU build."
+        )

@@ -1,0 +1,80 @@
+"""The scheduler hook that lets a stream continue where another replica left it.
+
+A moved request arrives with its delivered ids at the end of its prompt. That is enough for the
+model and for the repetition penalty. The grammar, and the penalties that count only output, need more.
+"""
+
+import logging
+from concurrent.futures import Future
+from copy import copy
+from typing import Any
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from serve_app.engines.vllm.grammar import GatewayGrammars
+
+DELIVERED_COUNT = "forebay_delivered_count"
+"""The key in `extra_args`: how many of the prompt's last ids are earlier output."""
+
+
+def delivered_count(params: Any) -> int:
+    return int((params.extra_args or {}).get(DELIVERED_COUNT, 0)) if params else 0
+
+
+def counts_output(params: Any) -> bool:
+    return bool(params.frequency_penalty or params.presence_penalty)
+
+
+class ResumingScheduler(Scheduler):  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        grammars = self.structured_output_manager
+        tokenizer = getattr(grammars, "tokenizer", None)
+        if GatewayGrammars.is_tokenizer_supported(tokenizer):
+            vocab_size = self.vllm_config.model_config.get_vocab_size()
+            grammars.backend = GatewayGrammars(self.vllm_config, tokenizer=tokenizer, vocab_size=vocab_size)
+        # After a crash it would log every running request's schema.
+        logging.getLogger("vllm.logging_utils.dump_input").disabled = True
+
+    def add_request(self, request: Any) -> None:
+        constraint = request.structured_output_request
+        if constraint and (count := delivered_count(request.sampling_params)):
+            # vLLM holds a request back until this future is done. The pool starts its work in
+            # order, so the compilation that the replay waits for is already under way.
+            constraint.grammar = self.structured_output_manager.executor.submit(
+                _replay, constraint._grammar, request.request_id, request.prompt_token_ids[-count:]
+            )
+        super().add_request(request)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().schedule(*args, **kwargs)
+        if self.use_v2_model_runner:
+            for new_request in output.scheduled_new_reqs:
+                _present_as_preempted(new_request)
+        return output
+
+
+class AsyncResumingScheduler(ResumingScheduler, AsyncScheduler):  # type: ignore[misc]
+    """The same over async scheduling, which GPUs use."""
+
+
+def _replay(compiling: Any, request_id: str, delivered_ids: list[int]) -> Any:
+    grammar = compiling.result() if isinstance(compiling, Future) else compiling
+    if not grammar.accept_tokens(request_id, delivered_ids):
+        raise ValueError("The output so far does not fit the constraint.")
+    return grammar
+
+
+def _present_as_preempted(new_request: Any) -> None:
+    """The V2 runner counts whatever it prefills beyond the prompt as output, as after a preemption."""
+    if not (count := delivered_count(new_request.sampling_params)) or not counts_output(
+        new_request.sampling_params
+    ):
+        return
+    new_request.prompt_token_ids = new_request.prompt_token_ids[:-count]
+    # The runner measures both lengths from the prompt's end. The scheduler keeps its own copy.
+    params = new_request.sampling_params = copy(new_request.sampling_params)
+    params.max_tokens += count
+    if params.min_tokens:
+        params.min_tokens += count

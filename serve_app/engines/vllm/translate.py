@@ -1,0 +1,87 @@
+"""Forebay's requests and events in vLLM's terms."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+from serve_app.core.errors import GenerationFailed, InvalidRequest
+from serve_app.core.events import Event, Logprob
+from serve_app.core.request import EmbedRequest, Request
+from serve_app.engines.vllm.grammar import wrap_grammar
+from serve_app.engines.vllm.scheduler import DELIVERED_COUNT
+
+# Above these, the V2 model runner raises inside the worker, which ends the engine.
+_MOST_BIASED_TOKENS = 1024
+_MOST_HELD_BACK_TOKENS = 100  # of 128, with room for the model's own end tokens
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+def prompt_of(request: Request | EmbedRequest) -> Any:
+    delivered_ids = request.delivered_ids if isinstance(request, Request) else []
+    return tokens_input(request.prompt_ids + delivered_ids)
+
+
+def sampling_params(request: Request, vocab_size: int) -> Any:
+    """Delivered ids ride at the end of the prompt. The scheduler is told how many they are."""
+    sampling, delivered = request.sampling, len(request.delivered_ids)
+    if (count := len(sampling.logit_bias)) > _MOST_BIASED_TOKENS:
+        raise InvalidRequest(
+            f"logit_bias has {count} tokens. Use at most {_MOST_BIASED_TOKENS}.", "logit_bias"
+        )
+    if sampling.min_tokens and (count := len(set(sampling.stop_token_ids))) > _MOST_HELD_BACK_TOKENS:
+        raise InvalidRequest(
+            f"stop_token_ids has {count} tokens. With min_tokens, use at most {_MOST_HELD_BACK_TOKENS}.",
+            "stop_token_ids",
+        )
+    grammar = request.grammar
+    return SamplingParams(
+        max_tokens=request.max_tokens - delivered,
+        min_tokens=max(0, min(sampling.min_tokens, request.max_tokens) - delivered),
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k if sampling.top_k < vocab_size else 0,
+        min_p=sampling.min_p,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        repetition_penalty=sampling.repetition_penalty,
+        seed=sampling.seed,
+        logit_bias=dict(sampling.logit_bias) or None,
+        # After a grammar's end no token is valid, so `ignore_eos` cannot apply.
+        ignore_eos=sampling.ignore_eos and grammar is None,
+        stop_token_ids=list(sampling.stop_token_ids),
+        logprobs=sampling.logprobs,
+        prompt_logprobs=None if delivered else sampling.prompt_logprobs,
+        structured_outputs=None
+        if grammar is None
+        else StructuredOutputsParams(grammar=wrap_grammar(grammar)),
+        extra_args={DELIVERED_COUNT: delivered} if delivered else None,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+        skip_clone=True,
+    )
+
+
+def event_of(output: Any, request: Request) -> Event:
+    choice, sampling = output.outputs[0], request.sampling
+    if choice.finish_reason not in (None, "stop", "length"):
+        if request.grammar is not None:
+            raise GenerationFailed("The constraint does not compile, or became too complex to follow.")
+        raise GenerationFailed(f"vLLM ended the request with '{choice.finish_reason}'.")
+    event = Event(list(choice.token_ids), choice.finish_reason)
+    if sampling.logprobs is not None:
+        pairs = zip(event.token_ids, choice.logprobs or (), strict=True)
+        event.logprobs = [_logprob(*pair, sampling.logprobs) for pair in pairs]
+    if sampling.prompt_logprobs is not None and output.prompt_logprobs:
+        pairs = zip(request.prompt_ids[1:], output.prompt_logprobs[1:], strict=True)
+        event.prompt_logprobs = [_logprob(*pair, sampling.prompt_logprobs) for pair in pairs]
+    return event
+
+
+def _logprob(token_id: int, candidates: Mapping[int, Any], alternatives: int) -> Logprob:
+    ranked = sorted(
+        ((other, entry.logprob) for other, entry in candidates.items()), key=lambda pair: -pair[1]
+    )
+    top = [pair for pair in ranked[:alternatives] if pair[1] > _LOWEST_LOGPROB]
+    return Logprob(max(_LOWEST_LOGPROB, candidates[token_id].logprob), top)

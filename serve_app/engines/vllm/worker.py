@@ -1,0 +1,30 @@
+"""What Forebay adds to vLLM's worker processes, where the weights are."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+
+_ROWS_AT_ONCE = 256  # the KV cache has taken nearly all free memory
+
+
+class InputEmbeddings:
+    get_model: Any  # vLLM mixes this class into its worker
+
+    def mean_input_embedding(self, token_ids: list[int]) -> list[float] | None:
+        """Every rank must run this together: each holds a part of the vocabulary."""
+        tables = (
+            module
+            for module in self.get_model().modules()
+            if isinstance(module, VocabParallelEmbedding) and not isinstance(module, ParallelLMHead)
+        )
+        if (table := next(tables, None)) is None:
+            return None  # a later pipeline stage
+        with torch.inference_mode():
+            counted = torch.tensor(list(Counter(token_ids).items()), device=next(table.parameters()).device)
+            total: Any = sum(
+                part[:, 1].float() @ table(part[:, 0].contiguous()).float()
+                for part in counted.split(_ROWS_AT_ONCE)
+            )
+            return list((total / len(token_ids)).tolist())
