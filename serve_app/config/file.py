@@ -114,7 +114,7 @@ def _gateway_entry(deployments: Any) -> dict[str, Any]:
     for entry in deployments:
         if entry.get("name") != GATEWAY:
             raise ConfigError(
-                f"deployments: only '{GATEWAY}' may be listed, not '{entry.get('name')}'. An entry for a model "
-                f"would replace its GPU and its autoscaler; set its bounds in {GATEWAY}'s user_config.scaling."
+                f"deployments: only '{GATEWAY}' may be listed, not '{entry.get('name')}'. An entry for a "
+                "model would replace its GPU and its autoscaler. Set its bounds in user_config.scaling."
             )
     return deployments[0] if deployments else {}

@@ -61,3 +61,4 @@ class Status(Struct, kw_only=True):
     models: list[ModelStatus]
     gateways: int = 1
     gateway_pids: list[int] = []
+    rejected_settings: str | None = None  # why the last change of live settings was not applied

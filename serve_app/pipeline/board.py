@@ -28,6 +28,7 @@ class Board:
     def __init__(self) -> None:
         self._gateways: dict[str, _Posted[GatewayNote]] = {}
         self._replicas: dict[str, _Posted[ReplicaNote]] = {}
+        self._closing = False
         self._retired: Samples = {}
         self._scalers: dict[str, Scaler] = {}
         self._rates: defaultdict[str, Rate] = defaultdict(Rate)
@@ -38,10 +39,21 @@ class Board:
     def deserted(self) -> bool:
         return not (self._gateways or self._replicas or self._wanted)
 
+    def failures(self) -> list[str]:
+        return list(self._failures.values())
+
+    def stop_admitting(self) -> int | None:
+        """Close the gateways to new work. Returns the requests still open, once all have closed."""
+        self._closing = True
+        if not all(gateway.closing for gateway in self._present()):
+            return None
+        demands = (model.demand for gateway in self._present() for model in gateway.models.values())
+        return sum(demand.queued + demand.running for demand in demands)
+
     def post_gateway(self, note: GatewayNote) -> Summary:
         self._gateways[note.contact.gateway_id] = _Posted(note)
         others = [other for other in self._present() if other is not note]
-        summary = Summary({}, self._samples(), [each.pid for each in (note, *others)], [])
+        summary = Summary({}, self._samples(), [each.pid for each in (note, *others)], [], self._closing)
         for name, model in note.models.items():
             elsewhere = [other.models[name].demand for other in others if name in other.models]
             scaler, wanted = self._scalers.get(name), self._wanted.get(name)

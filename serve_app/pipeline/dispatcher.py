@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 from collections.abc import Callable
 from functools import partial
 from random import Random
@@ -14,10 +15,12 @@ from serve_app.core.events import Event
 from serve_app.core.status import Demand
 from serve_app.metrics.recorder import Recorder
 from serve_app.pipeline.messages import Ending, Report
-from serve_app.pipeline.replica import FAULTS, Attempt, Call, Cause, Replica
+from serve_app.pipeline.replica import FAULTS, Attempt, Call, Cause, NotSent, Replica
 from serve_app.pipeline.ticket import Ticket
 from serve_app.pipeline.waiting import Waiting
 from serve_app.policy.routing import Candidate, lighter_of_two, prefix_keys, warmest
+
+logger = logging.getLogger("forebay")
 
 
 class Dispatcher:
@@ -91,6 +94,10 @@ class Dispatcher:
 
     def evacuate(self, replica: Replica, cause: Cause) -> None:
         if cause in FAULTS:
+            if replica.attempts:
+                logger.warning(
+                    "Lost replica %s (%s); moving %d requests.", replica.id, cause, len(replica.attempts)
+                )
             replica.fault, replica.faulty_s = cause, 0
             self.usable.pop(replica.id, None)
         for attempt in list(replica.attempts.values()):
@@ -130,10 +137,15 @@ class Dispatcher:
         replica.unanswered[number] = need
         replica.room = replica.room.after(need)
         ticket.lane.promised_tokens += need.kv_tokens
-        call.add_done_callback(partial(self._call_ended, replica))
+        call.add_done_callback(partial(self._call_ended, replica, number))
 
-    def _call_ended(self, replica: Replica, call: "asyncio.Future[None]") -> None:
-        if not call.cancelled() and call.exception() is not None and replica.fault is None:
+    def _call_ended(self, replica: Replica, number: int, call: "asyncio.Future[None]") -> None:
+        if call.cancelled() or (error := call.exception()) is None or number not in replica.attempts:
+            return
+        if isinstance(error, NotSent):
+            self.move(replica.attempts[number], "dropped")
+            self.pump()
+        else:
             self.evacuate(replica, "died")
 
     def _accepted(self, attempt: Attempt) -> None:

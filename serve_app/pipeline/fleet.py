@@ -1,6 +1,5 @@
 """One model's replicas as a gateway knows them: which are usable, which must go, which are lost."""
 
-import logging
 from collections.abc import Set
 
 from serve_app.config.live import LiveSettings, Recovery
@@ -8,8 +7,6 @@ from serve_app.core.status import ReplicaState
 from serve_app.pipeline.dispatcher import Dispatcher
 from serve_app.pipeline.messages import HEARTBEAT_S, Report
 from serve_app.pipeline.replica import Cause, Replica
-
-logger = logging.getLogger("forebay")
 
 _FORGET_S = 30
 _SECOND_CHANCE_S = 1
@@ -93,10 +90,6 @@ class Fleet:
 
     def _lose(self, replica: Replica, cause: Cause) -> None:
         if replica.fault is None:
-            if replica.id in self._listed or replica.attempts:
-                logger.warning(
-                    "Replica %s is lost (%s); moving %d requests.", replica.id, cause, len(replica.attempts)
-                )
             self.dispatcher.evacuate(replica, cause)
 
     def _move_overdue(self, replica: Replica) -> None:

@@ -33,6 +33,7 @@ class GatewayNote(Struct):
     configured_s: float  # Unix time of its live settings: the newest bounds win
     models: dict[str, ModelNote]
     samples: Samples
+    closing: bool
 
 
 class ReplicaNote(Struct):
@@ -57,3 +58,4 @@ class Summary(Struct):
     samples: Samples = {}
     gateway_pids: list[int] = []
     condemned: list[str] = []  # replicas that the reader should kill
+    closing: bool = False  # the server is shutting down

@@ -13,6 +13,11 @@ from serve_app.policy.routing import PrefixMemory
 Call = Callable[[str, Assignment], "asyncio.Future[None]"]
 """Start an attempt on the named replica. It lasts as long as the attempt, and fails if the replica does."""
 
+
+class NotSent(Exception):
+    """The call never reached the replica, which is no sign that the replica has failed."""
+
+
 Cause = Literal["died", "frozen", "stalled", "drained", "dropped"]
 FAULTS = ("died", "frozen", "stalled")
 

@@ -12,6 +12,7 @@ from serve_app.config.live import LiveSettings
 from serve_app.config.model import ModelSettings
 from serve_app.config.settings import Settings
 from serve_app.core.engine import Capacity
+from serve_app.core.errors import Unavailable
 from serve_app.core.events import Events
 from serve_app.core.request import EmbedRequest, Request
 from serve_app.core.status import Status
@@ -58,6 +59,7 @@ class Switchboard:
 
     def configure(self, live: LiveSettings) -> None:
         self._live, self._configured_s = live, time.time()
+        self.rejected_settings: str | None = None
 
     def live(self) -> LiveSettings:
         return self._live
@@ -82,7 +84,12 @@ class Switchboard:
             )
             for model in self._models
         ]
-        return Status(models=models, gateways=self._gateways, gateway_pids=self.summary.gateway_pids)
+        return Status(
+            models=models,
+            gateways=self._gateways,
+            gateway_pids=self.summary.gateway_pids,
+            rejected_settings=self.rejected_settings,
+        )
 
     def exposition(self) -> bytes:
         return render(self.recorder, self.summary.samples, self.status())
@@ -117,7 +124,14 @@ class Switchboard:
             )
             for name, fleet in self.fleets.items()
         }
-        return GatewayNote(self._contact, os.getpid(), self._configured_s, models, samples_of(self.recorder))
+        return GatewayNote(
+            self._contact,
+            os.getpid(),
+            self._configured_s,
+            models,
+            samples_of(self.recorder),
+            self.summary.closing,
+        )
 
     @property
     def _gateways(self) -> int:
@@ -128,6 +142,8 @@ class Switchboard:
 
     @contextmanager
     def _ticket(self, request: Request | EmbedRequest) -> Iterator[Ticket]:
+        if self.summary.closing:
+            raise Unavailable("The server is shutting down.", retry_after_s=5)
         dispatcher, origin = self.fleets[request.model].dispatcher, request.origin
         share = self._live.share_of(origin.key_name)
         if (allowance := self._allowances.get(origin.key_name)) is None:

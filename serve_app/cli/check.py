@@ -1,0 +1,35 @@
+"""`forebay check`: find what is wrong with a config, with no GPU and no network."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from serve_app.config.file import read_config
+from serve_app.core.errors import ConfigError
+
+
+def check(config: Annotated[Path, typer.Argument(help="A Ray Serve config file.")]) -> None:
+    """Check a config. Needs no GPU and no network."""
+    from serve_app.cluster.serve_schema import check_serve_keys
+    from serve_app.engines.vllm.arguments import check_arguments, engine_arguments
+    from serve_app.pipeline.fit import check_fit
+
+    file = read_config(config)
+    check_serve_keys(file.document)
+    for model in file.settings.models:
+        try:
+            skipped = check_fit(model, download=False)
+            if model.engine == "vllm" and find_spec("vllm"):
+                check_arguments(model)
+            elif model.engine == "vllm":
+                engine_arguments(model)
+                skipped.append("the names and types of vLLM's arguments (vLLM is not installed)")
+        except ConfigError as error:
+            raise ConfigError(f"{config}, model '{model.name}': {error}") from None
+        scaling = file.live.scaling_of(model.name)
+        print(f"{model.name}: {model.engine}, {scaling.min_replicas} to {scaling.max_replicas} replicas")
+        for name in skipped:
+            print(f"  skipped: {name}")
+    print("The config is valid.")

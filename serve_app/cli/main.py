@@ -1,0 +1,28 @@
+"""The `forebay` command."""
+
+import sys
+
+import typer
+
+from serve_app.cli.check import check
+from serve_app.cli.plan import plan
+from serve_app.cli.runpod_worker import runpod_worker
+from serve_app.cli.up import up
+from serve_app.core.errors import ForebayError
+
+app = typer.Typer(
+    help="An LLM server on Ray Serve and vLLM.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (up, check, plan, runpod_worker):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="forebay")
+    except ForebayError as error:
+        print(f"forebay: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,41 @@
+"""`forebay up`: serve on a private Ray, in the foreground."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from serve_app.core.errors import ConfigError
+
+
+def up(
+    config: Annotated[Path | None, typer.Argument(help="A Ray Serve config file.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A Hugging Face id or folder, in place of a config.")
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="By default the config's, or 8000.")
+    ] = None,
+    ssl_keyfile: Annotated[Path | None, typer.Option(help="Serve HTTPS with this private key.")] = None,
+    ssl_certfile: Annotated[Path | None, typer.Option(help="The certificate for --ssl-keyfile.")] = None,
+) -> None:
+    """Serve a config or a model on this machine. Ctrl-C drains; SIGHUP applies the config file again."""
+    from serve_app.cli.up.foreground import serve_in_foreground
+    from serve_app.cli.up.preflight import config_for_model, prepare
+    from serve_app.config.file import read_config
+
+    if config is not None and model is None:
+        file = read_config(config)
+    elif model is not None and config is None:
+        file = config_for_model(model)
+    else:
+        raise ConfigError(
+            "Give either a config file or --model, such as: forebay up --model openai-community/gpt2"
+        )
+    flags = {"host": host, "port": port, "ssl_keyfile": ssl_keyfile, "ssl_certfile": ssl_certfile}
+    http_options = {"port": 8000, **(file.document.get("http_options") or {})}
+    http_options |= {
+        key: str(value) if isinstance(value, Path) else value for key, value in flags.items() if value
+    }
+    serve_in_foreground(file, config, http_options, prepare(file, http_options))

@@ -1,0 +1,95 @@
+"""The Serve application: a gateway in front of one worker deployment for each model."""
+
+import re
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouterConfig
+
+from serve_app.cluster.board_actor import ON_HEAD
+from serve_app.cluster.gateway import Gateway
+from serve_app.cluster.router import PinnedRouter
+from serve_app.cluster.scaling import FollowBoard
+from serve_app.cluster.worker import Worker
+from serve_app.config.file import GATEWAY, validate
+from serve_app.config.model import ModelSettings
+from serve_app.config.settings import Settings
+
+DRAIN_TIMEOUT_S = 600
+
+_SHARED: dict[str, Any] = {
+    # Forebay does its own admission. Whatever waited in Serve would be invisible to it.
+    "max_ongoing_requests": 1_000_000,
+    "graceful_shutdown_wait_loop_s": 0.25,
+    "graceful_shutdown_timeout_s": DRAIN_TIMEOUT_S,
+    "logging_config": {"enable_access_log": False},
+}
+# The parts of Ray's fast mode that an application can choose for itself.
+_ONE_THREAD = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+}
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    settings = validate(Settings, args, "args")
+    deployed = _deployed_names()
+    workers = {
+        model.name: worker_deployment(model, is_new=_deployment_name(model) not in deployed).bind(model)
+        for model in settings.models
+    }
+    gateway: serve.Deployment = serve.deployment(
+        serve.ingress()(Gateway),
+        name=GATEWAY,
+        user_config={},
+        # A gateway's streams die with it, and the head is the one node that is never scaled away.
+        ray_actor_options={"num_cpus": 0, "resources": ON_HEAD, "runtime_env": {"env_vars": _ONE_THREAD}},
+        health_check_period_s=2,
+        max_surge_percent=100,
+        **_SHARED,
+    )
+    return gateway.bind(settings, workers)
+
+
+def worker_deployment(model: ModelSettings, *, is_new: bool = True) -> serve.Deployment:
+    placement: dict[str, Any] = {
+        "num_gpus": model.gpus,
+        "num_cpus": int(model.engine != "simulated" and not model.gpus),
+        "runtime_env": {"env_vars": _ONE_THREAD},
+    }
+    if model.gpu:
+        placement["accelerator_type"] = model.gpu
+    deployment: serve.Deployment = serve.deployment(
+        Worker,
+        name=_deployment_name(model),
+        ray_actor_options=placement,
+        # The bounds and delays are the board's, so that they can change without touching this.
+        autoscaling_config=AutoscalingConfig(
+            min_replicas=0,
+            max_replicas=100_000,
+            # A new application is not RUNNING until a replica is. An update keeps the fleet's size.
+            initial_replicas=1 if is_new else None,
+            upscale_delay_s=0,
+            downscale_delay_s=0,
+            downscale_to_zero_delay_s=0,
+            policy=AutoscalingPolicy(
+                policy_function=FollowBoard,
+                policy_kwargs={"model": model.name, "fingerprint": model.fingerprint},
+            ),
+        ),
+        request_router_config=RequestRouterConfig(request_router_class=PinnedRouter),
+        health_check_period_s=1,
+        **_SHARED,
+    )
+    return deployment
+
+
+def _deployment_name(model: ModelSettings) -> str:
+    return "Worker-" + re.sub(r"[^\w.-]", "--", model.name)
+
+
+def _deployed_names() -> set[str]:
+    if not ray.is_initialized():
+        return set()
+    return {name for application in serve.status().applications.values() for name in application.deployments}

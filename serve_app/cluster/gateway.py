@@ -1,0 +1,119 @@
+"""The gateway deployment: the HTTP app, wired to the replicas and the board."""
+
+import asyncio
+import gc
+import logging
+import socket
+from contextlib import AsyncExitStack
+from typing import Any
+
+import ray
+from fastapi import FastAPI
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from serve_app.api.app import create_app
+from serve_app.api.keys import keys_configured
+from serve_app.api.runpod import open_jobs
+from serve_app.cluster.board_actor import ON_HEAD, BoardClient
+from serve_app.cluster.channel import Inlet
+from serve_app.cluster.link import Link
+from serve_app.cluster.logs import start_logging
+from serve_app.config.file import parse_live
+from serve_app.config.settings import Settings
+from serve_app.core.errors import ConfigError, ForebayError
+from serve_app.core.status import ReplicaStatus
+from serve_app.pipeline.notes import POST_EVERY_S, ReplicaNote, Summary
+from serve_app.pipeline.service import Service
+from serve_app.pipeline.switchboard import Switchboard
+
+logger = logging.getLogger("forebay")
+
+
+class Gateway:
+    async def __init__(self, settings: Settings, workers: dict[str, DeploymentHandle]) -> None:  # type: ignore[misc]
+        start_logging()
+        context = serve.get_replica_context()
+        self._settings, self._board = settings, BoardClient(context.app_name)
+        self._exits = AsyncExitStack()
+        try:
+            await self._start(context, workers)
+        except ForebayError as error:
+            note = ReplicaNote(
+                "", ReplicaStatus(id=context.replica_id.unique_id, state="starting"), str(error)
+            )
+            await self._board.call("post_replica", note)
+            raise
+        # Start-up leaves many lasting objects. Out of the collector's sight, they cause no pauses.
+        gc.freeze()
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._app
+
+    async def reconfigure(self, user_config: Any) -> None:
+        try:
+            self._switchboard.configure(parse_live(user_config, self._settings))
+        except ConfigError as error:
+            # Raising would make Serve kill this gateway, and its streams with it.
+            self._switchboard.rejected_settings = str(error)
+            logger.error("Keeping the last live settings, since the new ones are invalid: %s", error)
+
+    async def __del__(self) -> None:
+        await self._exits.aclose()
+
+    async def _start(
+        self, context: serve.context.ReplicaContext, workers: dict[str, DeploymentHandle]
+    ) -> None:
+        settings = self._settings
+        live = parse_live(context._deployment_config.user_config, settings)
+        inlet = Inlet(context.replica_id.unique_id, ray.util.get_node_ip_address())
+        self._links = {model: Link(handle, inlet.contact) for model, handle in workers.items()}
+        self._switchboard = backend = Switchboard(
+            settings, live, inlet.contact, lambda model: self._links[model].call
+        )
+        inlet.listen(backend.hear)
+        self._exits.callback(inlet.close)
+        for model, link in self._links.items():
+            link.open(backend.fleets[model].list_replicas)
+        self._exits.push_async_callback(self._post)  # so that the last tokens are counted
+        for loop in (backend.watch(), self._keep_posting()):
+            self._exits.callback(asyncio.create_task(loop).cancel)
+        service = await Service.create(settings, backend.live, backend, backend.recorder)
+        if reason := _why_no_jobs(settings):
+            logger.info(reason)
+            self._app = create_app(service, None, reason)
+        else:
+            self._app = create_app(service, await self._exits.enter_async_context(open_jobs(service)))
+        host = getattr(serve.context._get_global_client().http_config, "host", None)
+        if not keys_configured(live) and host not in ("127.0.0.1", "localhost", "::1"):
+            logger.warning(
+                "NO API KEY IS SET, and Forebay listens on %s: anyone who can reach it can use it. "
+                "Set FOREBAY_API_KEYS.",
+                host or "all addresses",
+            )
+
+    async def _keep_posting(self) -> None:
+        while True:
+            await self._post()
+            await asyncio.sleep(POST_EVERY_S)
+
+    async def _post(self) -> None:
+        summary: Summary | None = await self._board.call("post_gateway", self._switchboard.note())
+        if summary is None:
+            return
+        self._switchboard.summary = summary
+        for model, link in self._links.items():
+            for replica_id in self._switchboard.fleets[model].replicas.keys() & summary.condemned:
+                await asyncio.to_thread(link.kill, replica_id)
+
+
+def _why_no_jobs(settings: Settings) -> str | None:
+    if settings.jobs.store == "off":
+        return "The job API is off (jobs.store)."
+    on_head = ON_HEAD.keys() <= ray.get_runtime_context().get_assigned_resources().keys()
+    if settings.jobs.store == "sqlite" and not on_head:
+        return (
+            f"The job API is off: gateways may run on several machines, which cannot share a SQLite file on "
+            f"{socket.gethostname()}. Set jobs.store to redis, or remove the Gateway's ray_actor_options."
+        )
+    return None

@@ -1,0 +1,37 @@
+"""Serve's autoscaling hook. It only fetches the board's decision, and never waits for it."""
+
+from typing import Any
+
+import ray
+from ray.serve.config import AutoscalingContext
+
+from serve_app.cluster.board_actor import find_board
+
+_LOOK_EVERY_S = 0.25
+
+
+class FollowBoard:
+    def __init__(self, model: str, fingerprint: str) -> None:
+        self._question = (model, fingerprint)
+        self._board: Any = None
+        self._answer: Any = None
+        self._target: int | None = None
+        self._looked_s = 0.0
+
+    def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+        if self._answer is not None:
+            self._collect()
+        elif abs((now_s := context.current_time or 0) - self._looked_s) >= _LOOK_EVERY_S:
+            self._looked_s = now_s
+            self._board = self._board or find_board(context.app_name or "")
+            if self._board is not None:
+                self._answer = self._board.target.remote(*self._question).future()
+        return context.target_num_replicas if self._target is None else self._target, {}
+
+    def _collect(self) -> None:
+        if self._answer.done():
+            answer, self._answer = self._answer, None
+            try:
+                self._target = answer.result()
+            except ray.exceptions.RayError:
+                self._board = None

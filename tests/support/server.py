@@ -1,0 +1,118 @@
+"""A real `forebay up`, in its own process."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.programs import ROOT, free_port
+
+
+def wait_for(condition, timeout_s=90):
+    """Wait for a condition. The time-out only keeps a broken test from hanging."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not true after {timeout_s} s"
+        time.sleep(0.1)
+    return value
+
+
+def load_config(name):
+    return yaml.safe_load((ROOT / "configs" / name).read_text())
+
+
+def gateway_of(config):
+    return config["applications"][0]["deployments"][0]
+
+
+def kill_tree(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=5)
+
+
+class Client:
+    """What an operator sees of a running Forebay."""
+
+    def __init__(self, url, **options):
+        self.url = url
+        self.http = httpx.Client(base_url=url, timeout=300, trust_env=False, **options)
+
+    def healthy(self):
+        with suppress(httpx.TransportError):
+            return self.http.get("/health").status_code == 200
+        return False
+
+    def status(self):
+        return self.http.get("/status").raise_for_status().json()
+
+    def replicas(self, state="running", model=0):
+        return [each for each in self.status()["models"][model]["replicas"] if each["state"] == state]
+
+    def metric(self, name, **labels):
+        """The sum of the samples with these labels."""
+        families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
+        samples = (sample for family in families for sample in family.samples)
+        return sum(
+            each.value for each in samples if each.name == name and labels.items() <= each.labels.items()
+        )
+
+
+class Server(Client):
+    def __init__(self, url, process, config_path, log_path):
+        super().__init__(url)
+        self.process, self._config_path, self._log_path = process, config_path, log_path
+
+    def output(self):
+        return self._log_path.read_text()
+
+    def processes(self):
+        with suppress(psutil.NoSuchProcess):
+            root = psutil.Process(self.process.pid)
+            return [root, *root.children(recursive=True)]
+        return []
+
+    def apply(self, config):
+        self._config_path.write_text(yaml.safe_dump(config))
+        self.process.send_signal(signal.SIGHUP)
+
+    def kill(self):
+        kill_tree(self.processes())
+
+
+@contextmanager
+def forebay_up(config, *flags, env=None, command=(sys.executable, "-m", "serve_app"), cwd=ROOT):
+    """`config` is a path, a document, or None when the flags name a model."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, port = Path(name), free_port()
+        if isinstance(config, dict):
+            (folder / "config.yaml").write_text(yaml.safe_dump(config))
+            config = folder / "config.yaml"
+        with (folder / "log").open("w") as log:
+            process = subprocess.Popen(
+                [*command, "up", *([config] if config else []), "--port", str(port), *flags],
+                env={**os.environ, "FOREBAY_STATE_DIR": name, **(env or {})},
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        scheme = "https" if "--ssl-keyfile" in flags else "http"
+        server = Server(f"{scheme}://127.0.0.1:{port}", process, folder / "config.yaml", folder / "log")
+        try:
+            wait_for(lambda: "Forebay is ready" in server.output() or process.poll() is not None, 900)
+            assert process.poll() is None, server.output()
+            yield server
+        finally:
+            print(server.output())
+            server.kill()
