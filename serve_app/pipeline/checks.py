@@ -20,7 +20,7 @@ _INT32_MAX = 2**31 - 1
 # Dividing logits by less overflows 16-bit floats, and the likeliest token wins anyway.
 _GREEDY_BELOW = 1e-4
 _RANGES: dict[str, tuple[float, float]] = {
-    "temperature": (0, 100),
+    "temperature": (0, 2),
     "top_p": (0, 1),
     "top_k": (-1, _INT32_MAX),
     "min_p": (0, 1),

@@ -63,7 +63,7 @@ def encode_prompt(prompt: Prompt, task: Task, model: ServedModel) -> EncodedProm
     max_tokens = context - len(ids) if task.max_tokens is None else task.max_tokens
     if task.sampling.min_tokens > max_tokens:
         raise InvalidRequest(
-            f"min_tokens ({task.sampling.min_tokens}) is above the {max_tokens} tokens that the reply may have.",
+            f"min_tokens ({task.sampling.min_tokens}) is above the {max_tokens} tokens left for the reply.",
             "min_tokens",
         )
     return EncodedPrompt(ids, text, max_tokens)

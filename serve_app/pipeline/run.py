@@ -20,6 +20,7 @@ from serve_app.pipeline.meter import Meter, Series
 from serve_app.pipeline.prompts import EncodedPrompt, off_loop_if_large
 from serve_app.pipeline.served import ServedModel
 from serve_app.pipeline.task import Delta, Task
+from serve_app.text.constraints import Grammar
 from serve_app.text.reply import THINK_OPEN, ReplyParser
 from serve_app.text.tools import function_of
 
@@ -31,7 +32,7 @@ class Run:
     task: Task
     served: ServedModel
     prompts: Sequence[EncodedPrompt]
-    grammar: str | None
+    grammar: Grammar | None
     generate: Generate
     series: Series
     arrived: float
@@ -85,7 +86,7 @@ class Run:
             prompt_ids=prompt.ids,
             max_tokens=prompt.max_tokens,
             sampling=sampling,
-            grammar=self.grammar,
+            grammar=self.grammar.for_engine if self.grammar else None,
             delivered_ids=list(task.delivered_ids[index]) if index < len(task.delivered_ids) else [],
         )
 
@@ -148,9 +149,8 @@ class Run:
                 await asyncio.sleep(0)
         return deltas
 
-    async def _judge(self, grammar: str, reply_ids: list[int]) -> Finish:
+    async def _judge(self, grammar: Grammar, reply_ids: list[int]) -> Finish:
         """`stop` promises a reply that satisfies its constraint, so it is checked, not assumed."""
-        assert self.served.constraints is not None
         ended = bool(reply_ids) and reply_ids[-1] in self.served.text.tokenizer.eos_ids
         return (
             "stop" if ended and await self.served.constraints.satisfied(grammar, reply_ids[:-1]) else "length"

@@ -18,7 +18,7 @@ class ServedModel:
     context_tokens: int
     tool_format: ToolFormat
     templates: dict[str, ChatTemplate]  # "default", and for a few models "tool_use"
-    constraints: Constraints | None  # None for an embedding model
+    constraints: Constraints
 
 
 def load_served_model(settings: ModelSettings) -> ServedModel:
@@ -56,5 +56,5 @@ def load_served_model(settings: ModelSettings) -> ServedModel:
             for name in ("default", "tool_use")
             if generates and name in sources
         },
-        constraints=Constraints(text.tokenizer, text.vocab_size, form) if generates else None,
+        constraints=Constraints(text.tokenizer, form),
     )

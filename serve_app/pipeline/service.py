@@ -83,7 +83,6 @@ class Service:
         )
         grammar = None
         if task.constraint is not None:
-            assert model.constraints is not None
             grammar = await model.constraints.compile(
                 task.constraint, max_bytes=limits.constraint_bytes, timeout_s=limits.constraint_compile_s
             )

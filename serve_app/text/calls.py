@@ -161,8 +161,17 @@ class CallParser:
         if closer.startswith(rest) and rest != closer:
             self._held = rest
             return ""
+        if rest.startswith(","):
+            self._state, self._end = self._more_keys, _ObjectEnd()
+            return "{" + rest
         self._state = self._between
         return rest.removeprefix(closer)
+
+    def _more_keys(self, text: str) -> str:
+        if (end := self._end.find(text)) is None:
+            return ""
+        self._state = self._tail if self._form.open_tag else self._between
+        return text[end:]
 
 
 def _loads(text: str) -> Any:

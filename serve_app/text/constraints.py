@@ -1,110 +1,112 @@
-"""Checking constraints off the event loop, and checking replies against them."""
+"""Compiling constraints within their limits, and checking replies against them."""
 
 import asyncio
 import hashlib
 import json
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from typing import TypeVar
 
 from serve_app.core.errors import InvalidRequest, Unavailable
 from serve_app.core.prompt import Constraint
+from serve_app.text.checker import find_problem
 from serve_app.text.grammar import kind_of, write_grammar
 from serve_app.text.tokenizer import Tokenizer, check_unicode
 from serve_app.text.tools import ToolFormat
 
+T = TypeVar("T")
+
 _CACHED_GRAMMARS = 128
-_COMPILING_AT_ONCE = 2
-_QUIET = LLParserLimits(verbose_errors=False)
+_CHECKS_AT_ONCE = 2
+_REPLY_CHECK_S = 30
+
+
+@dataclass(frozen=True)
+class Grammar:
+    for_engine: str
+    for_bytes: str  # differs only where a tool call's tag is a special token of the model
 
 
 class Constraints:
-    """One model's constraint compiler. Making it blocks while it indexes the vocabulary."""
+    """One model's constraint compiler."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, form: ToolFormat) -> None:
+    def __init__(self, tokenizer: Tokenizer, form: ToolFormat) -> None:
         self._tokenizer = tokenizer
         self._form = form
-        self._cache: OrderedDict[bytes, str] = OrderedDict()
-        self._turns = asyncio.Semaphore(_COMPILING_AT_ONCE)
-        try:
-            self._vocabulary: LLTokenizer | str = LLTokenizer(
-                tokenizer.backend.to_str(),
-                n_vocab=max(vocab_size, tokenizer.size),
-                eos_token=list(tokenizer.eos_ids) or None,
-                slices=[],  # they speed up masks, of which the gateway makes one a grammar
-            )
-        except ValueError as error:
-            self._vocabulary = str(error)  # the model still serves plain text
+        # To llguidance every added token in angle brackets is special, and no text matches it.
+        self._tag_ids = {
+            token.content: token_id
+            for token_id, token in tokenizer.backend.get_added_tokens_decoder().items()
+            if token.content in (form.open_tag, form.close_tag)
+        }
+        self._cache: OrderedDict[bytes, Grammar] = OrderedDict()
+        # Apart, so that slow schemas do not hold up the end of other replies.
+        self._compile_turns = asyncio.Semaphore(_CHECKS_AT_ONCE)
+        self._reply_turns = asyncio.Semaphore(_CHECKS_AT_ONCE)
 
-    async def compile(self, constraint: Constraint, *, max_bytes: int, timeout_s: float) -> str:
-        """The serialised grammar, which has compiled here as it will in the engine."""
+    async def compile(self, constraint: Constraint, *, max_bytes: int, timeout_s: float) -> Grammar:
         kind = kind_of(constraint)
         key = _checked_key(constraint, kind, max_bytes)
         if key in self._cache:
             self._cache.move_to_end(key)
             return self._cache[key]
         try:
-            async with asyncio.timeout(5 * timeout_s):
-                await self._turns.acquire()
+            async with asyncio.timeout(max(5 * timeout_s, 10)):
+                await self._compile_turns.acquire()
         except TimeoutError:
             raise Unavailable(
                 "Too many constraints are being compiled. Try again shortly.", timeout_s
             ) from None
-        if key in self._cache:  # a request that was ahead of this one had the same constraint
-            self._turns.release()
+        if key in self._cache:  # a request ahead of this one had the same constraint
+            self._compile_turns.release()
             return self._cache[key]
-        # A thread cannot be stopped, so it keeps its turn until it ends, also after a time-out.
-        work = asyncio.get_running_loop().run_in_executor(None, self._compile, constraint, kind)
-        work.add_done_callback(self._end_turn)
-        if not (await asyncio.wait([work], timeout=timeout_s))[0]:
-            raise InvalidRequest(
-                f"The {kind} took more than {timeout_s:g} s to compile (limits.constraint_compile_s). "
-                "Simplify it: large repetition counts cost the most.",
-                kind,
-            )
-        grammar = self._cache[key] = work.result()
+        work = partial(self._compile, constraint, kind, timeout_s)
+        grammar = self._cache[key] = await _in_turn(self._compile_turns, work)
         if len(self._cache) > _CACHED_GRAMMARS:
             self._cache.popitem(last=False)
         return grammar
 
-    async def satisfied(self, grammar: str, token_ids: Sequence[int]) -> bool:
+    async def satisfied(self, grammar: Grammar, token_ids: Sequence[int]) -> bool:
         """Whether the tokens are a complete value. An engine whose matcher gives up ends the reply early."""
-        return await asyncio.to_thread(self._satisfied, grammar, list(token_ids))
+        reply = b"".join(self._tokenizer.token_bytes[token_id] for token_id in token_ids)
+        await self._reply_turns.acquire()
+        work = partial(find_problem, grammar.for_bytes, reply, _REPLY_CHECK_S)
+        return await _in_turn(self._reply_turns, work) == ""
 
-    def _end_turn(self, work: asyncio.Future[str]) -> None:
-        self._turns.release()
-        if not work.cancelled():
-            work.exception()  # or asyncio logs the failure of work that nobody waits for
-
-    def _compile(self, constraint: Constraint, kind: str) -> str:
-        grammar = write_grammar(constraint, self._form, partial(self._special_id, self._indexed()))
-        check_unicode(grammar, kind)
-        matcher = LLMatcher(self._indexed(), grammar, log_level=0, limits=_QUIET)
-        if not matcher.is_error():
-            matcher.compute_bitmask()
-        problem = matcher.get_error() or "".join(matcher.get_grammar_warnings()[:1])
+    def _compile(self, constraint: Constraint, kind: str, timeout_s: float) -> Grammar:
+        for_bytes = write_grammar(constraint, self._form, {})
+        check_unicode(for_bytes, kind)
+        problem = find_problem(for_bytes, None, timeout_s)
+        if problem is None:
+            raise InvalidRequest(
+                f"The {kind} is too complex: compiling it takes more than {timeout_s:g} s "
+                "(limits.constraint_compile_s) or too much memory. Lower its repetition counts and nesting.",
+                kind,
+            )
         if problem.startswith("NoExtension"):
             raise InvalidRequest(f"Nothing satisfies the {kind}.", kind)
         if problem:
             raise InvalidRequest(f"The {kind} cannot be enforced: {_brief(problem)}", kind)
-        return grammar
+        tagged = kind == "tools" and self._tag_ids
+        return Grammar(
+            write_grammar(constraint, self._form, self._tag_ids) if tagged else for_bytes, for_bytes
+        )
 
-    def _satisfied(self, grammar: str, token_ids: list[int]) -> bool:
-        matcher = LLMatcher(self._indexed(), grammar, log_level=0, limits=_QUIET)
-        # In pieces, because consuming holds the GIL.
-        pieces = (token_ids[start : start + 64] for start in range(0, len(token_ids), 64))
-        return all(map(matcher.consume_tokens, pieces)) and matcher.is_accepting()
 
-    def _indexed(self) -> LLTokenizer:
-        if isinstance(self._vocabulary, str):
-            raise InvalidRequest(f"This model's tokenizer cannot be constrained: {_brief(self._vocabulary)}")
-        return self._vocabulary
+async def _in_turn(turns: asyncio.Semaphore, work: Callable[[], T]) -> T:
+    """Run in a thread, which keeps the turn that the caller took until it ends, even if the caller leaves."""
 
-    def _special_id(self, vocabulary: LLTokenizer, tag: str) -> int | None:
-        token_id: int | None = self._tokenizer.backend.token_to_id(tag)
-        return token_id if token_id is not None and vocabulary.is_special_token(token_id) else None
+    def end_turn(future: asyncio.Future[T]) -> None:
+        turns.release()
+        if not future.cancelled():
+            future.exception()  # or asyncio logs the failure of work that nobody waits for
+
+    future = asyncio.get_running_loop().run_in_executor(None, work)
+    future.add_done_callback(end_turn)
+    await asyncio.wait([future])
+    return future.result()
 
 
 def _checked_key(constraint: Constraint, kind: str, max_bytes: int) -> bytes:

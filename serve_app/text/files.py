@@ -30,9 +30,11 @@ def fetch(source: str, revision: str | None) -> Path:
 
     # The hub's client is slow to import, and a simulated or local model has no use for it.
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
-        return Path(snapshot_download(source, revision=revision, allow_patterns=list(_WANTED)))
+        with disable_progress_bars():  # the files are small, and the bar shows even when all are cached
+            return Path(snapshot_download(source, revision=revision, allow_patterns=list(_WANTED)))
     except errors.GatedRepoError as error:
         raise StartFailed(
             f"'{source}' is gated. Accept its terms on the Hugging Face hub, and set HF_TOKEN to a token "

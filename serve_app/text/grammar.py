@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
@@ -14,9 +14,9 @@ from serve_app.text.tools import ToolFormat, function_of
 
 MAX_PARALLEL_CALLS = 16
 
-# Where Rust's meaning of an escape would allow text that Python's `re` rejects.
+# Python's meaning of the escapes that Rust reads otherwise.
 _ESCAPES = {
-    r"\d": "[0-9]",
+    r"\s": r"[\s\x1c-\x1f]",
     r"\w": r"[\p{L}\p{N}_]",
     r"\W": r"[^\p{L}\p{N}_]",
     r"\S": r"[^\s\x1c-\x1f]",
@@ -31,33 +31,42 @@ def kind_of(constraint: Constraint) -> str:
     return {JsonSchema: "schema", Regex: "regex", Choice: "choice", ToolCall: "tools"}[type(constraint)]
 
 
-def write_grammar(constraint: Constraint, form: ToolFormat, special_id: Callable[[str], int | None]) -> str:
-    """`special_id` gives the id of a tag that is one special token, which no text in a grammar matches."""
+def write_grammar(constraint: Constraint, form: ToolFormat, tag_ids: Mapping[str, int]) -> str:
+    """`tag_ids` holds the tags of the tool format that are special tokens, and so not text."""
     match constraint:
         case JsonSchema(schema):
             return json.dumps({"grammars": [{"json_schema": prepare_schema(schema)}]}, ensure_ascii=False)
         case Regex(pattern):
-            pattern = re.sub(r"\\.", lambda escape: _ESCAPES.get(escape[0], escape[0]), pattern)
-            return LLMatcher.grammar_from_lark(f"start: /{regex_to_lark(pattern, '')}/")
+            return LLMatcher.grammar_from_lark(f"start: /{_rust_regex(pattern)}/")
         case Choice(options):
             if isinstance(options, str) or not options or not all(isinstance(one, str) for one in options):
                 raise InvalidRequest("'choice' must be a list of at least one string.", "choice")
             return LLMatcher.grammar_from_lark(f"start: OPTION\nOPTION: {' | '.join(map(_literal, options))}")
         case ToolCall():
-            return LLMatcher.grammar_from_lark(_tool_calls(constraint, form, special_id))
+            return LLMatcher.grammar_from_lark(_tool_calls(constraint, form, tag_ids))
+
+
+def _rust_regex(pattern: str) -> str:
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+        raise InvalidRequest("The regex ends with a backslash that escapes nothing.", "regex")
+    pieces, negated = re.split(r"(\\.|\[\^\]?|\])", pattern), False
+    for index, piece in enumerate(pieces):
+        negated = piece.startswith("[^") or (negated and piece != "]")
+        # Whoever writes \d wants 0 to 9. Narrowing it in a negated class would widen the class.
+        pieces[index] = "[0-9]" if piece == r"\d" and not negated else _ESCAPES.get(piece, piece)
+    return regex_to_lark("".join(pieces), "")
 
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def _tool_calls(constraint: ToolCall, form: ToolFormat, special_id: Callable[[str], int | None]) -> str:
+def _tool_calls(constraint: ToolCall, form: ToolFormat, tag_ids: Mapping[str, int]) -> str:
     if not constraint.tools:
         raise InvalidRequest("A tool call is required, but 'tools' is empty.", "tools")
 
     def tag(text: str) -> str:
-        token_id = special_id(text)
-        return _literal(text) if token_id is None else f"<[{token_id}]>"
+        return f"<[{tag_ids[text]}]>" if text in tag_ids else _literal(text)
 
     bodies = " | ".join(f"body_{index}" for index in range(len(constraint.tools)))
     rules = [

@@ -37,6 +37,8 @@ def prepare_schema(given: Mapping[str, Any] | bool | str) -> Schema:
             )
         if node.get("uniqueItems") is False:
             del node["uniqueItems"]
+    if not _can_end(schema, nodes):
+        raise InvalidRequest("Nothing satisfies the schema: a '$ref' requires itself without end.", "schema")
     if not any(map(_combines, nodes)):
         for node in filter(_lists_its_properties, nodes):
             # Left open, a model goes on inventing keys after those that were asked for.
@@ -57,6 +59,47 @@ def _subschemas(root: Schema) -> Iterator[Schema]:
             for key in _HOLD_SCHEMAS_BY_NAME:
                 if isinstance(node.get(key), dict):
                     pending += node[key].values()
+
+
+def _can_end(root: Schema, nodes: list[Schema]) -> bool:
+    """Whether some finite value gets past every `$ref`. llguidance would nest until `max_tokens`."""
+    targets = {"#": root} | {
+        f"#/{section}/{name}": target
+        for section in ("$defs", "definitions")
+        if isinstance(root.get(section), dict)
+        for name, target in root[section].items()
+    }
+    # A node ends once enough of the nodes that it needs do: all of them, or one of its alternatives.
+    waiting: dict[int, list[list[Any]]] = {}
+    unmet = dict.fromkeys(map(id, nodes), 0)
+    for node in nodes:
+        for options in _needs(node, targets):
+            if all(id(option) in unmet for option in options):
+                unmet[id(node)] += 1
+                need = [id(node)]
+                for option in options:
+                    waiting.setdefault(id(option), []).append(need)
+    ended = [node_id for node_id, count in unmet.items() if count == 0]
+    for node_id in ended:
+        for need in filter(None, waiting.get(node_id, ())):
+            unmet[parent := need.pop()] -= 1
+            if unmet[parent] == 0:
+                ended.append(parent)
+    return unmet[id(root)] == 0
+
+
+def _needs(node: Schema, targets: Schema) -> Iterator[list[Any]]:
+    """Lists of subschemas. A value of `node` holds a value of one from each list."""
+    if isinstance(ref := node.get("$ref"), str):
+        yield [targets.get(ref)]
+    for key in ("anyOf", "oneOf", "allOf"):
+        if isinstance(options := node.get(key), list) and options:
+            yield from ([option] for option in options) if key == "allOf" else [options]
+    properties, required = node.get("properties"), node.get("required")
+    if node.get("type") == "object" and isinstance(properties, dict) and isinstance(required, list):
+        yield from ([properties.get(name)] for name in required if isinstance(name, str))
+    if node.get("type") == "array" and node.get("minItems") and "prefixItems" not in node:
+        yield [node.get("items")]
 
 
 def _combines(node: Schema) -> bool:

@@ -24,7 +24,7 @@ _MARK = "forebay_4f1c9e_mark"
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training, and changes no output."""
 
-    tags = {"generation"}  # noqa: RUF012
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
         next(parser.stream)

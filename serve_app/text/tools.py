@@ -50,7 +50,7 @@ def function_of(tool: Any) -> Mapping[str, Any]:
         or not isinstance(function.get("parameters") or {}, Mapping)
     ):
         raise InvalidRequest(
-            'Each tool must look like {"type": "function", "function": {"name": "...", "parameters": {...}}}.',
+            'A tool must look like {"type": "function", "function": {"name": "...", "parameters": {...}}}.',
             "tools",
         )
     return function

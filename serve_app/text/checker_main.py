@@ -1,0 +1,65 @@
+"""The child process that runs llguidance for a gateway. It reads and writes one JSON value a line.
+
+It runs as a script and imports nothing of Forebay, so it starts fast and stays small. Its tokens are
+the 256 bytes, so it serves every model.
+"""
+
+import json
+import resource
+import signal
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+_MEMORY_BYTES = 2**30
+# Less than any thread of an engine has, so a grammar that passes here overflows no stack there.
+_STACK_BYTES = 2**20
+
+
+class _Bytes:
+    eos_token_id = 256
+    bos_token_id = None
+    tokens = (*(bytes([byte]) for byte in range(256)), b"<end>")
+    special_token_ids = (256,)
+
+    def __call__(self, text: bytes | str) -> list[int]:
+        return list(text.encode() if isinstance(text, str) else text)
+
+
+def _problem(vocabulary: LLTokenizer, grammar: str, reply: str | None) -> str:
+    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    if matcher.is_error():
+        return matcher.get_error()
+    if reply is not None:
+        complete = matcher.consume_tokens(list(bytes.fromhex(reply))) and matcher.is_accepting()
+        return "" if complete else "The reply is not a complete value."
+    matcher.compute_bitmask()
+    return matcher.get_error() or "".join(matcher.get_grammar_warnings()[:1])
+
+
+def _serve() -> None:
+    tokens: Any = _Bytes()
+    vocabulary = LLTokenizer(TokenizerWrapper(tokens))
+    print(json.dumps("ready"), flush=True)
+    for line in sys.stdin.buffer:
+        grammar, reply, timeout_s = json.loads(line)
+        # The signal ends the process. It counts CPU time, so a busy machine refuses nothing more.
+        signal.setitimer(signal.ITIMER_PROF, timeout_s)
+        problem = _problem(vocabulary, grammar, reply)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(problem), flush=True)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends with its input, after the gateway has drained
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(ValueError, OSError):  # macOS refuses, and then time alone bounds it
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+    threading.stack_size(_STACK_BYTES)
+    (server := threading.Thread(target=_serve)).start()
+    server.join()

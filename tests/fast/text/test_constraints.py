@@ -1,0 +1,150 @@
+import asyncio
+import json
+import socket
+
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from serve_app.core.errors import InvalidRequest
+from serve_app.core.prompt import Choice, JsonSchema, Regex, ToolCall
+from serve_app.text.constraints import Constraints
+from serve_app.text.model import load_model_text
+from serve_app.text.simulated import simulated_model_text
+from serve_app.text.tools import FORMATS
+from tests.support.text import CLOCK, WEATHER, write_llama_style_model
+
+TOKENIZER = simulated_model_text().tokenizer
+LIMITS = {"max_bytes": 256 * 1024, "timeout_s": 2}
+PERSON = {"type": "object", "properties": {"age": {"type": "integer"}}, "required": ["age"]}
+ITSELF = {"$ref": "#"}
+OSLO = FORMATS["hermes"].write_call("weather", {"city": "Oslo"})
+
+
+def linked(next_schema):
+    return JsonSchema({"type": "object", "properties": {"next": next_schema}, "required": ["next"]})
+
+
+@pytest.mark.parametrize(
+    ("constraint", "allowed", "forbidden"),
+    [
+        (JsonSchema({"type": "integer", "maximum": 20000000000}), ["20000000000"], ["20000000001", ""]),
+        (JsonSchema(json.dumps(PERSON)), ['{"age": 1}', '{"age":1}'], ['{"age":  1}', '{\n"age":1}', "{}"]),
+        (JsonSchema(PERSON), [], ['{"age": 1, "invented": 2}']),
+        (JsonSchema({**PERSON, "additionalProperties": True}), ['{"age": 1, "more": 2}'], []),
+        (JsonSchema({"allOf": [PERSON, {"required": ["b"]}]}), ['{"age": 1, "b": 2}'], ['{"age": 1}']),
+        (JsonSchema({"type": "object"}), ['{"a": [1, {}]}'], ["[]"]),
+        (JsonSchema({"type": "array", "uniqueItems": False}), ["[1, 1]"], []),
+        (JsonSchema(True), ["null", '"é"'], ["nul"]),
+        (linked({"anyOf": [ITSELF, {"type": "null"}]}), ['{"next": {"next": null}}'], ['{"next": {}}']),
+        (Regex("[a-z]+"), ["abc"], ["", "aB"]),
+        (Regex(r"^(\|.*)$"), ["|a"], ["a"]),
+        (Regex("^(|.*)$"), ["", "a"], ["\n"]),
+        (Regex(r"\d/[\w-]+\S\Z"), ["1/é-!"], ["٣/a!", "1/a\u0301!", "1/a\x1c"]),
+        (Regex(r"[^\d\s]\d"), ["a1"], ["٣1", "\x1c1", "a٣"]),
+        (Regex("a/ | /b\n\\\\"), ["a/ ", " /b\n\\"], ["a"]),
+        (Choice(["a", "ab", 'x"\\\n\x7f.🦩', ""]), ["a", "ab", 'x"\\\n\x7f.🦩', ""], ["b"]),
+        (ToolCall([WEATHER, CLOCK]), [OSLO, FORMATS["hermes"].write_call("clock", {})], [f"{OSLO}\n{OSLO}"]),
+        (ToolCall([WEATHER], parallel=True), [OSLO, f"{OSLO}\n{OSLO}"], [OSLO.replace("city", "town")]),
+        (ToolCall([CLOCK]), [], [OSLO, FORMATS["hermes"].write_call("clock", {"a": 1})]),
+    ],
+)
+async def test_a_grammar_allows_only_what_its_constraint_does(constraint, allowed, forbidden):
+    constraints = Constraints(TOKENIZER, FORMATS["hermes"])
+    grammar = await constraints.compile(constraint, **LIMITS)
+
+    passed = [text for text in allowed + forbidden if await constraints.satisfied(grammar, text.encode())]
+    assert passed == allowed
+
+
+@pytest.mark.parametrize(
+    ("constraint", "cause"),
+    [
+        (JsonSchema(""), "not valid JSON"),
+        (JsonSchema("[]"), "must be a JSON object"),
+        (JsonSchema({"maximum": float("nan")}), "not valid JSON"),
+        (JsonSchema('{"const": "\\ud83d"}'), "not valid Unicode"),
+        (JsonSchema(False), "Nothing satisfies"),
+        (JsonSchema(ITSELF), "Nothing satisfies"),
+        (linked(ITSELF), "Nothing satisfies"),
+        (linked({"type": "array", "items": ITSELF, "minItems": 1}), "Nothing satisfies"),
+        (JsonSchema({"type": "integer", "minimum": 3, "maximum": 1}), "Unsatisfiable"),
+        (JsonSchema({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (JsonSchema({"not": {"type": "null"}, "x-guidance": {"lenient": True}}), "not"),
+        (JsonSchema({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "oneOf"),
+        (JsonSchema({"type": "string", "format": "colour"}), "colour"),
+        (JsonSchema({"$ref": "#/$defs/missing"}), "missing"),
+        (Regex("(a"), "unclosed group"),
+        (Regex("a\\"), "backslash"),
+        (Regex(r"(a)\1"), "backreferences"),
+        (Regex(r"[^\s\S]"), "Nothing satisfies"),
+        (Regex("a\ud83d"), "not valid Unicode"),
+        (Regex("a" * 300_000), "300000 bytes.*262144"),
+        (Choice([]), "at least one"),
+        (ToolCall([]), "empty"),
+        (ToolCall([{"name": "f"}]), "must look like"),
+        (ToolCall([{"function": {"name": "f", "parameters": {"type": "string"}}}]), "type 'object'"),
+    ],
+)
+async def test_what_cannot_be_enforced_is_refused_with_the_cause(constraint, cause):
+    with pytest.raises(InvalidRequest, match=cause):
+        await Constraints(TOKENIZER, FORMATS["hermes"]).compile(constraint, **LIMITS)
+
+
+@pytest.mark.parametrize("extra", [{}, {"$id": "urn:mine"}])
+async def test_a_remote_reference_is_not_fetched(extra):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        schema = {"$ref": f"http://127.0.0.1:{server.getsockname()[1]}/schema.json", **extra}
+        with pytest.raises(InvalidRequest, match=r"outside the schema|external resources"):
+            await Constraints(TOKENIZER, FORMATS["hermes"]).compile(JsonSchema(schema), **LIMITS)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        JsonSchema({"type": "array", "minItems": 10**9}),
+        JsonSchema(
+            {
+                "$ref": "#/$defs/0",
+                "$defs": {f"{n}": {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)} | {"5000": {}},
+            }
+        ),
+    ],
+    ids=["gigabytes", "stack overflow"],
+)
+async def test_a_constraint_that_would_kill_its_process_harms_no_other(constraint):
+    constraints = Constraints(TOKENIZER, FORMATS["hermes"])
+    refusal, beside = await asyncio.gather(
+        constraints.compile(constraint, max_bytes=2**18, timeout_s=0.1),
+        constraints.compile(Regex("a"), **LIMITS),
+        return_exceptions=True,
+    )
+
+    assert isinstance(refusal, InvalidRequest)
+    assert "too complex" in str(refusal)
+    assert await constraints.satisfied(beside, b"a")
+
+
+async def test_a_grammar_is_compiled_once():
+    constraints = Constraints(TOKENIZER, FORMATS["hermes"])
+    first = await constraints.compile(ToolCall([CLOCK]), **LIMITS)
+
+    assert await constraints.compile(ToolCall([dict(CLOCK)]), **LIMITS) is first
+    assert await constraints.compile(ToolCall([CLOCK], parallel=True), **LIMITS) != first
+
+
+@pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
+async def test_a_call_fits_a_model_whose_tags_are_tokens(tmp_path, form):
+    backend = write_llama_style_model(tmp_path, added=["<tool_call>", "</tool_call>"])
+    constraints = Constraints(load_model_text(str(tmp_path)).tokenizer, form)
+    grammar = await constraints.compile(ToolCall([WEATHER]), **LIMITS)
+    vocabulary = LLTokenizer(backend.to_str(), eos_token=2)
+    backend.normalizer = None
+    ids = backend.encode(form.write_call("weather", {"city": "Oslo"}), add_special_tokens=False).ids
+    matcher = LLMatcher(vocabulary, grammar.for_engine)
+
+    assert matcher.consume_tokens(ids), matcher.get_error()
+    assert matcher.is_accepting()
+    assert await constraints.satisfied(grammar, ids)

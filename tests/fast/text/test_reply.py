@@ -1,0 +1,115 @@
+import pytest
+
+from serve_app.text.reply import Call, Content, Reasoning, ReplyParser
+from serve_app.text.tools import FORMATS
+
+PARIS = '{"city": "Pa}ris \\" {", "at": {"path": "c:\\\\"}}'
+HERMES = f'<tool_call>\n{{"name": "weather", "arguments": {PARIS}}}\n</tool_call>'
+LLAMA = f'{{"name": "weather", "parameters": {PARIS}}}'
+CALL = Call(0, "weather", PARIS)
+
+
+def parse(text, form="hermes", tools=("weather", "clock"), **options):
+    """The merged parts, which must be the same for every size of piece."""
+    results = []
+    for size in (1, 2, 3, 7, len(text) + 1):
+        parser, merged = ReplyParser(tools, FORMATS[form], **options), []
+        parts = [part for at in range(0, len(text), size) for part in parser.feed(text[at : at + size])]
+        for part in parts + parser.finish():
+            if isinstance(part, Call) and part.name is None:
+                assert merged[-1].index == part.index
+                merged[-1].arguments += part.arguments
+            elif merged and not isinstance(part, Call) and type(part) is type(merged[-1]):
+                merged[-1].text += part.text
+            else:
+                merged.append(part)
+        results.append(merged)
+    assert all(result == results[0] for result in results)
+    return results[0]
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "parts"),
+    [
+        ("hermes", HERMES, [CALL]),
+        ("hermes", f"Let me see.\n{HERMES}\n", [Content("Let me see."), CALL]),
+        ("hermes", f"{HERMES}\n{HERMES}", [CALL, Call(1, "weather", PARIS)]),
+        ("hermes", f"{HERMES} Done;", [CALL, Content(" Done;")]),
+        ("hermes", HERMES.removesuffix("</tool_call>"), [CALL]),
+        ("hermes", '<tool_call>{"name": "clock"}</tool_call>', [Call(0, "clock", "{}")]),
+        (
+            "hermes",
+            '<tool_call>{"arguments": {"a": "é"}, "name": "clock"}',
+            [Call(0, "clock", '{"a": "\\u00e9"}')],
+        ),
+        (
+            "hermes",
+            '<tool_call>{"name": "clock", "arguments": "{\\"a\\": 1}"}',
+            [Call(0, "clock", '{"a": 1}')],
+        ),
+        ("hermes", '<tool_call>{"name": "clock", "arguments": {"a": ', [Call(0, "clock", '{"a": ')]),
+        (
+            "hermes",
+            '<tool_call>{"name": "clock", "arguments": {}, "id": "}"}</tool_call>',
+            [Call(0, "clock", "{}")],
+        ),
+        (
+            "hermes",
+            '<tool_call>{"name": "clock", "arguments": {}\n</tool_call>.',
+            [Call(0, "clock", "{}"), Content(".")],
+        ),
+        ("llama3", LLAMA, [CALL]),
+        ("llama3", f"<|python_tag|>{LLAMA}; {LLAMA}\n", [CALL, Call(1, "weather", PARIS)]),
+    ],
+)
+def test_calls_are_found(form, text, parts):
+    assert parse(text, form) == parts
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(
+    "text",
+    [
+        " a < b, <tool and \n",
+        "Write <tool_call> before a call.",
+        "It ends in <tool_ca",
+        HERMES.replace("weather", "unknown"),
+        LLAMA.replace("weather", "unknown"),
+        '<tool_call>\n{"name": "wea',
+        '{"answer": 42} and more',
+        '{"name": ["weather"]}',
+        f"For example {LLAMA}",
+        "<think>not split unless asked</think>",
+    ],
+)
+def test_what_is_no_call_stays_content(form, text):
+    assert parse(text, form) == [Content(text)]
+
+
+def test_arguments_stream_before_the_call_ends():
+    parser = ReplyParser(["weather"])
+
+    assert parser.feed('<tool_call>\n{"name": "weather", "arguments": {"ci') == [
+        Call(0, "weather", ""),
+        Call(0, None, '{"ci'),
+    ]
+
+
+def test_without_tools_nothing_is_held_back():
+    assert ReplyParser().feed(" <tool_") == [Content(" <tool_")]
+
+
+@pytest.mark.parametrize(
+    ("text", "thinking", "parts"),
+    [
+        ("<think>\nHm, a < b.\n</think>\n\nYes. ", False, [Reasoning("Hm, a < b."), Content("Yes. ")]),
+        ("<think>\n\n</think>\n\nYes.", False, [Content("Yes.")]),
+        ("Hm.</think>Yes.", True, [Reasoning("Hm."), Content("Yes.")]),
+        ("<think>Cut short </thi", False, [Reasoning("Cut short </thi")]),
+        (" Use <think> tags.", False, [Content(" Use <think> tags.")]),
+        ("<thi", False, [Content("<thi")]),
+        (f"<think>{HERMES}</think>{HERMES}", False, [Reasoning(HERMES), CALL]),
+    ],
+)
+def test_reasoning_is_split_from_the_answer(text, thinking, parts):
+    assert parse(text, split_reasoning=True, thinking=thinking) == parts
