@@ -14,7 +14,8 @@ from serve_app.api.sampling import OutlinesSampling, likeliest
 from serve_app.core.errors import GenerationFailed, InvalidRequest
 from serve_app.core.prompt import Chat, Prompt
 from serve_app.jobs.job import Job, Output, Step
-from serve_app.pipeline.service import Run, Service
+from serve_app.pipeline.run import Run
+from serve_app.pipeline.service import Service
 from serve_app.pipeline.task import Delta
 
 DEFAULT_BATCH_SIZE = 10

@@ -12,6 +12,7 @@ from serve_app.api.runpod_handler import create_handler
 from serve_app.cli.runpod_settings import WorkerSettings
 from serve_app.core.errors import StartFailed
 from serve_app.engines import create_engine
+from serve_app.pipeline.fit import check_fit
 from serve_app.pipeline.local import local_service
 from serve_app.pipeline.service import Service
 
@@ -30,6 +31,8 @@ def serve_platform(worker: WorkerSettings) -> None:
     import runpod
 
     print(f"Loading {worker.settings.models[0].model}.", flush=True)
+    for model in worker.settings.models:
+        check_fit(model, download=True)
     serving = local_service(worker.settings, worker.live, create_engine)
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(serving) as service:
         watching = portal.start_task_soon(_exit_when_broken, service)

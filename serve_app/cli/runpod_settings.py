@@ -1,13 +1,13 @@
 """The variables of RunPod's vLLM worker, as Forebay's settings."""
 
-import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field, PositiveInt
 
+from serve_app.cli.up.preflight import config_for_model
 from serve_app.config.file import read_config, validate
 from serve_app.config.live import LiveSettings
 from serve_app.config.settings import Settings
@@ -20,7 +20,6 @@ _DAY_S = 86_400
 class _Variables(BaseModel):
     MODEL_NAME: str | None = None
     TOKENIZER: str | None = None
-    MODEL_BASE_PATH: str | None = None
     QUANTIZATION: str | None = None
     NUM_GPU_SHARD: PositiveInt | None = None
     GPU_MEMORY_UTILIZATION: float | None = Field(None, gt=0, le=1)
@@ -34,16 +33,9 @@ class WorkerSettings:
     live: LiveSettings
     max_concurrency: int
     batch_size: int
-    cache_folder: str | None
 
 
-def _has_gpu() -> bool:
-    return shutil.which("nvidia-smi") is not None
-
-
-def worker_settings(
-    environ: Mapping[str, str], config: Path | None = None, has_gpu: Callable[[], bool] = _has_gpu
-) -> WorkerSettings:
+def worker_settings(environ: Mapping[str, str], config: Path | None = None) -> WorkerSettings:
     """The variables apply to the config's first model, and win over it."""
     # RunPod's templates leave unused variables empty, and write "None" for no quantisation.
     given = {name: environ.get(name, "").strip() for name in _Variables.model_fields}
@@ -51,11 +43,11 @@ def worker_settings(
     variables = validate(_Variables, given, "")
     if config is not None:
         file = read_config(config)
-        models, live = [model.model_dump() for model in file.settings.models], file.live
     elif variables.MODEL_NAME:
-        models, live = [{"engine": "vllm" if has_gpu() else "transformers"}], LiveSettings()
+        file = config_for_model(variables.MODEL_NAME)
     else:
         raise ConfigError("Set MODEL_NAME to a Hugging Face id or a folder, or pass a config.")
+    models, live = [model.model_dump() for model in file.settings.models], file.live
     models[0] = _with_variables(models[0], variables)
     # The platform bounds the waiting jobs and their time, so the queue here must not refuse them.
     queue_requests = variables.MAX_CONCURRENCY * live.limits.choices
@@ -66,7 +58,6 @@ def worker_settings(
         live.model_copy(update={"limits": limits, "scaling": {}, "shares": {}}),
         variables.MAX_CONCURRENCY,
         variables.DEFAULT_BATCH_SIZE,
-        variables.MODEL_BASE_PATH,
     )
 
 
@@ -89,4 +80,4 @@ def _with_variables(model: dict[str, Any], variables: _Variables) -> dict[str, A
         quantization=variables.QUANTIZATION and variables.QUANTIZATION.lower(),
         gpu_memory_utilization=variables.GPU_MEMORY_UTILIZATION,
     )
-    return {**model, **ours, "vllm": {**model.get("vllm", {}), **vllms}}
+    return {**model, **ours, "vllm": {**model["vllm"], **vllms}}

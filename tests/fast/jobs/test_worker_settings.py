@@ -9,18 +9,27 @@ from tests.support.local import simulated_service
 from tests.support.programs import ROOT
 
 
-def test_the_variables_reach_vllm():
+@pytest.fixture(autouse=True)
+def programs(tmp_path, monkeypatch):
+    """The only folder on PATH, so that the machine's own GPUs make no difference."""
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return tmp_path
+
+
+def test_the_variables_reach_vllm(programs):
+    (programs / "nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA L4'\necho 'NVIDIA L4'\n")
+    (programs / "nvidia-smi").chmod(0o755)
     variables = {
         "MODEL_NAME": "org/model",
         "TOKENIZER": "org/tokenizer",
-        "MODEL_BASE_PATH": "/runpod-volume",
         "QUANTIZATION": "AWQ",
         "NUM_GPU_SHARD": "2",
         "GPU_MEMORY_UTILIZATION": "0.8\r",
         "MAX_CONCURRENCY": "300",
         "DEFAULT_BATCH_SIZE": "5",
     }
-    worker = worker_settings(variables, has_gpu=lambda: True)
+    worker = worker_settings(variables)
     (model,) = worker.settings.models
 
     assert (model.engine, model.model, model.tokenizer, model.gpus) == (
@@ -30,12 +39,12 @@ def test_the_variables_reach_vllm():
         2,
     )
     assert model.vllm == {"quantization": "awq", "gpu_memory_utilization": 0.8}
-    assert (worker.max_concurrency, worker.batch_size, worker.cache_folder) == (300, 5, "/runpod-volume")
+    assert (worker.max_concurrency, worker.batch_size) == (300, 5)
 
 
 def test_empty_variables_mean_the_defaults():
     variables = {"MODEL_NAME": "org/model", "QUANTIZATION": "None", "MAX_CONCURRENCY": ""}
-    worker = worker_settings(variables, has_gpu=lambda: False)
+    worker = worker_settings(variables)
 
     assert (worker.settings.models[0].engine, worker.max_concurrency, worker.batch_size) == (
         "transformers",
@@ -61,7 +70,7 @@ def test_a_config_gives_its_model_and_one_replica():
 )
 def test_a_variable_that_cannot_work_is_named(name, value):
     with pytest.raises(ConfigError, match=name):
-        worker_settings({"MODEL_NAME": "org/model", name: value}, has_gpu=lambda: False)
+        worker_settings({"MODEL_NAME": "org/model", name: value})
 
 
 async def test_the_worker_notices_a_dead_engine():
