@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 from random import Random
+from typing import get_args
 
 from msgspec.structs import replace
 
@@ -39,6 +40,8 @@ class Dispatcher:
         self._gateway_id, self._call, self._live = gateway_id, call, live
         self._recorder, self._clock = recorder, clock
         self._queue_wait = recorder.queue_wait.labels(model)
+        for cause in get_args(Cause):
+            recorder.resumes.labels(model, cause)  # from zero, or increase() misses the first loss
         self._attempts: dict[Ticket, Attempt] = {}
         self._numbers = itertools.count()
         self._totals = Demand()
