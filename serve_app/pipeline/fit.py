@@ -52,8 +52,6 @@ def check_fit(model: ModelSettings, *, download: bool, card: str | None = None) 
         fit({**config, **overrides} if isinstance(overrides, dict) else config, setup)
     except (NoModelConfig, BeyondFormula) as reason:
         return [f"{check}: {reason}"]
-    except ConfigError as error:
-        raise ConfigError(f"{model.name}: {error}") from None
     return []
 
 

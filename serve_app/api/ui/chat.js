@@ -34,23 +34,15 @@ function requestReply(messages, signal) {
   return call("v1/chat/completions", { method: "POST", headers, body: JSON.stringify(body), signal });
 }
 
-// Follows new text, unless the reader has scrolled away from it.
-function following(change) {
-  const log = byId("messages");
-  const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  change();
-  if (atEnd) log.scrollTop = log.scrollHeight;
-}
-
 async function converse(content, signal) {
   const turns = conversation; // Clear replaces the list, and a late reply must not join the new one
   const question = { role: "user", content };
-  const reasoning = element("div", "reasoning");
-  const answer = element("div", "answer");
+  const reasoning = element("div", "reasoning", "");
+  const answer = element("div", "answer", "");
   const note = element("small", "", "Waiting for the first token…");
   const reply = element("div", "message assistant", reasoning, answer, note);
   byId("messages").append(element("div", "message user", content), reply);
-  byId("messages").scrollTop = byId("messages").scrollHeight;
+  byId("transcript").scrollTop = 0; // its end, as the list is laid out in reverse
 
   const sentAt = performance.now();
   let firstTokenMs = null;
@@ -59,21 +51,19 @@ async function converse(content, signal) {
     for await (const { choices, usage } of chunksOf(await requestReply([...turns, question], signal))) {
       const delta = choices[0]?.delta ?? {};
       finish = choices[0]?.finish_reason ?? finish;
-      following(() => {
-        if (delta.content || delta.reasoning_content) {
-          firstTokenMs ??= performance.now() - sentAt;
-          reasoning.append(delta.reasoning_content ?? "");
-          answer.append(delta.content ?? "");
-          note.textContent = `first token in ${whole(firstTokenMs)} ms`;
-        }
-        if (usage) {
-          const length = counted(usage.completion_tokens, "token") + (finish === "length" ? " (the limit)" : "");
-          note.textContent = firstTokenMs === null ? length : `${length}, ${note.textContent}`;
-        }
-      });
+      if (delta.content || delta.reasoning_content) {
+        firstTokenMs ??= performance.now() - sentAt;
+        reasoning.firstChild.appendData(delta.reasoning_content ?? "");
+        answer.firstChild.appendData(delta.content ?? "");
+        note.firstChild.data = `first token in ${Math.round(firstTokenMs)} ms`;
+      }
+      if (usage) {
+        const length = counted(usage.completion_tokens, "token") + (finish === "length" ? " (the limit)" : "");
+        note.textContent = firstTokenMs === null ? length : `${length}, ${note.textContent}`;
+      }
     }
   } catch (error) {
-    following(() => note.replaceChildren(signal.aborted ? "Stopped." : element("span", "red", error.message)));
+    note.replaceChildren(signal.aborted ? "Stopped." : element("span", "red", error.message));
   }
   if (answer.textContent) turns.push(question, { role: "assistant", content: answer.textContent });
 }

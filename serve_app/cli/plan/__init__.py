@@ -11,7 +11,7 @@ def plan(
     model: Annotated[str, Argument(help="A Hugging Face id, or a folder that holds config.json.")],
     gpu: Annotated[str, Option(help="T4, L4, A10G, L40S, A100, H100 or H200.")],
     memory_gib: Annotated[
-        float | None, Option(min=1, max=1024, help="The card's usable memory: 79.2 for an 80 GB A100.")
+        float | None, Option(min=1, max=1024, help="For a larger card of that name: 80 for an 80 GB A100.")
     ] = None,
     gpus_per_replica: Annotated[int, Option(min=1, help="Spread a replica over one node's GPUs.")] = 1,
     context_tokens: Annotated[

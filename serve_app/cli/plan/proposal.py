@@ -74,9 +74,10 @@ def _card(wishes: Wishes) -> Card:
     card = CARDS[name]
     if wishes.memory_gib is None:
         return card
-    if not wishes.memory_gib <= card.largest_gib:
+    # The figure on the box, up to a tenth more than CUDA can use, is taken to mean that card.
+    if not wishes.memory_gib <= 1.1 * card.largest_gib:
         raise ConfigError(f"No {name} has more than {card.largest_gib} GiB to use. Lower --memory-gib.")
-    return replace(card, memory_gib=wishes.memory_gib)
+    return replace(card, memory_gib=min(wishes.memory_gib, card.largest_gib))
 
 
 def _entry(wishes: Wishes, card: Card, config: dict[str, Any]) -> dict[str, Any]:

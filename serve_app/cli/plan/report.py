@@ -20,8 +20,9 @@ def describe(proposal: Proposal, request_tokens: int) -> list[str]:
         ]
     each = " on each GPU" if setup.gpus > 1 else ""
     rows = {
+        "Parameters": f"{sized.shape.parameters / 1e9:.2f} billion",
         "Usable memory": f"{sized.usable_bytes / GIB:.2f} GiB{each}",
-        "Weights": f"{sized.weight_bytes / GIB:.2f} GiB{each} ({sized.shape.parameters / 1e9:.2f} B parameters)",
+        "Weights": f"{sized.weight_bytes / GIB:.2f} GiB{each}",
         "Working memory": f"{sized.working_bytes / GIB:.2f} GiB{each} (an allowance)",
     }
     if not sized.kv_bytes_per_token:

@@ -1,0 +1,105 @@
+import pytest
+import typer
+import yaml
+from typer.testing import CliRunner
+
+from serve_app.cli.plan import plan
+from serve_app.config.file import parse_config, read_config
+from serve_app.config.model import CARDS
+from serve_app.pipeline.fit import check_fit
+from tests.support.architectures import BY_ID, PHI3, QWEN3_8B, QWEN3_32B, model_folder
+from tests.support.programs import ROOT
+
+app = typer.Typer()
+app.command()(plan)
+
+
+@pytest.fixture
+def run_plan(tmp_path):
+    def run(config, *flags):
+        return CliRunner().invoke(app, [model_folder(tmp_path, config), *flags], catch_exceptions=False)
+
+    return run
+
+
+def planned_model(result):
+    assert result.exit_code == 0, result.stderr
+    return parse_config(yaml.safe_load(result.stdout)).settings.models[0]
+
+
+def test_the_plan_for_phi3_on_a_t4_is_the_shipped_config(run_plan):
+    result = run_plan(PHI3, "--gpu", "t4")
+
+    shipped = read_config(ROOT / "configs/t4.yaml").settings.models[0]
+    assert planned_model(result).model_copy(update={"model": shipped.model, "name": shipped.name}) == shipped
+    for figure in ("7.12 GiB", "393,216 bytes", "13,648 tokens", "13 of 1,024 tokens, or 3 of 4,096"):
+        assert figure in result.stdout
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_whatever_it_writes_passes_the_check(run_plan, card):
+    written = 0
+    for config in BY_ID.values():
+        result = run_plan(config, "--gpu", card)
+        if result.exit_code == 0:
+            assert check_fit(planned_model(result), download=False) == []
+            written += 1
+        else:
+            assert "The weights" in result.stderr
+    assert written >= 4
+
+
+def test_an_open_context_shrinks_to_the_cache_and_a_named_one_is_refused(run_plan):
+    assert planned_model(run_plan(QWEN3_8B, "--gpu", "L4")).context_tokens == 16384
+    assert "beyond the KV cache" in run_plan(QWEN3_8B, "--gpu", "L4", "--context-tokens", "40960").stderr
+
+
+def test_the_larger_a100_takes_what_the_smaller_cannot(run_plan):
+    assert run_plan(QWEN3_32B, "--gpu", "A100").exit_code == 1
+    assert planned_model(run_plan(QWEN3_32B, "--gpu", "A100", "--memory-gib", "80")).gpu == "A100"
+
+
+def test_a_model_beyond_the_formula_gets_a_config_that_says_so(run_plan):
+    result = run_plan({"model_type": "novel"}, "--gpu", "T4")
+
+    assert "beyond the formula" in result.stdout
+    assert planned_model(result).vllm["dtype"] == "float16"
+
+
+def test_an_encoder_is_planned_as_an_embedding_model(run_plan):
+    assert (
+        planned_model(run_plan(BY_ID["sentence-transformers/all-MiniLM-L6-v2"], "--gpu", "L4")).task
+        == "embed"
+    )
+
+
+def test_a_ray_service_has_pods_the_size_of_a_replica(run_plan, tmp_path):
+    path = tmp_path / "service.yaml"
+    result = run_plan(QWEN3_32B, "--gpu", "L4", "--gpus-per-replica", "4", "--kuberay", "-o", str(path))
+
+    spec = yaml.safe_load(path.read_text())["spec"]
+    group = spec["rayClusterConfig"]["workerGroupSpecs"][1]
+    assert group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "4"
+    assert parse_config(yaml.safe_load(spec["serveConfigV2"])).settings.models[0].gpus == 4
+    assert f"kubectl apply -f {path}" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--gpu A10", "Did you mean 'A10G'?"),
+        ("--gpu T4 --dtype BFloat16", "no bfloat16"),
+        ("--gpu T4 --kv-cache-dtype fp8", "KV cache in fp8"),
+        ("--gpu T4 --dtype int3", "Choose from"),
+        ("--gpu T4 --gpu-memory-utilization 85", "gpu_memory_utilization"),
+        ("--gpu T4 --gpu-memory-utilization nan", "gpu_memory_utilization"),
+        ("--gpu T4 --memory-gib 40", "--memory-gib"),
+        ("--gpu T4 --min-replicas 3 --max-replicas 2", "--min-replicas"),
+        ("--gpu T4 -o /", "directory"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_no_config(run_plan, flags, message):
+    result = run_plan(PHI3, *flags.split())
+
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert message in result.stderr

@@ -1,0 +1,103 @@
+"""Each card's RayService, acted out on this machine: its groups become Ray nodes with logical GPUs."""
+
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+from deploy.generate import CARDS
+from serve_app.cli.plan.kuberay import ray_service
+from serve_app.cluster.private_ray import ray_environment
+from tests.support.processes import running
+from tests.support.programs import free_port
+from tests.support.server import Client, gateway_of, load_config, wait_for
+
+BIN = Path(sys.executable).parent
+GPUS = {"t4": 2, "l4": 1, "a10g": 1, "a100": 1, "h100": 2}
+# Nodes that share a machine must not share ports.
+ANY_PORTS = "--min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0"
+
+
+class Cluster:
+    def __init__(self, folder, stack):
+        self.folder, self._stack = folder, stack
+        self.address, self.dashboard_port, self.http_port = (
+            f"127.0.0.1:{free_port()}",
+            free_port(),
+            free_port(),
+        )
+        self.env = os.environ | ray_environment(folder) | {"RAY_enable_worker_prestart": "0"}
+
+    def start(self, name, parameters, flags):
+        """As KubeRay does it, through a shell, so that the quoting of `resources` is tested too."""
+        own = " ".join(f"--{key}={value}" for key, value in parameters.items())
+        log = self.folder / f"{name}.log"
+        command = [
+            "bash",
+            "-c",
+            f"exec {BIN}/ray start --block --object-store-memory=80000000 {ANY_PORTS} {own} {flags}",
+        ]
+        process = self._stack.enter_context(running(command, log, env=self.env | {"PYTHONUNBUFFERED": "1"}))
+        wait_for(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None, 300)
+        assert process.poll() is None, log.read_text()
+
+    def deploy(self, config):
+        (self.folder / "config.yaml").write_text(yaml.safe_dump(config))
+        address = f"http://127.0.0.1:{self.dashboard_port}"
+        subprocess.run(
+            [BIN / "serve", "deploy", self.folder / "config.yaml", "-a", address], env=self.env, check=True
+        )
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    specs = {card: ray_service(load_config(f"{card}.yaml"))["spec"]["rayClusterConfig"] for card in CARDS}
+    with ExitStack() as stack:
+        cluster = Cluster(tmp_path_factory.mktemp("cards"), stack)
+        port = cluster.address.split(":")[1]
+        head = f"--head --port={port} --dashboard-port={cluster.dashboard_port}"
+        cluster.start("head", specs["t4"]["headGroupSpec"]["rayStartParams"], head)
+        join = f"--address={cluster.address}"
+        cluster.start("gateway", specs["t4"]["workerGroupSpecs"][0]["rayStartParams"], join)
+        for card, spec in specs.items():
+            # A variable of the node's reaches its replicas, and tells where they landed.
+            cluster.env["NODE_CARD"] = card
+            cluster.start(
+                card, spec["workerGroupSpecs"][1]["rayStartParams"] | {"num-gpus": GPUS[card]}, join
+            )
+        yield cluster
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_one_replica_lands_on_each_gpu_of_the_card_and_none_elsewhere(cluster, card):
+    config = yaml.safe_load(ray_service(load_config(f"{card}.yaml"))["spec"]["serveConfigV2"])
+    config.update(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": cluster.http_port})
+    (model,) = config["applications"][0]["args"]["models"]
+    model["engine"] = "simulated"
+    # One more than the card can hold: it must wait, although other cards are free.
+    wanted = GPUS[card] + 1
+    gateway_of(config).update(
+        num_replicas=1, user_config={"scaling": {model["model"]: {"min_replicas": wanted}}}
+    )
+    client = Client(f"http://127.0.0.1:{cluster.http_port}")
+
+    def settled():
+        # The last card's gateway answers until this one's is ready.
+        ours = client.healthy() and client.status()["models"][0]["name"] == model["model"]
+        return ours and len(client.replicas()) >= GPUS[card]
+
+    cluster.deploy(config)
+    wait_for(settled, 240)
+    reply = client.http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 200})
+
+    assert (reply.status_code, reply.json()["model"]) == (200, model["model"])
+    landed = [
+        (psutil.Process(each["pid"]).environ()["NODE_CARD"], each["gpu_ids"]) for each in client.replicas()
+    ]
+    assert sorted(landed) == [(card, [str(gpu)]) for gpu in range(GPUS[card])]
+    assert [each["node"] for each in client.replicas("starting")] == [None]

@@ -1,0 +1,172 @@
+"""The overlays, against a real API server that knows KubeRay's schema. No operator or pod runs."""
+
+import os
+import secrets
+import subprocess
+import sys
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+import pytest
+import trustme
+import yaml
+from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+from ray.serve.schema import ServeDeploySchema
+
+from deploy.generate import CARDS
+from serve_app.cli.check import check
+from serve_app.cli.plan.kuberay import ray_service
+from serve_app.cluster.application import DRAIN_TIMEOUT_S, worker_deployment
+from serve_app.config.file import parse_config
+from tests.support.architectures import QWEN3_32B, model_folder
+from tests.support.processes import running
+from tests.support.programs import ROOT, free_port, need
+from tests.support.server import load_config, wait_for
+
+KUBERAY = ROOT / "deploy/kuberay"
+OVERLAYS = [*CARDS, *(f"with-redis/{card}" for card in CARDS)]
+
+
+@cache
+def rendered(folder):
+    return subprocess.check_output([need("kubectl"), "kustomize", KUBERAY / folder], text=True)
+
+
+def service_in(text):
+    (service,) = (each for each in yaml.safe_load_all(text) if each["kind"] == "RayService")
+    return service
+
+
+def pod_templates(service):
+    cluster = service["spec"]["rayClusterConfig"]
+    return [group["template"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])]
+
+
+@pytest.fixture(scope="module")
+def kubectl(tmp_path_factory):
+    crd = os.environ.get("FOREBAY_KUBERAY_CRD")
+    if not crd or not Path(crd).is_file():
+        pytest.skip("FOREBAY_KUBERAY_CRD does not name KubeRay's RayService CRD file")
+    folder, token, authority = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex(), trustme.CA()
+    port, store, peer = free_port(), f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
+    (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
+    (folder / "kubeconfig").touch()
+    authority.cert_pem.write_to_path(folder / "ca")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "key")
+    etcd = f"""--data-dir={folder}/etcd --listen-client-urls={store} --advertise-client-urls={store}
+        --listen-peer-urls={peer} --initial-advertise-peer-urls={peer} --initial-cluster=default={peer}"""
+    server = f"""--etcd-servers={store} --bind-address=127.0.0.1 --secure-port={port}
+        --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --service-cluster-ip-range=10.0.0.0/24
+        --tls-cert-file={folder}/key --tls-private-key-file={folder}/key --token-auth-file={folder}/tokens
+        --service-account-key-file={folder}/key --service-account-signing-key-file={folder}/key
+        --service-account-issuer=forebay --disable-admission-plugins=ServiceAccount"""
+    client = f"""--kubeconfig={folder}/kubeconfig --server=https://127.0.0.1:{port} --token={token}
+        --certificate-authority={folder}/ca --cache-dir={folder}/cache"""
+
+    def run(arguments, text=None):
+        command = [need("kubectl"), *client.split(), *arguments.split()]
+        return subprocess.run(command, input=text, text=True, capture_output=True, timeout=120)
+
+    with ExitStack() as stack:
+        stack.enter_context(running([need("etcd"), *etcd.split()], folder / "etcd.log"))
+        stack.enter_context(running([need("kube-apiserver"), *server.split()], folder / "server.log"))
+        wait_for(lambda: run("get namespace default").returncode == 0)
+        run("create -f -", Path(crd).read_text()).check_returncode()
+        run("label namespace default pod-security.kubernetes.io/enforce=restricted").check_returncode()
+        wait_for(lambda: run("get rayservices").returncode == 0)
+        yield run
+
+
+def assert_accepted(kubectl, text):
+    # The CRD checks a pod template's form only. Its pods get Kubernetes' own rules.
+    pods = [
+        {"apiVersion": "v1", "kind": "Pod", **pod, "metadata": {**pod["metadata"], "name": f"pod-{number}"}}
+        for number, pod in enumerate(pod_templates(service_in(text)))
+    ]
+    result = kubectl(
+        "create --dry-run=server --validate=strict -f -", f"{text}\n---\n{yaml.safe_dump_all(pods)}"
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_the_api_server_accepts_the_overlay_and_its_pods(kubectl, overlay):
+    assert_accepted(kubectl, rendered(overlay))
+
+
+def test_the_api_server_names_a_misspelt_field(kubectl):
+    result = kubectl("create --dry-run=server -f -", rendered("t4").replace("authOptions", "authOption"))
+
+    assert result.returncode != 0
+    assert "authOption" in result.stderr
+
+
+def test_the_api_server_accepts_what_plan_writes(kubectl, tmp_path):
+    flags = [model_folder(tmp_path, QWEN3_32B), "--gpu", "L40S", "--gpus-per-replica", "2", "--kuberay"]
+
+    assert_accepted(
+        kubectl, subprocess.check_output([sys.executable, "-m", "serve_app", "plan", *flags], text=True)
+    )
+
+
+def test_the_components_apply_to_an_overlay(kubectl, tmp_path):
+    here = os.path.relpath(KUBERAY, tmp_path)
+    components = [f"{here}/components/{name}" for name in ("shared-cache", "monitoring")]
+    (tmp_path / "kustomization.yaml").write_text(
+        yaml.safe_dump({"resources": [f"{here}/l4"], "components": components})
+    )
+
+    objects = list(yaml.safe_load_all(rendered(tmp_path)))
+
+    assert {"PersistentVolumeClaim", "ServiceMonitor", "PrometheusRule"} <= {each["kind"] for each in objects}
+    # The Prometheus Operator's schemas are not at hand.
+    assert_accepted(
+        kubectl, yaml.safe_dump_all(each for each in objects if "coreos" not in each["apiVersion"])
+    )
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_the_embedded_config_is_valid_and_serves_the_cards_model(overlay, tmp_path):
+    text = service_in(rendered(overlay))["spec"]["serveConfigV2"]
+    (tmp_path / "config.yaml").write_text(text)
+
+    ServeDeploySchema.model_validate(yaml.safe_load(text))
+    check(tmp_path / "config.yaml")
+
+    embedded, source = (
+        parse_config(yaml.safe_load(text)),
+        parse_config(load_config(f"{Path(overlay).name}.yaml")),
+    )
+    assert (embedded.settings.models, embedded.live) == (source.settings.models, source.live)
+    assert (embedded.settings.jobs.store == "redis") == ("FOREBAY_REDIS_URL" in rendered(overlay))
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_the_node_autoscaler_sees_one_group_for_replicas_and_one_for_gateways(card):
+    spec = service_in(rendered(card))["spec"]
+    config = parse_config(yaml.safe_load(spec["serveConfigV2"]))
+    cluster = {"metadata": {"name": "forebay", "namespace": "default"}, "spec": spec["rayClusterConfig"]}
+    groups = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]
+
+    def offering(*resources):
+        return [name for name, group in groups.items() if all(map(group["resources"].get, resources))]
+
+    asked = worker_deployment(config.settings.models[0]).ray_actor_options
+    assert offering("GPU") == offering(f"accelerator_type:{asked['accelerator_type']}") == [card]
+    assert groups[card]["resources"]["GPU"] == asked["num_gpus"]
+    assert groups[card]["max_workers"] >= config.live.scaling_of(config.settings.models[0].name).max_replicas
+    assert offering(*config.application["deployments"][0]["ray_actor_options"]["resources"]) == ["gateway"]
+    assert groups["gateway"]["max_workers"] >= 2 * config.gateways  # an update starts the new ones first
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_plan_and_the_overlay_make_the_same_ray_service(card):
+    assert service_in(rendered(card)) == ray_service(load_config(f"{card}.yaml"))
+
+
+def test_grace_periods_outlast_a_gateways_drain():
+    service = service_in(rendered("t4"))
+    periods = [pod["spec"]["terminationGracePeriodSeconds"] for pod in pod_templates(service)]
+
+    assert min(*periods, service["spec"]["rayClusterDeletionDelaySeconds"]) > DRAIN_TIMEOUT_S
