@@ -113,7 +113,9 @@ def local_cluster(http_options: dict[str, Any], logical_resources: dict[str, Any
             serve.start(http_options=http_options, logging_config={"enable_access_log": False})
             yield LocalCluster(http_options, home, log, Path(context.address_info["session_dir"]) / "logs")
         finally:
+            # Listed first: as Ray's processes end, theirs are orphaned and no longer ours to find.
             descendants = psutil.Process().children(recursive=True)
+            ray.shutdown()
             for process in descendants:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()

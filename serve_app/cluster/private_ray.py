@@ -4,6 +4,7 @@ import resource
 import secrets
 import socket
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 
@@ -34,8 +35,9 @@ def fast_mode_environment(folder: Path, *, haproxy: bool) -> dict[str, str]:
     """Ray Serve's fast mode, with files and ports that a second Forebay on this machine will not share."""
     if not haproxy:
         return {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0"}
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        stats_port = listener.getsockname()[1]
+    with ExitStack() as held:
+        listeners = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
+        stats_port, metrics_port, fallback_port = (listener.getsockname()[1] for listener in listeners)
     haproxy_settings = {
         "CONFIG_FILE_LOC": folder / "haproxy.cfg",
         "SOCKET_PATH": folder / "admin.sock",
@@ -44,6 +46,7 @@ def fast_mode_environment(folder: Path, *, haproxy: bool) -> dict[str, str]:
         "METRICS_SOCKET_PATH": folder / "metrics.sock",
         "EXPORTER_SOCKET_PATH": folder / "exporter.sock",
         "METRICS_ENABLED": 0,
+        "METRICS_PORT": metrics_port,
         "STATS_PORT": stats_port,
         "NBTHREAD": 1,
         "MAXCONN": _max_connections(),
@@ -52,12 +55,13 @@ def fast_mode_environment(folder: Path, *, haproxy: bool) -> dict[str, str]:
     return {
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         "RAY_SERVE_ENABLE_HA_PROXY": "1",
+        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(fallback_port),
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1",
         **{f"RAY_SERVE_HAPROXY_{name}": str(value) for name, value in haproxy_settings.items()},
     }
 
 
 def _max_connections() -> int:
-    """Well above a full queue, if the limit on open files allows: HAProxy needs two a connection."""
+    """Well above a full queue, if the limit on open files allows: HAProxy needs 2.5 a connection."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return 32768 if most_files == resource.RLIM_INFINITY else min(32768, (most_files - 200) // 2)
+    return 32768 if most_files == resource.RLIM_INFINITY else min(32768, most_files // 3)
