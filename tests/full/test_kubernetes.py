@@ -170,3 +170,15 @@ def test_grace_periods_outlast_a_gateways_drain():
     periods = [pod["spec"]["terminationGracePeriodSeconds"] for pod in pod_templates(service)]
 
     assert min(*periods, service["spec"]["rayClusterDeletionDelaySeconds"]) > DRAIN_TIMEOUT_S
+
+
+def test_the_manuals_kustomization_sets_the_image_of_every_pod(tmp_path):
+    example = (ROOT / "docs/kubernetes.md").read_text().split("```yaml\n")[1].split("```")[0]
+    (tmp_path / "kustomization.yaml").write_text(example.replace("..", os.path.relpath(KUBERAY, tmp_path)))
+
+    pods = pod_templates(service_in(rendered(tmp_path)))
+
+    assert {pod["spec"]["containers"][0]["image"].split(":")[0] for pod in pods} == {
+        "registry.example.com/forebay"
+    }
+    assert "forebay.example.com" not in rendered(tmp_path)

@@ -57,7 +57,9 @@ def plan(
     try:
         proposal = propose(wishes)
         figures = describe(proposal, request_tokens)
-        document = ray_service(proposal.document) if kuberay else proposal.document
+        document = proposal.document
+        if kuberay:
+            document = ray_service(document, proposal.setup.card.memory_gib)
         # The figures are comments, so that the output is a config as it stands.
         text = "".join(f"# {line}\n" for line in figures) + as_yaml(document)
         if output is not None:

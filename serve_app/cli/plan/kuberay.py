@@ -11,6 +11,7 @@ import yaml
 from serve_app.cli.plan.report import as_yaml
 from serve_app.config.live import LiveSettings
 from serve_app.config.model import ModelSettings
+from serve_app.policy.sizing.cards import CARDS
 
 _GPU_GROUP = "/spec/rayClusterConfig/workerGroupSpecs/1"
 
@@ -23,6 +24,7 @@ class _Node:
     memory_gib: int
     nvidia: tuple[str, ...]
     gke: tuple[str, ...] = ()
+    larger: str = ""  # what marks the names of the card's larger size
 
 
 _NODES = {
@@ -35,12 +37,14 @@ _NODES = {
         48,
         ("NVIDIA-A100-SXM4-40GB", "NVIDIA-A100-PCIE-40GB", "NVIDIA-A100-SXM4-80GB", "NVIDIA-A100-80GB-PCIe"),
         ("nvidia-tesla-a100", "nvidia-a100-80gb"),
+        larger="80",
     ),
     "H100": _Node(
         8,
         64,
         ("NVIDIA-H100-80GB-HBM3", "NVIDIA-H100-PCIe", "NVIDIA-H100-NVL"),
         ("nvidia-h100-80gb", "nvidia-h100-mega-80gb"),
+        larger="NVL",
     ),
     "H200": _Node(8, 96, ("NVIDIA-H200", "NVIDIA-H200-NVL"), ("nvidia-h200-141gb",)),
 }
@@ -50,10 +54,10 @@ def template() -> str:
     return files("serve_app.cli.plan").joinpath("rayservice.yaml").read_text(encoding="utf-8")
 
 
-def ray_service(document: dict[str, Any]) -> dict[str, Any]:
+def ray_service(document: dict[str, Any], memory_gib: float = 0) -> dict[str, Any]:
     # Through JSON, so that a change to one place does not reach its YAML aliases.
     service: dict[str, Any] = json.loads(json.dumps(yaml.safe_load(template())))
-    for path, value in card_fields(document).items():
+    for path, value in card_fields(document, memory_gib).items():
         *parents, last = path.split("/")[1:]
         place: Any = service
         for key in parents:
@@ -62,8 +66,8 @@ def ray_service(document: dict[str, Any]) -> dict[str, Any]:
     return service
 
 
-def card_fields(document: dict[str, Any]) -> dict[str, Any]:
-    """What the template leaves open, by JSON pointer."""
+def card_fields(document: dict[str, Any], memory_gib: float = 0) -> dict[str, Any]:
+    """What the template leaves open, by JSON pointer. `memory_gib` is the least that a card may have."""
     (application,) = document["applications"]
     (model,) = map(ModelSettings.model_validate, application["args"]["models"])
     scaling = LiveSettings.model_validate(application["deployments"][0]["user_config"]).scaling_of(model.name)
@@ -83,7 +87,7 @@ def card_fields(document: dict[str, Any]) -> dict[str, Any]:
             "num-gpus": str(model.gpus),
             "resources": json.dumps(json.dumps({f"accelerator_type:{card}": 1})),
         },
-        f"{_GPU_GROUP}/template/spec/affinity": _affinity(card),
+        f"{_GPU_GROUP}/template/spec/affinity": _affinity(card, memory_gib),
         f"{_GPU_GROUP}/template/spec/containers/0/resources": {
             "requests": {"cpu": str(node.cpus * model.gpus), **limits},
             "limits": limits,
@@ -103,12 +107,15 @@ def serve_config(document: dict[str, Any], *, job_store: str) -> str:
     return as_yaml(document)
 
 
-def _affinity(card: str) -> dict[str, Any]:
+def _affinity(card: str, memory_gib: float) -> dict[str, Any]:
     names = {
         "nvidia.com/gpu.product": _NODES[card].nvidia,
         "cloud.google.com/gke-accelerator": _NODES[card].gke,
         "karpenter.k8s.aws/instance-gpu-name": (card.lower(),),
     }
+    if memory_gib > CARDS[card].memory_gib:
+        mark = _NODES[card].larger
+        names = {label: tuple(name for name in values if mark in name) for label, values in names.items()}
     # Any one term is enough.
     terms = [
         {"matchExpressions": [{"key": label, "operator": "In", "values": list(values)}]}

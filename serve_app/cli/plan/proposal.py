@@ -75,9 +75,10 @@ def _card(wishes: Wishes) -> Card:
     if wishes.memory_gib is None:
         return card
     # The figure on the box, up to a tenth more than CUDA can use, is taken to mean that card.
-    if not wishes.memory_gib <= 1.1 * card.largest_gib:
-        raise ConfigError(f"No {name} has more than {card.largest_gib} GiB to use. Lower --memory-gib.")
-    return replace(card, memory_gib=min(wishes.memory_gib, card.largest_gib))
+    for usable_gib in (card.memory_gib, card.largest_gib):
+        if wishes.memory_gib <= 1.1 * usable_gib:
+            return replace(card, memory_gib=min(wishes.memory_gib, usable_gib))
+    raise ConfigError(f"No {name} has more than {card.largest_gib} GiB to use. Lower --memory-gib.")
 
 
 def _entry(wishes: Wishes, card: Card, config: dict[str, Any]) -> dict[str, Any]:

@@ -57,6 +57,9 @@ def test_an_open_context_shrinks_to_the_cache_and_a_named_one_is_refused(run_pla
 def test_the_larger_a100_takes_what_the_smaller_cannot(run_plan):
     assert run_plan(QWEN3_32B, "--gpu", "A100").exit_code == 1
     assert planned_model(run_plan(QWEN3_32B, "--gpu", "A100", "--memory-gib", "80")).gpu == "A100"
+    service = run_plan(QWEN3_32B, "--gpu", "A100", "--memory-gib", "80", "--kuberay").stdout
+    assert "A100-SXM4-80GB" in service
+    assert "40GB" not in service
 
 
 def test_a_model_beyond_the_formula_gets_a_config_that_says_so(run_plan):
