@@ -7,6 +7,7 @@ from typing import Any
 import tokenizers
 
 from serve_app.core.errors import StartFailed
+from serve_app.text.conversion import TOKEN_NAMES, convert_tokenizer
 from serve_app.text.files import fetch, read_json, read_text
 from serve_app.text.tokenizer import Tokenizer
 
@@ -19,7 +20,6 @@ _CONTEXT_KEYS = (
     "max_seq_length",
     "seq_len",
 )
-_TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -39,10 +39,7 @@ def load_model_text(
 ) -> ModelText:
     """Blocks while it downloads. `revision` is the model's: a separate tokenizer has its own history."""
     folder = tokenizer_folder = fetch(model, revision)
-    if tokenizer in (None, model):
-        tokenizer = model
-    else:
-        assert tokenizer is not None
+    if (tokenizer := tokenizer or model) != model:
         tokenizer_folder, revision = fetch(tokenizer, None), None
     config = read_json(folder / "config.json")
     config = {**config, **(config.get("text_config") or {})}
@@ -50,12 +47,12 @@ def load_model_text(
     if "added_tokens_decoder" not in options:
         options |= read_json(tokenizer_folder / "special_tokens_map.json")
 
-    named = {name: _content(options[name]) for name in _TOKEN_NAMES if options.get(name)}
+    named = {name: _content(options[name]) for name in TOKEN_NAMES if options.get(name)}
     if (tokenizer_folder / "tokenizer.json").is_file():
         backend = _read_backend(tokenizer_folder / "tokenizer.json", options)
     else:
         source = str(tokenizer_folder) if Path(tokenizer).expanduser().exists() else tokenizer
-        backend, named = _convert_backend(source, revision, trust_remote_code)
+        backend, named = convert_tokenizer(source, revision, trust_remote_code)
 
     generation = read_json(folder / "generation_config.json")
     eos_ids, bos_ids = (_token_ids(kind, backend, named, generation, config) for kind in ("eos", "bos"))
@@ -93,54 +90,6 @@ def _read_backend(path: Path, options: dict[str, Any]) -> tokenizers.Tokenizer:
         if token["content"] not in known:
             flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
             backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
-    return backend
-
-
-def _convert_backend(
-    source: str, revision: str | None, trust_remote_code: bool
-) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
-    """Only for a model with no tokenizer.json: importing transformers takes many seconds."""
-    remedy = "Set 'tokenizer' to a model or folder that has a tokenizer.json for the same vocabulary."
-    try:
-        from transformers import AutoTokenizer
-    except ImportError as error:
-        raise StartFailed(
-            f"'{source}' has no tokenizer.json, and converting its tokenizer needs "
-            f"`pip install transformers sentencepiece protobuf`. Or: {remedy}"
-        ) from error
-    try:
-        loaded = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
-        backend = getattr(loaded, "backend_tokenizer", None) or _convert_sentencepiece(loaded)
-    except Exception as error:  # a model's own code may raise anything
-        if "trust_remote_code" in str(error):
-            raise StartFailed(
-                f"The tokenizer of '{source}' is code that ships with it. Read that code, then set "
-                "'trust_remote_code: true'."
-            ) from error
-        cause = str(error).strip().partition("\n")[0]
-        raise StartFailed(f"'{source}' has no tokenizer that can be used ({cause}). {remedy}") from error
-    if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
-        # With no vocabulary file, transformers makes an empty tokenizer and no error.
-        raise StartFailed(f"'{source}' has no tokenizer files. {remedy}")
-    return backend, {name: str(token) for name in _TOKEN_NAMES if (token := getattr(loaded, name, None))}
-
-
-def _convert_sentencepiece(slow: Any) -> tokenizers.Tokenizer:
-    """Convert a tokenizer written in Python around a SentencePiece model, and check that they agree."""
-    from transformers.convert_slow_tokenizer import LlamaConverter
-
-    if not getattr(slow, "vocab_file", None) or not hasattr(slow, "sp_model"):
-        raise ValueError(f"{type(slow).__name__} runs only in Python")
-    backend: tokenizers.Tokenizer = LlamaConverter(slow).converted()
-    backend.add_tokens([token for _, token in sorted(slow.added_tokens_decoder.items())])
-    sample = "The river's 42 gates,\nand 鱻 too."
-    bare = slow.encode(sample, add_special_tokens=False)
-    if slow.encode(sample)[:1] == [slow.bos_token_id]:
-        backend.post_processor = tokenizers.processors.TemplateProcessing(
-            single=f"{slow.bos_token} $A", special_tokens=[(slow.bos_token, slow.bos_token_id)]
-        )
-    if backend.encode(sample, add_special_tokens=False).ids != bare:
-        raise ValueError(f"{type(slow).__name__} does not convert exactly")
     return backend
 
 
