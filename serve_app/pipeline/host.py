@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import time
 from collections.abc import Callable
 from contextlib import aclosing
@@ -55,11 +56,14 @@ class Host:
     async def beat_until_dead(self) -> None:
         while not self._died:
             await asyncio.sleep(HEARTBEAT_S)
-            stats, now_s = self._engine.stats(), time.monotonic()
-            self._died |= not stats.alive
-            self._progress.observe(stats.steps, busy=self._running > 0, now_s=now_s)
-            self._rate.observe(self._generated_tokens, now_s)
-            self._flush(everyone=True)
+            self.beat(time.monotonic())
+
+    def beat(self, now_s: float) -> None:
+        stats = self._engine.stats()
+        self._died |= not stats.alive
+        self._progress.observe(stats.steps, busy=self._running > 0, now_s=now_s)
+        self._rate.observe(self._generated_tokens, now_s)
+        self._flush(everyone=True)
 
     def describe(self, status: ReplicaStatus) -> None:
         stats = self._engine.stats()
@@ -148,7 +152,9 @@ class Host:
     def _flush(self, everyone: bool = False) -> None:
         everyone |= self._room_freed
         self._flush_due = self._room_freed = False
-        for gateway_id, outbox in list(self._outboxes.items()):
+        outboxes = list(self._outboxes.items())
+        random.shuffle(outboxes)  # whoever hears of free room first tends to get it
+        for gateway_id, outbox in outboxes:
             if not (everyone or outbox.accepted or outbox.events or outbox.endings):
                 continue
             outbox.serial += 1

@@ -46,7 +46,13 @@ class Client:
 
     def __init__(self, url, **options):
         self.url = url
-        self.http = httpx.Client(base_url=url, timeout=300, trust_env=False, **options)
+        self.http = httpx.Client(
+            base_url=url,
+            timeout=300,
+            trust_env=False,
+            limits=httpx.Limits(max_keepalive_connections=0),
+            **options,
+        )
 
     def healthy(self):
         with suppress(httpx.TransportError):

@@ -1,0 +1,59 @@
+import subprocess
+import sys
+
+import pytest
+
+from serve_app.config.file import read_config
+from serve_app.core.errors import ConfigError
+from tests.support.programs import ROOT
+
+SIM = (ROOT / "configs/sim.yaml").read_text()
+
+
+def read(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "config.yaml").write_bytes(text.encode(encoding))
+    return read_config(tmp_path / "config.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+def test_a_config_saved_on_windows_reads_as_the_clean_one(tmp_path, encoding):
+    assert read(tmp_path, "# café\r\n" + SIM.replace("\n", "\r\n"), encoding) == read(tmp_path, SIM)
+
+
+def test_card_and_engine_names_take_any_case(tmp_path):
+    model = read(
+        tmp_path, SIM.replace("engine: simulated", "engine: vLLM\n          gpu: a10g")
+    ).settings.models[0]
+    assert (model.engine, model.gpu) == ("vllm", "A10G")
+
+
+def test_vllms_names_for_shared_settings_are_honoured(tmp_path):
+    assert read(tmp_path, SIM.replace("slots: 16", "vllm: {max-num-seqs: 9}")).settings.models[0].slots == 9
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("slots: 16", "slot: 16", r"args.models\[0\]: unknown key 'slot'. Did you mean 'slots'"),
+        ("max_replicas", "max_replica", "Did you mean 'max_replicas'"),
+        ("slots: 16", "max_replicas: 4", "live setting"),
+        ("slots: 16", "slots: many", r"slots: .*integer.*'many'"),
+        ("slots: 16", "slots: 16\n          slots: 8", "'slots' is set twice"),
+        ("slots: 16", "slots: 16\n          vllm: {max_num_seqs: 8}", "one setting and differ"),
+        ("slots: 16", "gpu: H10", "Did you mean 'H100'"),
+        ("min_replicas: 1", "min_replicas: 9", "above max_replicas"),
+        ("            sim:", "            sym:", "no model is named 'sym'. Did you mean 'sim'"),
+        ("name: Gateway", "name: Worker-sim", "autoscaler"),
+        ("    args:", "    autoscaling_policy: {policy_function: a.b}\n    args:", "autoscaler"),
+        ("  port: 8000", "\tport: 8000", "line 5.*tabs"),
+        ("serve_app:build", "other:app", "import_path"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, old, new, message):
+    with pytest.raises(ConfigError, match=message):
+        read(tmp_path, SIM.replace(old, new))
+
+
+def test_importing_the_package_imports_no_ray():
+    code = "import sys, serve_app, serve_app.cli.main; print(sorted({'ray', 'torch'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT).strip() == "[]"

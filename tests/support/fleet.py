@@ -1,0 +1,108 @@
+"""Real hosts, engines and gateways in one process, with links that a test can cut."""
+
+import asyncio
+import itertools
+from contextlib import aclosing
+
+from serve_app.config.live import LiveSettings
+from serve_app.config.settings import Settings
+from serve_app.core.request import Origin, Request
+from serve_app.engines.simulated import SimulatedEngine
+from serve_app.pipeline.host import Host
+from serve_app.pipeline.messages import HEARTBEAT_S
+from serve_app.pipeline.notes import Contact
+from serve_app.pipeline.switchboard import Switchboard
+
+_origins = itertools.count()
+
+
+def make_request(prompt=(1, 2, 3), max_tokens=20, key="anonymous", **more):
+    origin = Origin(str(next(_origins)), key)
+    return Request(model="sim", origin=origin, prompt_ids=list(prompt), max_tokens=max_tokens, **more)
+
+
+async def collect(events, into=None):
+    ids = [] if into is None else into
+    async with aclosing(events):
+        async for event in events:
+            ids += event.token_ids
+    return ids
+
+
+class Bench:
+    """Time passes only through `pass_time`."""
+
+    def __init__(self, live=None, gateways=1, step_ms=1, kv_tokens=100_000, **model):
+        simulated = {"step_ms": step_ms, "kv_tokens": kv_tokens}
+        settings = Settings(models=[{"model": "sim", "engine": "simulated", "simulated": simulated, **model}])
+        self.model, self.now_s = settings.models[0], 0.0
+        self.gateways = [
+            Switchboard(
+                settings,
+                LiveSettings(**live or {}),
+                Contact(str(n)),
+                lambda _: self._call,
+                lambda: self.now_s,
+            )
+            for n in range(gateways)
+        ]
+        self.gateway = self.gateways[0]
+        self.hosts, self.engines, self.listed, self.muted = {}, {}, set(), set()
+        self._calls = {}
+
+    async def add(self, *names, engine_class=SimulatedEngine):
+        for name in names:
+            engine = self.engines[name] = engine_class(self.model)
+            host = self.hosts[name] = Host(name, self.model, engine, await engine.start())
+            for number, gateway in enumerate(self.gateways):
+                host.connect(
+                    str(number), lambda report, to=gateway: report.replica_id in self.muted or to.hear(report)
+                )
+            self.list(self.listed | {name})
+        return self
+
+    def list(self, names):
+        self.listed = set(names)
+        for gateway in self.gateways:
+            gateway.fleets["sim"].list_replicas(self.listed)
+
+    def kill(self, name):
+        self.muted.add(name)
+        for call, target in list(self._calls.items()):
+            if target == name and not call.done():
+                call.set_exception(ConnectionError())
+        self.list(self.listed - {name})
+
+    async def pass_time(self, seconds):
+        for _ in range(round(seconds / HEARTBEAT_S)):
+            self.now_s += HEARTBEAT_S
+            for host in self.hosts.values():
+                host.beat(self.now_s)
+            for gateway in self.gateways:
+                gateway.tick()
+            await asyncio.sleep(0)
+
+    def start(self, request, gateway=0):
+        """A task for the generation, and the list that its tokens arrive in."""
+        ids = []
+        return asyncio.create_task(collect(self.gateways[gateway].generate(request), ids)), ids
+
+    def running(self, name):
+        return self.gateway.fleets["sim"].replicas[name].running
+
+    def demand(self, gateway=0):
+        return self.gateways[gateway].fleets["sim"].dispatcher.demand()
+
+    def resumes(self, cause):
+        labels = {"model": "sim", "cause": cause}
+        return self.gateway.recorder.registry.get_sample_value("forebay_resumes_total", labels) or 0
+
+    async def undisturbed(self, request):
+        return await collect(SimulatedEngine(self.model).generate(request))
+
+    def _call(self, name, work):
+        call, task = asyncio.Future(), asyncio.create_task(self.hosts[name].serve(work))
+        self._calls[call] = name
+        task.add_done_callback(lambda _: call.done() or call.set_result(None))
+        call.add_done_callback(lambda _: (task.cancel(), self._calls.pop(call)))
+        return call

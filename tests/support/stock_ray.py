@@ -1,0 +1,71 @@
+"""A cluster made with plain `ray start`, on loopback."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import yaml
+from huggingface_hub.constants import HF_HOME
+
+from serve_app.cluster.private_ray import ray_environment
+from tests.support.programs import ROOT, free_port
+from tests.support.server import Client, kill_tree, wait_for
+
+BIN = Path(sys.executable).parent
+
+
+class StockRay(Client):
+    def __init__(self, folder):
+        self._folder, self._port, self._nodes = folder, free_port(), []
+        super().__init__(f"http://127.0.0.1:{self._port}")
+        self._env = {**os.environ, **ray_environment(folder), "HF_HOME": HF_HOME, "PYTHONUNBUFFERED": "1"}
+        self._gcs_port, self._dashboard_port = free_port(), free_port()
+
+    def start_head(self, *flags):
+        ports = [f"--port={self._gcs_port}", f"--dashboard-port={self._dashboard_port}"]
+        return self._start("--head", *ports, f"--ray-client-server-port={free_port()}", *flags)
+
+    def start_node(self, *flags):
+        return self._start(f"--address=127.0.0.1:{self._gcs_port}", *flags)
+
+    def deploy(self, config):
+        path = self._folder / "config.yaml"
+        path.write_text(yaml.safe_dump(config | {"http_options": {"host": "127.0.0.1", "port": self._port}}))
+        command = [BIN / "serve", "deploy", path, "--address", f"http://127.0.0.1:{self._dashboard_port}"]
+        subprocess.run(command, env=self._env, cwd=ROOT, check=True, timeout=180)
+
+    def lose(self, node):
+        self._nodes.remove(node)
+        kill_tree([node, *node.children(recursive=True)])
+
+    def stop(self):
+        for node in self._nodes[::-1]:
+            self.lose(node)
+
+    def _start(self, *flags):
+        log_path = self._folder / f"node-{free_port()}.log"
+        common = ["--block", "--object-store-memory=100000000", "--dashboard-agent-listen-port=0"]
+        common += ["--min-worker-port=0", "--max-worker-port=0"]
+        with log_path.open("w") as log:
+            node = psutil.Popen(
+                [BIN / "ray", "start", *common, *flags], env=self._env, stdout=log, stderr=log
+            )
+        self._nodes.append(node)
+        wait_for(lambda: "Ray runtime started" in log_path.read_text() or node.poll() is not None, 180)
+        assert node.poll() is None, log_path.read_text()
+        return node
+
+
+@contextmanager
+def stock_ray(*head_flags):
+    with tempfile.TemporaryDirectory() as name:
+        cluster = StockRay(Path(name))
+        try:
+            cluster.start_head(*head_flags)
+            yield cluster
+        finally:
+            cluster.stop()
