@@ -105,7 +105,9 @@ class Autoscaler:
                 # A queue this long is no accident, so the forecast is behind.
                 level = max(level, min(self._trend.latest_rate * work.service_s, forecast.peak))
             needs.insert(0, for_backlog(observation, level, work, fill, startup_s, served_s))
-        keep = for_load(forecast, work, fill, to_release=True)
+        # The rate times the service time lags when requests grow longer, so what runs has a say as well.
+        seen = forecast._replace(level=max(forecast.level, min(work.lately, work.unhindered)))
+        keep = for_load(seen, work, fill, to_release=True)
         if fill is not None and fill > 1:
             # The operator accepts a queue, so only the depth itself can call for a replica.
             most = math.ceil((demand.queued + demand.running) / (fill * work.holds))

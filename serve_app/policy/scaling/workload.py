@@ -76,6 +76,7 @@ class Workload:
         self.holds = 1.0  # requests that one replica runs at once
         self.limit = "slots"  # what fills first
         self.unhindered = 0.0  # requests that would be running now, had none waited
+        self.lately = 0.0  # the same, smoothed
         self.arrived = 0  # since the last observation
         self.stayed = 0  # the same, less those that gave up in the queue
         self._last: Demand | None = None
@@ -104,6 +105,7 @@ class Workload:
         self.stayed = min(self.arrived, finished + growth) if demand.arrived >= last.arrived else 0
         self._overdue -= (demand.queued - self._overdue) * math.expm1(-elapsed_s / self.service_s)
         self.unhindered = max(0.0, depth - self._overdue)
+        self.lately -= (self.unhindered - self.lately) * math.expm1(-elapsed_s / (2 * self.service_s))
 
         kept = math.exp(-elapsed_s / SIZE_MEMORY_S)
         self._kv_tokens.add(demand.kv_tokens, depth, kept)

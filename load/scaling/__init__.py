@@ -1,0 +1,1 @@
+"""Runs autoscaling policies over a trace in virtual time."""

@@ -1,0 +1,77 @@
+"""The figures of a comparison, as JSON and as a table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from statistics import median
+from typing import Any
+
+from load.scaling.comparison import Score, Setting
+from load.scaling.simulation import Outcome
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    seed: int | None  # None for a trace from a file
+    setting: Setting
+    forebay: Outcome
+    ray: Outcome
+    grid: dict[str, Score]
+
+    @property
+    def forebay_score(self) -> Score:
+        return self.setting.score(self.forebay)
+
+    @property
+    def ray_score(self) -> Score:
+        return self.setting.score(self.ray)
+
+    @property
+    def beaten_by(self) -> list[str]:
+        ours = self.forebay_score
+        return [name for name, score in self.grid.items() if score.beats(ours)]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "trace": self.name,
+            "seed": self.seed,
+            "requests": len(self.forebay.first_token_s),
+            "forebay": self.forebay_score._asdict(),
+            "ray": self.ray_score._asdict(),
+            "grid": {name: score._asdict() for name, score in self.grid.items()},
+            "beaten_by": self.beaten_by,
+            "decisions": [
+                {"at_s": at_s, "replicas": decision.replicas, "reason": decision.reason}
+                for at_s, decision in self.forebay.changes
+            ],
+        }
+
+
+def table(comparisons: Sequence[Comparison]) -> str:
+    """One row a trace, with the medians over its runs."""
+    with_grid = bool(comparisons[0].grid)
+    rows = [["trace", "runs", "replica-s", "misses", "Ray's replica-s", "Ray's misses", "saved"]]
+    rows[0] += ["runs beaten by the grid"] * with_grid
+    for (name, _), group in groupby(comparisons, key=lambda run: (run.name, run.seed is None and id(run))):
+        runs = list(group)
+        ours, theirs = [run.forebay_score for run in runs], [run.ray_score for run in runs]
+        pairs = zip(ours, theirs, strict=True)
+        saved = [1 - a.replica_seconds / b.replica_seconds for a, b in pairs if b.replica_seconds]
+        row = [
+            name,
+            str(len(runs)),
+            *_medians(ours),
+            *_medians(theirs),
+            f"{median(saved):.0%}" if saved else "-",
+        ]
+        rows.append(row + [str(sum(bool(run.beaten_by) for run in runs))] * with_grid)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    )
+
+
+def _medians(scores: list[Score]) -> list[str]:
+    replica_seconds, miss_share = map(median, zip(*scores, strict=True))
+    return [f"{replica_seconds:,.0f}", f"{miss_share:.2%}"]
