@@ -18,7 +18,13 @@ T = TypeVar("T")
 
 # Above this size the work goes to a thread, so that streams get their turns meanwhile.
 _INLINE_BYTES = 64 * 2**10
+_BYTES_PER_CONTAINER = 64
 _WESTERN_CHARSET = re.compile(r"charset=\"?(iso-8859-1|latin-?1|windows-1252|cp1252)\b", re.IGNORECASE)
+_HINTS = {
+    "`": " Remove the Markdown fence.",
+    **dict.fromkeys("/#", " JSON has no comments."),
+    **dict.fromkeys("'“”", " JSON needs plain double quotes. On Windows, send a file with curl -d @FILE."),
+}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -32,7 +38,7 @@ async def read_body(request: Request, limits: Limits, decode: Callable[[dict[str
     raw = await _receive(request, limits.body_bytes)
 
     def work() -> T:
-        return decode(_parse(_as_text(raw, request), limits.json_depth))
+        return decode(_parse(_as_text(raw, request), limits))
 
     return work() if len(raw) <= _INLINE_BYTES else await asyncio.to_thread(work)
 
@@ -76,9 +82,17 @@ def _as_text(raw: bytes, request: Request) -> str:
     return text.lstrip("\ufeff").rstrip("\x1a\0 \t\r\n")
 
 
-def _parse(text: str, max_depth: int) -> dict[str, Any]:
+def _parse(text: str, limits: Limits) -> dict[str, Any]:
     if not text:
         raise InvalidRequest("The body is empty. Send a JSON object.")
+    max_depth, brackets = limits.json_depth, text.count("[") + text.count("{")
+    # Building millions of tiny arrays would hold the interpreter for seconds, on any thread.
+    max_containers = max(limits.body_bytes // _BYTES_PER_CONTAINER, _INLINE_BYTES)
+    if brackets > max_containers and (brackets := _containers(text)) > max_containers:
+        raise BodyTooLarge(
+            f"The body has {brackets} arrays and objects, and the limit is {max_containers}. "
+            "Send fewer, or raise limits.body_bytes."
+        )
     try:
         try:
             document = msgspec.json.decode(text)
@@ -88,9 +102,21 @@ def _parse(text: str, max_depth: int) -> dict[str, Any]:
         raise _too_deep(max_depth) from None
     if not isinstance(document, dict):
         raise InvalidRequest('The body must be a JSON object, such as {"prompt": "Hello"}.')
-    if text.count("[") + text.count("{") > max_depth and _deeper_than(document, max_depth):
+    if brackets > max_depth and _deeper_than(document, max_depth):
         raise _too_deep(max_depth)
     return document
+
+
+def _containers(text: str) -> int:
+    """Count the opening brackets outside strings, a piece at a time so that other threads get turns."""
+    text = text.replace("\\\\", "").replace('\\"', "")
+    count = quotes = 0
+    for start in range(0, len(text), _INLINE_BYTES):
+        between_quotes = text[start : start + _INLINE_BYTES].split('"')
+        outside = "".join(between_quotes[quotes % 2 :: 2])
+        count += outside.count("[") + outside.count("{")
+        quotes += len(between_quotes) - 1
+    return count
 
 
 def _deeper_than(document: dict[str, Any], max_depth: int) -> bool:
@@ -120,7 +146,7 @@ def _explain(text: str) -> InvalidRequest:
     except json.JSONDecodeError as error:
         return InvalidRequest(
             f"The body is not valid JSON: {error.msg.removesuffix(' at')} at line {error.lineno}, "
-            f"column {error.colno}."
+            f"column {error.colno}.{_hint(text, error.pos)}"
         )
     except ValueError:
         return InvalidRequest("The body holds a number with too many digits.")
@@ -129,6 +155,15 @@ def _explain(text: str) -> InvalidRequest:
             field = key[:64].encode(errors="backslashreplace").decode()
             return InvalidRequest(f"'{field}' holds {fault}.", field)
     return InvalidRequest("The body must be a JSON object with finite numbers and valid Unicode text.")
+
+
+def _hint(text: str, position: int) -> str:
+    found, before = text[position : position + 1], text[:position].rstrip()[-1:]
+    if (before == "," and found in ("}", "]")) or (
+        found == "," and text[position + 1 :].lstrip()[:1] in "}]"
+    ):
+        return " Remove the trailing comma."
+    return _HINTS.get(found, "")
 
 
 def _fault(pending: list[Any]) -> str | None:

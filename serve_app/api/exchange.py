@@ -1,6 +1,8 @@
 """The steps that every dialect takes between its decode and its encode."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Literal
 
 from msgspec.json import encode
@@ -9,13 +11,20 @@ from starlette.responses import Response
 
 from serve_app.api.connection import WhileConnected
 from serve_app.config.model import ModelSettings
-from serve_app.pipeline.service import Run, Service
+from serve_app.pipeline.run import Run
+from serve_app.pipeline.service import Service
 from serve_app.pipeline.task import Delta, Embeddings, Task
+
+_INLINE_TOKENS = 1000
 
 
 def served_model(service: Service, hint: object) -> ModelSettings | None:
-    """The model that `hint` names. The older dialects' clients send their old server's names too."""
-    return next((model for model in service.settings.models if model.name == hint), None)
+    """The model that `hint` names, in any letter case. Older dialects' clients send other names too."""
+    if not isinstance(hint, str):
+        return None
+    name = hint.strip().lower()
+    alike = [model for model in service.settings.models if model.name.lower() == name]
+    return alike[0] if len(alike) == 1 else next((model for model in alike if model.name == hint), None)
 
 
 def served_name(service: Service, hint: object) -> str | None:
@@ -23,8 +32,8 @@ def served_name(service: Service, hint: object) -> str | None:
 
 
 async def prepare(service: Service, request: Request, task: Task) -> Run:
-    request.state.model = service.model(task.model).name
-    return await service.prepare(task)
+    request.state.model = name = service.model(served_name(service, task.model) or task.model).name
+    return await service.prepare(task if task.model in (None, name) else replace(task, model=name))
 
 
 async def collect(request: Request, run: Run) -> list[Delta]:
@@ -47,6 +56,12 @@ async def embed(
 
 def json_reply(content: object) -> Response:
     return Response(encode(content), media_type="application/json")
+
+
+async def built_reply(build: Callable[[], object], choices: Sequence[Delta]) -> Response:
+    """Log-probabilities can make a reply of millions of objects, which is built off the event loop."""
+    scored = sum(len(choice.logprobs or ()) + len(choice.prompt_logprobs or ()) for choice in choices)
+    return json_reply(build() if scored <= _INLINE_TOKENS else await asyncio.to_thread(build))
 
 
 def escaped(text: str) -> bytes:

@@ -14,7 +14,8 @@ from serve_app.api.streaming import Framing, StreamedReply
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ForebayError
 from serve_app.core.request import Sampling
-from serve_app.pipeline.service import Run, Service
+from serve_app.pipeline.run import Run
+from serve_app.pipeline.service import Service
 from serve_app.pipeline.task import Delta, Task
 
 _GREEDY_BELOW = 1e-4
@@ -51,7 +52,7 @@ class FastChatFraming(Framing):
 
     def __init__(self, prompt: str) -> None:
         # Clients skip len(prompt) + 1 - 3 * prompt.count("</s>") characters, which fixes the echo's length.
-        self._text = bytearray(escaped(prompt.replace("</s>", " ")))
+        self._text = escaped(prompt.replace("</s>", " "))
         self._begun = False
 
     def frame(self, delta: Delta) -> bytes:

@@ -44,8 +44,7 @@ class OutlinesFraming(Framing):
     media_type = FRAMES[0]
 
     def __init__(self, prompt: str, n: int) -> None:
-        echo = escaped(prompt)
-        self._texts = [bytearray(echo) for _ in range(n)]
+        self._texts = [escaped(prompt)] * n
         self._begun = False
 
     def frame(self, delta: Delta) -> bytes:

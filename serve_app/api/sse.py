@@ -28,7 +28,7 @@ class SseFraming(Framing):
     media_type = EVENT_STREAM
 
     def __init__(self) -> None:
-        self._text = bytearray()
+        self._text = b""
 
     def frame(self, delta: Delta) -> bytes:
         if not delta.text and (self._text or not delta.finish):

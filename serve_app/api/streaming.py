@@ -13,7 +13,7 @@ from serve_app.api.connection import WhileConnected
 from serve_app.api.errors import ClientLeft, SlowReader, presentable
 from serve_app.config.live import LiveSettings
 from serve_app.core.errors import ForebayError
-from serve_app.pipeline.service import Run
+from serve_app.pipeline.run import Run
 from serve_app.pipeline.task import Delta
 
 EVENT_STREAM = "text/event-stream"

@@ -17,6 +17,9 @@ from tests.support.api import in_background
 from tests.support.programs import need
 from tests.support.real_models import GPT2, MINILM, SMOL
 
+# The SDK marks the completions route as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 COUNTING = "1, 2, 3,"
 

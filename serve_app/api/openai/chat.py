@@ -9,12 +9,13 @@ from starlette.responses import Response
 
 from serve_app.api.body import read_body
 from serve_app.api.errors import OpenAIError
-from serve_app.api.exchange import collect, json_reply, prepare
+from serve_app.api.exchange import built_reply, collect, prepare
 from serve_app.api.openai.chat_request import ChatRequest
 from serve_app.api.openai.replies import EVENTS, ChunkFraming, Reply, finite, new_id, whole_reply
 from serve_app.api.openapi import describe
 from serve_app.api.streaming import StreamedReply
-from serve_app.pipeline.service import Run, Service
+from serve_app.pipeline.run import Run
+from serve_app.pipeline.service import Service
 from serve_app.pipeline.task import Delta, TokenText
 from serve_app.text.reply import Content, Reasoning
 
@@ -147,6 +148,11 @@ def _whole_choice(body: ChatRequest, run: Run, choice: Delta) -> ChatChoice:
     return ChatChoice(choice.index, message, _logprobs(choice.logprobs), writer.finish_reason(choice))
 
 
+def _whole(body: ChatRequest, run: Run, generated: list[Delta]) -> Reply[ChatChoice]:
+    choices = [_whole_choice(body, run, choice) for choice in generated]
+    return whole_reply("chatcmpl-", "chat.completion", run, choices, generated)
+
+
 def router(service: Service) -> APIRouter:
     routes = APIRouter(tags=["OpenAI"], default_response_class=Response)
     operation = describe(ChatRequest, Reply[ChatChoice], stream=EVENTS, error=OpenAIError)
@@ -160,7 +166,6 @@ def router(service: Service) -> APIRouter:
         if body.stream:
             return StreamedReply(run, ChatFraming(body, run), live)
         generated = await collect(request, run)
-        choices = [_whole_choice(body, run, choice) for choice in generated]
-        return json_reply(whole_reply("chatcmpl-", "chat.completion", run, choices, generated))
+        return await built_reply(lambda: _whole(body, run, generated), generated)
 
     return routes

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from serve_app.api.body import read_body
 from serve_app.api.errors import OpenAIError
-from serve_app.api.exchange import collect, json_reply, prepare
+from serve_app.api.exchange import built_reply, collect, prepare
 from serve_app.api.fields import Integer, Texts, each_text
 from serve_app.api.openai.options import GenerationOptions
 from serve_app.api.openai.replies import EVENTS, ChunkFraming, Reply, finite, whole_reply
@@ -18,7 +18,8 @@ from serve_app.api.sampling import DEFAULT_MAX_TOKENS, likeliest, with_best_of
 from serve_app.api.streaming import StreamedReply
 from serve_app.config.live import Limits
 from serve_app.core.events import Finish
-from serve_app.pipeline.service import Run, Service
+from serve_app.pipeline.run import Run
+from serve_app.pipeline.service import Service
 from serve_app.pipeline.task import Delta, Task, TokenText
 
 
@@ -132,6 +133,7 @@ def router(service: Service) -> APIRouter:
         run = await prepare(service, request, body.task(request.state.key_name, live.limits))
         if body.stream:
             return StreamedReply(run, CompletionFraming(body, run), live)
-        return json_reply(_whole(body, run, await collect(request, run)))
+        generated = await collect(request, run)
+        return await built_reply(lambda: _whole(body, run, generated), generated)
 
     return routes

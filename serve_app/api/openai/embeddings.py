@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from serve_app.api.body import read_body
 from serve_app.api.errors import OpenAIError
-from serve_app.api.exchange import embed, json_reply
+from serve_app.api.exchange import embed, json_reply, served_name
 from serve_app.api.fields import Body, Integer, Texts, each_text
 from serve_app.api.openapi import describe
 from serve_app.core.errors import InvalidRequest
@@ -60,7 +60,7 @@ def router(service: Service) -> APIRouter:
     async def create_embeddings(request: Request) -> Response:
         """Embed one text or several."""
         body = await read_body(request, service.live().limits, EmbeddingsRequest.parse)
-        model = service.model(body.model or None, "embed")
+        model = service.model(served_name(service, body.model) or body.model or None, "embed")
         result = await embed(service, request, each_text(body.input), model)
         if body.dimensions not in (None, size := len(result.vectors[0])):
             raise InvalidRequest(

@@ -13,7 +13,7 @@ from serve_app.api.errors import openai_body
 from serve_app.api.openai.options import StreamOptions
 from serve_app.api.streaming import DONE, EVENT_STREAM, Framing, event
 from serve_app.core.errors import ForebayError
-from serve_app.pipeline.service import Run
+from serve_app.pipeline.run import Run
 from serve_app.pipeline.task import Delta
 
 ChoiceT = TypeVar("ChoiceT")

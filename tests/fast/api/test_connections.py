@@ -36,8 +36,8 @@ async def stuck_api(live=None, **options):
 
 
 def load(api):
-    [model] = api.service.backend.status().models
-    return model.running, model.queued
+    demand = api.service.backend.fleets["sim"].dispatcher.demand()
+    return demand.running, demand.queued
 
 
 async def occupy(api, dialect=COMPLETIONS, expected=(1, 0), **fields):

@@ -76,15 +76,17 @@ async def test_sse_events_are_cumulative(api):
     assert texts[-1] == COMPLETIONS.text(await COMPLETIONS.post(api, tokens=20), "")
 
 
-@pytest.mark.parametrize("completion", ["Yes", " Yes", "\nYes", ""])
-async def test_fastchat_clients_skip_exactly_the_echo(completion):
-    prompt = "A: hi</s>B: ho</s>A:"
-    async with open_api() as api:
-        script(api, completion)
-        sent = frames(await FASTCHAT_STREAM.post(api, prompt, 10))
+async def test_fastchat_clients_skip_exactly_the_echo():
+    prompt, completions = "A: hi</s>B: ho</s>A:", ["Yes", " Yes", "\nYes", ""]
     skip = len(prompt) + 1 - 3 * prompt.count("</s>")
-    assert sent[-1]["text"][skip:] == completion.strip()
-    assert all(frame["error_code"] == 0 and frame["text"].startswith("A: hi B: ho A:") for frame in sent)
+    async with open_api() as api:
+        script(api, *completions)
+        for completion in completions:
+            sent = frames(await FASTCHAT_STREAM.post(api, prompt, 10))
+            assert sent[-1]["text"][skip:] == completion.strip()
+            assert all(
+                frame["error_code"] == 0 and frame["text"].startswith("A: hi B: ho A:") for frame in sent
+            )
 
 
 async def test_a_reply_of_no_tokens_still_has_a_frame(api):

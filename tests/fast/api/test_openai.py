@@ -117,6 +117,11 @@ async def test_chat_logprobs_spell_the_content(api, dialect):
     assert {len(token["top_logprobs"]) for token in tokens} == {3}
 
 
+async def test_a_long_prompt_is_scored_in_full(api):
+    [choice] = (await COMPLETIONS.post(api, "x" * 1200, 0, echo=True, logprobs=0)).json()["choices"]
+    assert choice["logprobs"]["text_offset"] == list(range(1200))
+
+
 async def test_best_of_returns_n_and_bills_all(api):
     reply = (await COMPLETIONS.post(api, ["a", "b"], n=2, best_of=3)).json()
     assert [(choice["index"], choice["logprobs"]) for choice in reply["choices"]] == [

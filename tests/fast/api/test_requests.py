@@ -18,6 +18,7 @@ from tests.support.api import (
     PREDICT,
     SAMPLING,
     SSE,
+    counted,
     open_api,
 )
 
@@ -58,7 +59,9 @@ async def test_a_bad_sampling_field_is_refused_by_name(api, fields, word):
 async def test_a_body_that_cannot_be_read_is_refused_with_its_cause(api, dialect):
     causes = {
         b"": "empty",
-        b'{"prompt": "Hi",\n}': "line 2, column 1",
+        b'{"prompt": "Hi",\n}': "Remove the trailing comma",
+        b"{\n// mine\n}": "line 2, column 1. JSON has no comments",
+        b"'{prompt:Hi}'": "double quotes",
         b"[1]": "JSON object",
         b'{"prompt": "caf\xe9"}': "UTF-8 at byte 15",
         b'{"temperature": NaN}': "'temperature' holds a number that is not finite",
@@ -161,6 +164,13 @@ async def test_only_openai_refuses_a_model_that_is_not_served(api, dialect):
         assert dialect.text(response, "Hi") == dialect.text(await dialect.post(api), "Hi")
 
 
+async def test_a_model_is_found_in_any_letter_case():
+    async with open_api(more_models=[{"model": "Org/Second", "simulated": {"step_ms": 0}}]) as api:
+        for dialect in DIALECTS:
+            await dialect.post(api, model="org/second ")
+        assert counted(api, model="Org/Second", outcome="ok") == len(DIALECTS)
+
+
 async def test_the_body_limit_holds_with_or_without_a_declared_length():
     sent = []
 
@@ -180,6 +190,13 @@ async def test_the_body_limit_holds_with_or_without_a_declared_length():
 async def test_a_large_body_is_read_like_a_small_one(api):
     response = await COMPLETIONS.post(api, user="u" * 200_000)
     assert COMPLETIONS.text(response, "") == COMPLETIONS.text(await COMPLETIONS.post(api), "")
+
+
+async def test_a_flood_of_tiny_arrays_is_refused_unparsed_but_brackets_in_text_are_not():
+    async with open_api(live={"limits": {"body_bytes": 2**20}}) as api:
+        flood = await COMPLETIONS.post(api, [[]] * 70_000, user="\\")
+        assert flood.status_code == 413 and "70002 arrays and objects" in COMPLETIONS.error(flood)
+        assert (await COMPLETIONS.post(api, user='[\\"{' * 70_000)).status_code == 200
 
 
 def constrained(dialect, kind, value):
