@@ -8,7 +8,6 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 import ray
-from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
@@ -47,7 +46,7 @@ class Gateway:
         # Start-up leaves many lasting objects. Out of the collector's sight, they cause no pauses.
         gc.freeze()
 
-    def __serve_build_asgi_app__(self) -> FastAPI:
+    def __serve_build_asgi_app__(self) -> Any:
         return self._app
 
     async def reconfigure(self, user_config: Any) -> None:
