@@ -1,12 +1,13 @@
 """From a model's settings to vLLM's engine arguments. Importing this module does not import vLLM."""
 
 from dataclasses import fields
-from typing import Any
+from difflib import get_close_matches
+from enum import EnumMeta
+from typing import Any, get_args
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
-from serve_app.config.base import suggest
-from serve_app.config.model import SHARED_WITH_VLLM, ModelSettings
+from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError
 from serve_app.engines.hub import tokenizer_revision
 
@@ -63,10 +64,8 @@ def typed_arguments(model: ModelSettings) -> dict[str, Any]:
     typed = {}
     for key, value in engine_arguments(model).items():
         if key not in types:
-            known = [SHARED_WITH_VLLM.get(name, name) for name in types]
-            advice = suggest(key, known)
-            if len(advice) > 200:
-                advice = "See vLLM's list of engine arguments."
+            nearest = get_close_matches(key.lower(), types, n=1)
+            advice = f"Did you mean '{nearest[0]}'?" if nearest else "See vLLM's list of engine arguments."
             raise ConfigError(f"vllm.{key} of '{model.name}' is not a vLLM engine argument. {advice}")
         try:
             typed[key] = _as_type(value, types[key])
@@ -80,6 +79,10 @@ def typed_arguments(model: ModelSettings) -> dict[str, Any]:
 
 
 def _as_type(value: Any, annotation: Any) -> Any:
+    for option in (annotation, *get_args(annotation)):
+        # vLLM's command line takes an enum's names, where pydantic wants its values.
+        if isinstance(option, EnumMeta) and str(value).upper() in option.__members__:
+            return option[str(value).upper()]
     try:
         # The tuple lets one config apply to every annotation, also to a dataclass with its own.
         adapter = TypeAdapter(tuple[annotation], config=ConfigDict(arbitrary_types_allowed=True))

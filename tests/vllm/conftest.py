@@ -1,0 +1,11 @@
+import os
+
+from tests.support.real_models import ON_GPU
+
+# vLLM reads these when it is imported.
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+if not ON_GPU:
+    os.environ["VLLM_TARGET_DEVICE"] = "cpu"
+    # By default every replica pins its threads to the same cores.
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // 2)))
