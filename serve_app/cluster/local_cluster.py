@@ -20,6 +20,11 @@ from serve_app.config.file import ConfigFile
 
 _STOP_TIMEOUT_S = 8
 _LOGICAL_CPUS = 1024  # replicas share this machine's cores, however many there are
+_RAY_SETTINGS = {
+    "enable_worker_prestart": False,  # or Ray would start one process for each logical CPU
+    "prestart_worker_first_driver": False,
+    "worker_niceness": 0,  # by default, gateways and replicas yield to everything else on the machine
+}
 
 
 class LocalCluster:
@@ -106,7 +111,7 @@ def local_cluster(http_options: dict[str, Any], logical_resources: dict[str, Any
                 object_store_memory=256 * 2**20,
                 log_to_driver=False,
                 logging_level=logging.ERROR,
-                _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
+                _system_config=_RAY_SETTINGS,
                 **logical_resources,
             )
             logging.getLogger("ray.serve").setLevel(logging.ERROR)

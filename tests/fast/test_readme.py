@@ -8,9 +8,8 @@ from tests.support.readme import run_curl
 
 
 async def test_the_readmes_curl_streams_a_reply():
-    async with simulated_service({"name": "HuggingFaceTB/SmolLM2-135M-Instruct"}) as service:
-        async with serve_http(create_app(service)) as url:
-            assert await asyncio.to_thread(run_curl, url)
+    async with simulated_service() as service, serve_http(create_app(service)) as url:
+        assert await asyncio.to_thread(run_curl, url)
 
 
 def test_every_link_in_the_manual_leads_somewhere():
