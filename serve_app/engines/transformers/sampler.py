@@ -110,7 +110,7 @@ def logprob_of(token_id: int, logits: Logits, alternatives: int) -> Logprob:
     shifted = logits - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
     count = min(alternatives, len(logprobs))
-    best = np.argpartition(-logprobs, count - 1)[:count] if count else []
-    top = [(int(other), float(logprobs[other])) for other in best if logprobs[other] > -np.inf]
+    best = np.argpartition(-logprobs, count - 1)[:count].tolist() if count else []
+    top = [(other, float(logprobs[other])) for other in best if logprobs[other] > -np.inf]
     top.sort(key=lambda pair: -pair[1])
     return Logprob(max(float(logprobs[token_id]), _LOWEST_LOGPROB), top)
