@@ -78,7 +78,7 @@ def worker_deployment(model: ModelSettings, *, is_new: bool = True) -> serve.Dep
                 policy_kwargs={"model": model.name, "fingerprint": model.fingerprint},
             ),
         ),
-        request_router_config=RequestRouterConfig(request_router_class=PinnedRouter),
+        request_router_config=RequestRouterConfig(request_router_class=PinnedRouter),  # type: ignore[arg-type]
         health_check_period_s=1,
         **_SHARED,
     )

@@ -10,6 +10,7 @@ import ray
 from serve_app.cluster.logs import start_logging
 from serve_app.pipeline.board import Board
 from serve_app.pipeline.notes import POST_EVERY_S
+from serve_app.pipeline.periodic import every
 
 ON_HEAD = {"node:__internal_head__": 0.001}
 NAMESPACE = "forebay"
@@ -20,16 +21,14 @@ class BoardActor(Board):
     def __init__(self) -> None:
         super().__init__()
         start_logging()
-        self._clock = asyncio.get_event_loop().create_task(self._keep_time())
+        self._deserted_s = 0.0
+        self._clock = asyncio.get_event_loop().create_task(every(POST_EVERY_S, self._keep_time))
 
-    async def _keep_time(self) -> None:
-        await asyncio.sleep(POST_EVERY_S)
-        deserted_ticks = 0
-        while deserted_ticks < 120:
-            self.tick(time.monotonic())
-            deserted_ticks = deserted_ticks + 1 if self.deserted else 0
-            await asyncio.sleep(POST_EVERY_S)
-        os._exit(0)  # the application was deleted; whoever needs a board makes a new one
+    async def _keep_time(self) -> None:  # being async also makes Ray run every call on this loop
+        self.tick(time.monotonic())
+        self._deserted_s = self._deserted_s + POST_EVERY_S if self.deserted else 0
+        if self._deserted_s > 60:
+            os._exit(0)  # the application was deleted; whoever needs a board makes a new one
 
 
 def find_board(app_name: str) -> Any:

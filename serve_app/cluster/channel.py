@@ -27,7 +27,7 @@ class Inlet:
     """The gateway's end."""
 
     def __init__(self, gateway_id: str, host: str) -> None:
-        self._socket = zmq.Context.instance().socket(zmq.PULL)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PULL)
         self._socket.ipv6 = ":" in host
         self._socket.maxmsgsize = _MAX_MESSAGE_BYTES
         self._socket.rcvhwm = _MAX_PENDING_MESSAGES
@@ -64,7 +64,7 @@ class Outlet:
 
     def __init__(self, contact: Contact) -> None:
         self._secret = contact.secret
-        self._socket = zmq.Context.instance().socket(zmq.PUSH)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
         self._socket.ipv6 = "[" in contact.address
         self._socket.sndhwm = _MAX_PENDING_MESSAGES
         self._socket.connect(contact.address)

@@ -22,15 +22,19 @@ from serve_app.config.file import parse_live
 from serve_app.config.settings import Settings
 from serve_app.core.errors import ConfigError, ForebayError
 from serve_app.core.status import ReplicaStatus
+from serve_app.pipeline.messages import HEARTBEAT_S
 from serve_app.pipeline.notes import POST_EVERY_S, ReplicaNote, Summary
+from serve_app.pipeline.periodic import every
 from serve_app.pipeline.service import Service
 from serve_app.pipeline.switchboard import Switchboard
 
 logger = logging.getLogger("forebay")
 
+_Workers = dict[str, DeploymentHandle[Any]]  # by model name
+
 
 class Gateway:
-    async def __init__(self, settings: Settings, workers: dict[str, DeploymentHandle]) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings, workers: _Workers) -> None:  # type: ignore[misc]
         start_logging()
         context = serve.get_replica_context()
         self._settings, self._board = settings, BoardClient(context.app_name)
@@ -60,9 +64,7 @@ class Gateway:
     async def __del__(self) -> None:
         await self._exits.aclose()
 
-    async def _start(
-        self, context: serve.context.ReplicaContext, workers: dict[str, DeploymentHandle]
-    ) -> None:
+    async def _start(self, context: serve.context.ReplicaContext, workers: _Workers) -> None:
         settings = self._settings
         live = parse_live(context._deployment_config.user_config, settings)
         inlet = Inlet(context.replica_id.unique_id, ray.util.get_node_ip_address())
@@ -75,7 +77,7 @@ class Gateway:
         for model, link in self._links.items():
             link.open(backend.fleets[model].list_replicas)
         self._exits.push_async_callback(self._post)  # so that the last tokens are counted
-        for loop in (backend.watch(), self._keep_posting()):
+        for loop in (every(HEARTBEAT_S, backend.tick), every(POST_EVERY_S, self._post)):
             self._exits.callback(asyncio.create_task(loop).cancel)
         service = await Service.create(settings, backend.live, backend, backend.recorder)
         if reason := _why_no_jobs(settings):
@@ -83,18 +85,14 @@ class Gateway:
             self._app = create_app(service, None, reason)
         else:
             self._app = create_app(service, await self._exits.enter_async_context(open_jobs(service)))
-        host = getattr(serve.context._get_global_client().http_config, "host", None)
+        client: Any = serve.context._get_global_client()
+        host = client.http_config.host
         if not keys_configured(live) and host not in ("127.0.0.1", "localhost", "::1"):
             logger.warning(
                 "NO API KEY IS SET, and Forebay listens on %s: anyone who can reach it can use it. "
                 "Set FOREBAY_API_KEYS.",
                 host or "all addresses",
             )
-
-    async def _keep_posting(self) -> None:
-        while True:
-            await self._post()
-            await asyncio.sleep(POST_EVERY_S)
 
     async def _post(self) -> None:
         summary: Summary | None = await self._board.call("post_gateway", self._switchboard.note())

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import logging
+from typing import Any
 
 import msgspec
 import ray
@@ -20,7 +21,7 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 class Link:
-    def __init__(self, handle: DeploymentHandle, contact: Contact) -> None:
+    def __init__(self, handle: DeploymentHandle[Any], contact: Contact) -> None:
         self._handle, self._contact = handle, contact
 
     def open(self, on_replicas: Listener) -> None:
@@ -45,7 +46,7 @@ class Link:
     async def _run(self, replica_id: str, payload: bytes) -> None:
         response = self._handle.remote(replica_id, payload)
         try:
-            await response  # type: ignore[misc]
+            await response
         except asyncio.CancelledError:
             response.cancel()
             raise

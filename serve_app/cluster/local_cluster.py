@@ -38,13 +38,15 @@ class LocalCluster:
         from ray.serve.context import _get_global_client
         from ray.serve.schema import ServeDeploySchema
 
-        document = deepcopy(config.document) | {"http_options": self._http_options}
+        document: dict[str, Any] = deepcopy(config.document) | {"http_options": self._http_options}
         for application in document["applications"]:
             # Ray's processes have a private home. Replicas need the user's, for models and jobs.
-            environment = application["runtime_env"] = application.get("runtime_env") or {}
-            environment["env_vars"] = {"HOME": self._home, **environment.get("env_vars", {})}
+            environment = application.get("runtime_env") or {}
+            variables = {"HOME": self._home, **environment.get("env_vars", {})}
+            application["runtime_env"] = environment | {"env_vars": variables}
         self._app_name = config.application.get("name", "default")
-        _get_global_client().deploy_apps(ServeDeploySchema.model_validate(document))
+        client: Any = _get_global_client()
+        client.deploy_apps(ServeDeploySchema.model_validate(document))
 
     def failure(self) -> str | None:
         """Why the application cannot start, if it cannot."""

@@ -23,6 +23,7 @@ from serve_app.pipeline.fit import check_fit
 from serve_app.pipeline.host import Host
 from serve_app.pipeline.messages import Assignment
 from serve_app.pipeline.notes import POST_EVERY_S, Contact, ReplicaNote
+from serve_app.pipeline.periodic import every
 
 logger = logging.getLogger("forebay")
 
@@ -46,7 +47,7 @@ class Worker:
         self._outlets: dict[str, Outlet] = {}
         self._missed_posts: dict[str, int] = {}
         self._calls: defaultdict[str, set[asyncio.Task[None] | None]] = defaultdict(set)
-        self._tasks = [asyncio.create_task(self._keep_posting())]
+        self._tasks = [asyncio.create_task(every(POST_EVERY_S, self._post))]
         try:
             _refuse_foreign_scaling(context)
             await asyncio.to_thread(check_fit, model, download=True)
@@ -78,11 +79,6 @@ class Worker:
             task.cancel()
         if self._host is not None:
             await self._engine.close()
-
-    async def _keep_posting(self) -> None:
-        while True:
-            await self._post()
-            await asyncio.sleep(POST_EVERY_S)
 
     async def _post(self) -> None:
         if (host := self._host) is not None:

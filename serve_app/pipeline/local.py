@@ -14,8 +14,9 @@ from serve_app.core.engine import Engine
 from serve_app.core.status import ReplicaStatus, Status
 from serve_app.pipeline.board import Board
 from serve_app.pipeline.host import Host
-from serve_app.pipeline.messages import Assignment
+from serve_app.pipeline.messages import HEARTBEAT_S, Assignment
 from serve_app.pipeline.notes import POST_EVERY_S, Contact, ReplicaNote
+from serve_app.pipeline.periodic import every
 from serve_app.pipeline.service import Service
 from serve_app.pipeline.switchboard import Switchboard
 
@@ -29,7 +30,10 @@ class LocalBackend(Switchboard):
         self._hosts: dict[str, tuple[str, Host]] = {}
         self._board = Board()
         self._numbers = itertools.count(1)
-        self._tasks = [asyncio.create_task(self.watch()), asyncio.create_task(self._keep_board())]
+        self._tasks = [
+            asyncio.create_task(every(HEARTBEAT_S, self.tick)),
+            asyncio.create_task(every(POST_EVERY_S, self._keep_board)),
+        ]
 
     async def add_replica(self, model: ModelSettings, engine: Engine) -> str:
         replica_id = f"local-{next(self._numbers)}"
@@ -65,11 +69,9 @@ class LocalBackend(Switchboard):
             self._board.post_replica(ReplicaNote(model, status))
         self.summary = self._board.post_gateway(self.note())
 
-    async def _keep_board(self) -> None:
-        while True:
-            await asyncio.sleep(POST_EVERY_S)
-            self._post()
-            self._board.tick(time.monotonic())
+    def _keep_board(self) -> None:
+        self._post()
+        self._board.tick(time.monotonic())
 
 
 @asynccontextmanager

@@ -1,6 +1,5 @@
 """The gateway's `Backend`: one fleet for each model, behind each key's limits."""
 
-import asyncio
 import itertools
 import math
 import os
@@ -20,7 +19,7 @@ from serve_app.metrics.recorder import Recorder
 from serve_app.metrics.samples import render, samples_of
 from serve_app.pipeline.dispatcher import Dispatcher
 from serve_app.pipeline.fleet import Fleet
-from serve_app.pipeline.messages import HEARTBEAT_S, Report
+from serve_app.pipeline.messages import Report
 from serve_app.pipeline.notes import Contact, GatewayNote, ModelNote, ModelSummary, Summary
 from serve_app.pipeline.overview import model_status
 from serve_app.pipeline.replica import Call
@@ -29,6 +28,7 @@ from serve_app.policy.allowance import Allowance
 from serve_app.policy.scaling import Bounds
 
 _CLAIM_EVERY_TICKS = 4
+_CLOSING = "The server is shutting down."
 
 
 class Switchboard:
@@ -84,6 +84,9 @@ class Switchboard:
             )
             for model in self._models
         ]
+        if self.summary.closing:
+            for model in models:
+                model.problem = _CLOSING
         return Status(
             models=models,
             gateways=self._gateways,
@@ -99,12 +102,8 @@ class Switchboard:
             fleet.hear(report, self._live.recovery)
             self._capacities[report.model] = report.capacity
 
-    async def watch(self) -> None:
-        while True:
-            await asyncio.sleep(HEARTBEAT_S)
-            self.tick()
-
     def tick(self) -> None:
+        """Call every `HEARTBEAT_S`."""
         claim = next(self._ticks) % _CLAIM_EVERY_TICKS == 0
         for name, fleet in self.fleets.items():
             about = self._about(name)
@@ -143,7 +142,7 @@ class Switchboard:
     @contextmanager
     def _ticket(self, request: Request | EmbedRequest) -> Iterator[Ticket]:
         if self.summary.closing:
-            raise Unavailable("The server is shutting down.", retry_after_s=5)
+            raise Unavailable(_CLOSING, retry_after_s=5)
         dispatcher, origin = self.fleets[request.model].dispatcher, request.origin
         share = self._live.share_of(origin.key_name)
         if (allowance := self._allowances.get(origin.key_name)) is None:

@@ -9,8 +9,10 @@ from typing import Any
 
 from serve_app.cli.up.download import download
 from serve_app.config.file import IMPORT_PATHS, ConfigFile, parse_config
+from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError, StartFailed
 from serve_app.engines import require_installed
+from serve_app.engines.hub import explaining_failure, model_file
 from serve_app.pipeline.fit import check_fit
 
 _LOGICAL_GPUS = 64
@@ -18,10 +20,14 @@ _LOGICAL_GPUS = 64
 
 def config_for_model(model: str) -> ConfigFile:
     gpus = len(_nvidia_cards())
+    settings = ModelSettings(model=model, engine="vllm" if gpus else "transformers")
+    with explaining_failure(settings):
+        # The file in which sentence-transformers keeps its pooling marks an embedding model.
+        task = "embed" if model_file(settings, "modules.json") else "generate"
     application = {
         "name": "forebay",
         "import_path": IMPORT_PATHS[0],
-        "args": {"models": [{"model": model, "engine": "vllm" if gpus else "transformers"}]},
+        "args": {"models": [{"model": model, "engine": settings.engine, "task": task}]},
         "deployments": [
             {"name": "Gateway", "user_config": {"scaling": {model: {"max_replicas": gpus or 1}}}}
         ],
