@@ -24,7 +24,7 @@ def bursts(_: random.Random) -> Rate:
 
 def spikes(rng: random.Random) -> Rate:
     """20 requests a second for 10 to 30 s, after silences of one to four minutes."""
-    busy = []
+    busy: list[bool] = []
     while len(busy) < DURATION_S:
         busy += [False] * rng.randint(60, 240) + [True] * rng.randint(10, 30)
     return lambda at_s: 20 if busy[int(at_s)] else 0

@@ -38,7 +38,7 @@ class Autoscaler:
         self._startups.record(startup_s)
 
     def decide(self, observation: Observation, bounds: Bounds) -> Decision:
-        forecast = self._learn(observation)
+        forecast = self._learn(observation, bounds.reserve)
         replicas, why = max(self._needs(observation, bounds, forecast), key=attrgetter("replicas"))
         if replicas > bounds.max_replicas:
             return Decision(bounds.max_replicas, f"{why}, but max_replicas is {bounds.max_replicas}.")
@@ -46,7 +46,7 @@ class Autoscaler:
             return Decision(bounds.min_replicas, f"{why}, and min_replicas is {bounds.min_replicas}.")
         return Decision(replicas, f"{why}.")
 
-    def _learn(self, observation: Observation) -> Forecast:
+    def _learn(self, observation: Observation, reserve: bool) -> Forecast:
         now_s, demand, work, trend = observation.now_s, observation.demand, self._work, self._trend
         startup_s = self._startups.typical_s
         depth = demand.queued + demand.running
@@ -58,13 +58,19 @@ class Autoscaler:
         self._now_s = now_s
         self._startups.observe(now_s, observation.ready, observation.starting)
         jumped = trend.observe(work.stayed, elapsed_s, startup_s)
-        self._bursts.observe(now_s, work.unhindered / work.holds, jumped, startup_s)
+        # With no replica the service time is a guess, and so would be the size of a burst.
+        needed = work.unhindered / work.holds if observation.ready else 0.0
+        self._bursts.observe(now_s, needed, jumped, startup_s)
         peak = self._peak_depth.add(now_s, depth, max(MIN_HOLD_S, PEAK_STARTUPS * startup_s))
         level = trend.rate * work.service_s
         if work.limit == "prefill":
             # A replica can be close to its prefill speed with hardly a request running.
             peak = max(peak, level / PREFILL_USE)
-        return Forecast(min(level, peak), trend.change * work.service_s, peak)
+        level = min(level, peak)
+        if reserve and trend.settled:
+            # A peak far above the level is chance, and chance will go higher yet.
+            peak += max(0.0, peak - level - math.sqrt(level))
+        return Forecast(level, trend.change * work.service_s, peak)
 
     def _needs(self, observation: Observation, bounds: Bounds, forecast: Forecast) -> Iterator[Need]:
         """Of equal needs, the first gives the reason."""
@@ -87,7 +93,7 @@ class Autoscaler:
                 yield Need(min(reserve, observation.ready), "Replicas stay in case the burst comes again")
         if demand.queued:
             yield Need(fleet, "No replica goes while requests wait")
-        in_cache = demand.kv_tokens / observation.capacity.kv_tokens
+        in_cache = demand.kv_tokens / (observation.capacity.kv_tokens or math.inf)
         occupied = min(fleet, math.ceil(max(demand.running / work.holds, in_cache)))
         yield Need(occupied, f"What is still running ({demand.running}) fits on {occupied}")
         yield Need(1, "One replica stays until the model has been idle for idle_s")

@@ -8,9 +8,9 @@ from serve_app.policy.scaling.workload import Workload
 
 HEADROOM_SIGMAS = 0.8  # the number running varies by about its square root
 HEADROOM_REPLICAS = 0.5  # a small fleet has the least room for a wrong forecast
-RELEASE_SIGMAS = 0.6  # more headroom for a replica to go than to come, so that noise does neither
+RELEASE_SIGMAS = 0.5  # more headroom for a replica to go than to come, so that noise does neither
 RISE_WEIGHT = 1.25  # a line lags a curve, and being late costs more than being early
-FALL_WEIGHT = 0.6
+FALL_WEIGHT = 0.8
 DRAIN_STARTUPS = 0.2  # a backlog is to be gone this soon after the new replicas are up
 
 
@@ -24,7 +24,7 @@ class Forecast(NamedTuple):
 
     level: float
     change: float  # within one start-up
-    peak: float  # the greatest recent queue depth
+    peak: float  # the greatest queue depth to expect of level traffic
 
     @property
     def falling(self) -> bool:

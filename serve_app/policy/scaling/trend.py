@@ -10,8 +10,9 @@ WINDOW_STARTUPS = 3.0
 MIN_WINDOW_S = 30.0
 JUMP_SIGMAS = 6.5  # real traffic clumps more than chance would have it
 JUMP_BUCKETS = 10  # a change that takes longer to show is left to the slope
-SLOPE_SIGMAS = 2.5  # a slope within this much noise counts for nothing
-SETTLING_BUCKETS = 4
+SLOPE_SIGMAS = 2.1  # a slope within this much noise counts for nothing
+FEWEST_BUCKETS = 4
+SETTLED_BUCKETS = 20
 LATEST_BUCKETS = 5
 
 
@@ -23,10 +24,15 @@ class Trend:
         self.change = 0.0  # expected within one start-up
         self._slope = 0.0  # from one bucket to the next
         # Starting from silence makes the first traffic a jump like any other.
-        self._rates = deque([0.0] * SETTLING_BUCKETS)
+        self._rates = deque([0.0] * FEWEST_BUCKETS)
         self._lines = deque([(0.0, 0.0)], maxlen=JUMP_BUCKETS)  # earlier rates and slopes, newest first
         self._arrived = 0
         self._elapsed_s = 0.0
+
+    @property
+    def settled(self) -> bool:
+        """Whether the rate rests on enough history to be held against other figures."""
+        return len(self._rates) >= SETTLED_BUCKETS
 
     @property
     def latest_rate(self) -> float:
@@ -52,7 +58,7 @@ class Trend:
             self._rates.clear()
             self._slope = self.change = 0.0
             self._lines.clear()
-            rose, self.rate = jumped_to > self.rate, min(self.rate, jumped_to)
+            rose, self.rate = jumped_to > self.rate, max(0.0, min(self.rate, jumped_to))
             return rose
         self._fit(bucket_s)
         # A short history says little about a long way ahead.
@@ -73,7 +79,7 @@ class Trend:
 
     def _fit(self, bucket_s: float) -> None:
         rates, count = self._rates, len(self._rates)
-        if count < SETTLING_BUCKETS:
+        if count < FEWEST_BUCKETS:
             if count > 1:
                 self.rate = max(0.0, min(rates))
             return

@@ -9,7 +9,7 @@ ASSUMED_SERVICE_S = 10.0  # counts as one finished request
 MEMORY_REQUESTS = 500
 MEMORY_S = 300.0
 SIZE_MEMORY_S = 20.0
-PREFILL_EVIDENCE_S = 2.0  # a shorter wait for prefill is only a burst being admitted
+PREFILL_EVIDENCE_S = 5.0  # a shorter wait is a burst being admitted, or a replica about to be found frozen
 PREFILL_MEMORY_S = 1800.0
 
 
@@ -119,7 +119,7 @@ class Workload:
         kv_tokens = max(1.0, self._kv_tokens.value)
         if demand.queued:
             kv_tokens = max(kv_tokens, demand.kv_tokens / (demand.queued + demand.running))
-        if (in_cache := capacity.kv_tokens // kv_tokens) < holds:
+        if capacity.kv_tokens and (in_cache := capacity.kv_tokens // kv_tokens) < holds:
             holds, self.limit = in_cache, "KV cache"
         self._prefill.observe(observation, holds, prefilled, elapsed_s)
         admitted_per_second = self._prefill.tokens_per_second / max(1.0, self._prompt_tokens.value)

@@ -1,0 +1,196 @@
+"""The autoscaler's promises, each played to the simulator's fleet."""
+
+import random
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+
+from load.scaling.fleet import Hardware
+from load.scaling.simulation import simulate
+from load.trace import Arrival
+from serve_app.core.engine import Capacity
+from serve_app.core.status import Demand
+from serve_app.policy.scaling import Autoscaler, Bounds, Observation
+
+QUICK = Hardware(step_ms=20, prefill_ms_per_token=0.05, kv_tokens=14_000, startup_s=6)
+SLOW = Hardware(step_ms=60, startup_s=90)
+SMALL = Bounds(min_replicas=1, max_replicas=4, target_queue_depth=None, reserve=False, idle_s=300)
+LARGE = replace(SMALL, max_replicas=16, reserve=True)
+SHORT_REQUESTS = [Arrival(number / 20, 20, 10) for number in range(300)]
+
+
+def play(trace, bounds, hardware, then_s=0):
+    return simulate(trace, Autoscaler(), bounds, hardware, until_s=trace[-1].at_s + then_s)
+
+
+def sizes(outcome):
+    return [decision.replicas for _, decision in outcome.changes]
+
+
+def ready_at(outcome, at_s):
+    return next(moment.ready for moment in outcome.timeline if moment.at_s >= at_s)
+
+
+def poisson(rate, until_s, output_tokens=200):
+    rng, at_s, trace = random.Random(0), 0.0, []
+    while (at_s := at_s + rng.expovariate(20)) < until_s:
+        if rng.random() * 20 < rate(at_s):
+            trace.append(Arrival(at_s, 100, 1 + int(rng.gammavariate(2, output_tokens / 2))))
+    return trace
+
+
+@pytest.mark.parametrize("earlier", [[], SHORT_REQUESTS], ids=["first traffic", "after short requests"])
+def test_long_streams_get_their_replicas_at_once_and_idleness_takes_them_back(earlier):
+    streams = [Arrival(16, 20, 500 + 20 * number) for number in range(64)]
+
+    outcome = play(earlier + streams, SMALL, QUICK, then_s=120)
+
+    idle_from_s = max(moment.at_s for moment in outcome.timeline if moment.running)
+    assert ready_at(outcome, 16 + QUICK.startup_s + 3) == 4
+    assert all(moment.billed == 1 for moment in outcome.timeline if moment.at_s > idle_from_s + 20)
+
+
+@pytest.mark.parametrize("earlier", [[], SHORT_REQUESTS], ids=["first traffic", "after short requests"])
+def test_a_few_long_prompts_scale_on_the_kv_cache(earlier):
+    outcome = play(earlier + [Arrival(16, 3000, 800)] * 8, SMALL, QUICK, then_s=5)
+
+    assert max(sizes(outcome)) >= 3
+    assert "KV cache" in outcome.changes[0][1].reason
+
+
+def test_prompts_that_only_prefill_cannot_keep_up_with_scale_on_prefill():
+    # 15,000 prompt tokens a second, on replicas that take 5,000 and are never near their slots.
+    trace = [Arrival(number / 5, 3000, 10) for number in range(1500)]
+
+    outcome = play(trace, LARGE, Hardware(step_ms=20, prefill_ms_per_token=0.2, startup_s=10))
+
+    assert {moment.ready for moment in outcome.timeline if moment.at_s > 150} <= {4, 5}
+    assert max(outcome.first_token_s[500:]) < 1
+    assert any("prefill" in decision.reason for _, decision in outcome.changes)
+
+
+@pytest.mark.parametrize("bounds", [SMALL, LARGE], ids=["no reserve", "reserve"])
+@pytest.mark.parametrize("hardware", [QUICK, replace(QUICK, startup_s=90)], ids=["quick", "slow"])
+def test_clients_that_fit_one_replica_stay_on_it(bounds, hardware):
+    chats = [Arrival(5 + turn * 3.1, 30, 150) for turn in range(40) for _ in range(16)]
+
+    assert play(chats, bounds, hardware).changes == []
+
+
+@pytest.mark.parametrize("earlier", [[], SHORT_REQUESTS], ids=["first traffic", "after short requests"])
+def test_a_burst_at_zero_pays_one_cold_start(earlier):
+    # idle_s is far shorter than the start-up, which must go on all the same.
+    bounds = replace(LARGE, min_replicas=0, idle_s=5)
+
+    outcome = play(earlier + [Arrival(300, 100, 500)] * 64, bounds, SLOW, then_s=300)
+
+    assert all(moment.billed == 0 for moment in outcome.timeline if 200 < moment.at_s <= 300)
+    assert max(outcome.first_token_s[-64:]) < SLOW.startup_s + 1
+    assert max(moment.billed for moment in outcome.timeline if moment.at_s > 300) == 4
+    assert outcome.timeline[-1].billed == 0
+
+
+def test_the_last_replica_goes_after_idle_s_and_no_sooner():
+    outcome = play([Arrival(10, 10, 10)], replace(SMALL, min_replicas=0, idle_s=100), QUICK, then_s=200)
+
+    (woke_s, _), (rested_s, _) = outcome.changes
+    assert sizes(outcome) == [1, 0]
+    assert woke_s == 10.5
+    assert rested_s == pytest.approx(woke_s + QUICK.startup_s + 100, abs=1)
+
+
+@pytest.mark.parametrize(("batch", "most"), [(64, 1), (1000, 16)])
+def test_a_backlog_gets_replicas_only_if_it_will_outlast_their_start(batch, most):
+    trickle = [Arrival(2 * number, 100, 170) for number in range(150)]
+
+    outcome = play(trickle + [Arrival(300, 100, 170)] * batch, LARGE, SLOW, then_s=60)
+
+    assert max(moment.billed for moment in outcome.timeline) == most
+
+
+def test_a_ramp_is_met_before_the_queue_builds():
+    outcome = play(poisson(lambda at_s: 0.5 + at_s / 100, 900), LARGE, SLOW)
+
+    assert outcome.timeline[-1].ready >= 8
+    # Nobody could foresee its first minutes.
+    assert max(outcome.first_token_s[len(outcome.first_token_s) // 4 :]) < 3
+    assert any("heading for" in decision.reason for _, decision in outcome.changes)
+
+
+def test_steady_traffic_does_not_flap():
+    outcome = play(poisson(lambda _: 5, 1800), LARGE, SLOW)
+
+    assert sum(at_s > 600 for at_s, _ in outcome.changes) <= 3
+    assert {moment.billed for moment in outcome.timeline if moment.at_s > 600} <= {5, 6}
+
+
+def test_a_reserve_serves_recurring_spikes_and_goes_when_they_stop():
+    trace = poisson(lambda at_s: 10 if at_s % 200 > 180 else 0, 800)
+    last_spike = sum(arrival.at_s > 700 for arrival in trace)
+
+    with_reserve = play(trace, LARGE, SLOW, then_s=500)
+    without = play(trace, replace(LARGE, reserve=False), SLOW, then_s=500)
+
+    assert max(with_reserve.first_token_s[-last_spike:]) < 3 < max(without.first_token_s[-last_spike:])
+    assert without.replica_seconds < with_reserve.replica_seconds
+    assert with_reserve.timeline[-1].billed == 1
+
+
+def hold_at(depth, bounds, seconds=120):
+    """Clients that each send a 4 s request as the last one ends, on replicas that start at once."""
+    autoscaler, replicas, finished = Autoscaler(), 1, 0
+    autoscaler.replica_started(5)
+    for tick in range(2 * seconds):
+        running = min(depth, 16 * replicas)
+        finished += running // 8
+        demand = Demand(queued=depth - running, running=running, arrived=finished + depth, finished=finished)
+        seen = Observation(tick / 2, demand, SLOW.capacity, ready=replicas, starting=0)
+        replicas = autoscaler.decide(seen, bounds).replicas
+    return replicas
+
+
+@pytest.mark.parametrize(("target", "replicas"), [(None, 4), (16, 4), (8, 8), (32, 2)])
+def test_a_fixed_set_of_clients_gets_its_depth_over_the_target(target, replicas):
+    assert hold_at(64, replace(LARGE, target_queue_depth=target, reserve=False)) == replicas
+
+
+def test_new_bounds_hold_at_once_and_say_so():
+    autoscaler = Autoscaler()
+    seen = Observation(0, Demand(queued=64, arrived=64), SLOW.capacity, ready=0, starting=0)
+
+    capped = autoscaler.decide(seen, replace(SMALL, max_replicas=2))
+    raised = autoscaler.decide(seen, replace(LARGE, min_replicas=9))
+
+    assert (capped.replicas, raised.replicas) == (2, 9)
+    assert capped.reason.endswith("max_replicas is 2.")
+    assert raised.reason.endswith("min_replicas is 9.")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_observations_give_a_bounded_decision_with_one_sentence(seed):
+    """Totals fall as gateways leave, ticks repeat or come late, and capacity is corrected."""
+    rng, autoscaler, now_s = random.Random(seed), Autoscaler(), 0.0
+    for _ in range(300):
+        now_s += rng.choice([0, 0.5, 0.5, 0.5, 3, 10_000])
+        demand = Demand(**{name: rng.choice([0, 0, 1, 40, 10**6]) for name in Demand.__struct_fields__})
+        capacity = Capacity(rng.choice([1, 16, 256]), rng.choice([0, 1, 14_000]), 512)
+        least = rng.randrange(3)
+        bounds = Bounds(least, 8, rng.choice([None, 0.5, 100]), rng.random() < 0.5, rng.choice([0, 300]))
+        if rng.random() < 0.05:
+            autoscaler.replica_started(rng.choice([0, 5, 900]))
+
+        decision = autoscaler.decide(
+            Observation(now_s, demand, capacity, *rng.choices(range(4), k=2)), bounds
+        )
+
+        assert max(least, bool(demand.queued or demand.running)) <= decision.replicas <= 8
+        assert decision.reason.endswith(".")
+        assert ". " not in decision.reason
+
+
+def test_replicas_that_are_starting_are_not_ordered_again():
+    outcome = play([Arrival(5, 100, 5000)] * 64, LARGE, SLOW, then_s=200)
+
+    assert sizes(outcome)[-1] == 4
+    assert all(earlier < later for earlier, later in pairwise(sizes(outcome)))

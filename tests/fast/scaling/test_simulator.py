@@ -1,0 +1,113 @@
+import json
+import random
+
+import pytest
+from typer.testing import CliRunner
+
+from load.scaling.__main__ import app
+from load.scaling.fleet import Hardware
+from load.scaling.ray_policy import GRID
+from load.scaling.simulation import simulate
+from load.scaling.traces import make_trace
+from load.trace import Arrival
+from serve_app.policy.scaling import Bounds, Decision
+
+BOUNDS = Bounds(min_replicas=1, max_replicas=16, target_queue_depth=None, reserve=True, idle_s=300)
+
+
+class Schedule:
+    """A policy that follows a timetable."""
+
+    def __init__(self, replicas_at):
+        self._replicas_at = replicas_at
+        self.startups_s = []
+
+    def decide(self, observation, bounds):
+        return Decision(self._replicas_at(observation.now_s), "As planned.")
+
+    def replica_started(self, startup_s):
+        self.startups_s.append(startup_s)
+
+
+def test_waits_agree_with_erlangs_formula():
+    rng, at_s = random.Random(0), 0.0
+    trace = [
+        Arrival(at_s := at_s + rng.expovariate(30), 1, round(rng.expovariate(0.01))) for _ in range(20_000)
+    ]
+
+    outcome = simulate(trace, Schedule(lambda _: 1), BOUNDS, Hardware(slots=4, step_ms=1))
+
+    # Erlang C for a load of 3 on 4 servers.
+    assert outcome.miss_share(0.0011) == pytest.approx(0.509, abs=0.03)
+
+
+def test_a_replica_is_paid_for_while_it_starts_and_drains_and_its_streams_move():
+    policy = Schedule(lambda now_s: 2 if now_s < 20 else 1)
+
+    outcome = simulate([Arrival(0, 1, 30)] * 2, policy, BOUNDS, Hardware(1, 1000, startup_s=10), until_s=60)
+
+    assert outcome.first_token_s == [1, 11]
+    assert outcome.replica_seconds == 60 + 23
+    assert policy.startups_s == [10, 10]
+    # The second had 17 s left when it moved at 23 s, and the first frees the slot at 30 s.
+    assert max(moment.at_s for moment in outcome.timeline if moment.running) == 46.5
+
+
+def test_prefill_delays_the_next_prompt_and_the_kv_cache_holds_requests_back():
+    hardware = Hardware(step_ms=1000, prefill_ms_per_token=1, kv_tokens=2500)
+
+    outcome = simulate([Arrival(0, 1000, 10)] * 3, Schedule(lambda _: 1), BOUNDS, hardware)
+
+    assert outcome.first_token_s == pytest.approx([2, 3, 14])
+
+
+@pytest.mark.parametrize(("shape", "per_second"), [("wave", 5.5), ("bursts", 4), ("spikes", 2.35)])
+def test_made_up_traces_have_their_rate_and_the_given_sizes(shape, per_second):
+    trace = make_trace(shape, 0, [Arrival(0, 7, 9)])
+
+    assert len(trace) / 3600 == pytest.approx(per_second, rel=0.15)
+    assert {arrival[1:] for arrival in trace} == {(7, 9)}
+
+
+@pytest.fixture
+def trace_file(tmp_path):
+    path = tmp_path / "mine.csv"
+    path.write_text(
+        "TIMESTAMP,ContextTokens,GeneratedTokens\n" + "".join(f"{n / 4},50,200\n" for n in range(100))
+    )
+    return path
+
+
+def test_the_command_runs_a_users_trace_and_settings_and_keeps_the_grid(trace_file, tmp_path):
+    def run(*options):
+        arguments = [str(trace_file), "--grid", "--decisions", "--no-plots", "--out", str(tmp_path), *options]
+        result = CliRunner().invoke(app, arguments)
+        assert result.exit_code == 0, result.output
+        return result.output, json.loads((tmp_path / "scaling.json").read_text())["runs"][0]
+
+    output, first = run("--startup-s", "5", "--max-replicas", "2")
+    _, again = run("--startup-s", "5", "--max-replicas", "2")
+    _, roomy = run("--slots", "64")
+
+    assert "will outlast a 5 s start-up" in output
+    assert len(first["grid"]) == len(GRID) == 48
+    assert again == first
+    assert first["forebay"]["miss_share"] > 0 == roomy["forebay"]["miss_share"]
+    assert len(list((tmp_path / "ray-grid").iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["waves"], "neither a file nor one of wave"),
+        (["--min-replicas", "17"], "is above --max-replicas"),
+        (["--idle-s", "inf"], "must be a finite number"),
+        (["mine.csv", "--runs", "3"], "need one of"),
+        (["--sizes", "absent.csv"], "Cannot read"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(arguments, cause):
+    result = CliRunner().invoke(app, arguments, env={"COLUMNS": "200"})
+
+    assert result.exit_code != 0
+    assert cause in result.output
