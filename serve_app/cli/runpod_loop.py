@@ -1,6 +1,7 @@
 """RunPod's worker loop on the main thread, and the model on an event loop beside it."""
 
 import asyncio
+import logging
 import multiprocessing
 import os
 import sys
@@ -30,6 +31,8 @@ def serve_platform(worker: WorkerSettings) -> None:
         )
     import runpod
 
+    # The platform does the scaling, so our autoscaler's decisions would only mislead.
+    logging.getLogger("serve_app.pipeline.scaler").setLevel(logging.WARNING)
     print(f"Loading {worker.settings.models[0].model}.", flush=True)
     for model in worker.settings.models:
         check_fit(model, download=True)

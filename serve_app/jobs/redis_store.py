@@ -1,5 +1,6 @@
 """Jobs in Redis, which gateways on several machines may share."""
 
+import asyncio
 from collections.abc import Awaitable
 from typing import Any, Self
 
@@ -164,7 +165,8 @@ def _fields(job: Job) -> list[Any]:
 
 async def _answer(command: Awaitable[Any]) -> Any:
     try:
-        return await command
+        # The client waits with `wait_for`, which on Python 3.11 can swallow a cancellation.
+        return await asyncio.shield(command)
     except (RedisError, OSError) as error:
         # Clients see this message, so it leaves out Redis's address.
         raise StoreUnavailable(f"The job store failed ({type(error).__name__}). Try again.") from error
