@@ -32,7 +32,7 @@ def serve_platform(worker: WorkerSettings) -> None:
     import runpod
 
     # The platform does the scaling, so our autoscaler's decisions would only mislead.
-    logging.getLogger("serve_app.pipeline.scaler").setLevel(logging.WARNING)
+    logging.getLogger("forebay").setLevel(logging.WARNING)
     print(f"Loading {worker.settings.models[0].model}.", flush=True)
     for model in worker.settings.models:
         check_fit(model, download=True)
