@@ -61,14 +61,14 @@ def setup_of(model: ModelSettings, card: Card) -> Setup:
     except ValidationError as error:
         first = error.errors()[0]
         raise ConfigError(f"'vllm.{first['loc'][0]}' is {first['input']!r}. {first['msg']}.") from None
-    formats = {"dtype": given.dtype.lower(), "kv_cache_dtype": given.kv_cache_dtype.lower()}
+    given.dtype, given.kv_cache_dtype = given.dtype.lower(), given.kv_cache_dtype.lower()
     return Setup(
         card=card,
         gpus=model.gpus,
         context_tokens=model.context_tokens,
         slots=model.slots or Setup.slots,
         prefill_tokens=model.prefill_tokens or Setup.prefill_tokens,
-        **given.model_dump() | formats,
+        **given.model_dump(),
     )
 
 

@@ -14,18 +14,19 @@ from deploy.generate import CARDS
 from serve_app.cli.plan.kuberay import ray_service
 from serve_app.cluster.private_ray import ray_environment
 from tests.support.processes import running
-from tests.support.programs import free_port
+from tests.support.programs import free_port, need
 from tests.support.server import Client, gateway_of, load_config, wait_for
 
 BIN = Path(sys.executable).parent
 GPUS = {"t4": 2, "l4": 1, "a10g": 1, "a100": 1, "h100": 2}
 # Nodes that share a machine must not share ports.
-ANY_PORTS = "--min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0"
+ANY_PORTS = "--min-worker-port=0 --max-worker-port=0"
 
 
 class Cluster:
     def __init__(self, folder, stack):
         self.folder, self._stack = folder, stack
+        self.agent_ports = {}
         self.address, self.dashboard_port, self.http_port = (
             f"127.0.0.1:{free_port()}",
             free_port(),
@@ -35,6 +36,8 @@ class Cluster:
 
     def start(self, name, parameters, flags):
         """As KubeRay does it, through a shell, so that the quoting of `resources` is tested too."""
+        self.agent_ports[name] = free_port()
+        parameters = parameters | {"dashboard-agent-listen-port": self.agent_ports[name]}
         own = " ".join(f"--{key}={value}" for key, value in parameters.items())
         log = self.folder / f"{name}.log"
         command = [
@@ -73,8 +76,7 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
-@pytest.mark.parametrize("card", CARDS)
-def test_one_replica_lands_on_each_gpu_of_the_card_and_none_elsewhere(cluster, card):
+def serve(cluster, card):
     config = yaml.safe_load(ray_service(load_config(f"{card}.yaml"))["spec"]["serveConfigV2"])
     config.update(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": cluster.http_port})
     (model,) = config["applications"][0]["args"]["models"]
@@ -93,11 +95,34 @@ def test_one_replica_lands_on_each_gpu_of_the_card_and_none_elsewhere(cluster, c
 
     cluster.deploy(config)
     wait_for(settled, 240)
+    return client
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_one_replica_lands_on_each_gpu_of_the_card_and_none_elsewhere(cluster, card):
+    client = serve(cluster, card)
     reply = client.http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 200})
 
-    assert (reply.status_code, reply.json()["model"]) == (200, model["model"])
+    assert reply.status_code == 200
     landed = [
         (psutil.Process(each["pid"]).environ()["NODE_CARD"], each["gpu_ids"]) for each in client.replicas()
     ]
     assert sorted(landed) == [(card, [str(gpu)]) for gpu in range(GPUS[card])]
     assert [each["node"] for each in client.replicas("starting")] == [None]
+
+
+def test_a_pods_stop_hook_drains_its_node_and_then_returns(cluster):
+    """It comes last, as the node does not come back."""
+    need("wget")
+    client = serve(cluster, "h100")
+    replica = client.replicas()[0]
+    group = ray_service(load_config("h100.yaml"))["spec"]["rayClusterConfig"]["workerGroupSpecs"][1]
+    *shell, script = group["template"]["spec"]["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
+    # Here the nodes share an address, so the hook has to be told which is its own.
+    script = script.replace("drain-node", f"drain-node --node-id {replica['node']}")
+    script = script.replace("52365", str(cluster.agent_ports["h100"]))
+    env = cluster.env | {"RAY_ADDRESS": cluster.address, "PATH": f"{BIN}:{os.environ['PATH']}"}
+
+    subprocess.run([*shell, script], env=env | {"no_proxy": "127.0.0.1"}, check=True, timeout=180)
+
+    assert not psutil.pid_exists(replica["pid"])

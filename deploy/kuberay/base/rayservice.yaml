@@ -132,7 +132,7 @@ spec:
                   periodSeconds: 5
                   timeoutSeconds: 3
                   failureThreshold: 2
-                # Serve moves the replicas off a draining node. The container then exits, ending the wait.
+                # Serve moves the replicas off a draining node. Its raylet then exits, ending the wait.
                 lifecycle: &drain
                   preStop:
                     exec:
@@ -142,7 +142,8 @@ spec:
                         - >-
                           timeout 30 ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION
                           --reason-message "The pod is terminating" --deadline-remaining-seconds 620
-                          && sleep 620
+                          && while wget -q -T 5 -O /dev/null http://127.0.0.1:52365/api/local_raylet_healthz;
+                          do sleep 2; done
             volumes: *cpu-volumes
       # The name, bounds, card and size of this group are set for each card.
       - groupName: gpu
