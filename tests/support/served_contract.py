@@ -1,10 +1,9 @@
 """A real model behind `forebay up`, on two replicas, as the `openai` client sees it."""
 
 import json
-import os
-import signal
 
 import jsonschema
+import psutil
 from openai import OpenAI
 
 from tests.support.constraint_contract import DIGIT, FLAG, record
@@ -69,14 +68,23 @@ class ServedContract:
 
     def test_a_kill_changes_neither_greedy_text_nor_schema_output(self, server):
         wait_for(lambda: len(server.replicas()) == 2, 900)
-        victim = server.replicas()[0]["pid"]
+        victim = psutil.Process(server.replicas()[0]["pid"])
+        its_children = victim.children(recursive=True)
         text, gates = (stream.finish() for stream in [Stream(server, TEXT), Stream(server, SCHEMA)])
         streams = [
             Stream(server, options) for options in (TEXT, TEXT, SCHEMA, SCHEMA)
         ]  # one of each a replica
 
-        os.kill(victim, signal.SIGKILL)
+        victim.kill()
 
         assert [stream.finish() for stream in streams] == [text, text, gates, gates]
         jsonschema.validate(json.loads(gates[0]), GATES)
         wait_for(lambda: server.metric("forebay_resumes_total") == 2)
+        wait_for(lambda: not any(map(_is_alive, its_children)))
+
+
+def _is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

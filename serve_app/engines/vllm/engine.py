@@ -88,8 +88,8 @@ class VllmEngine:
     async def close(self) -> None:
         self._closed = True
         if self.llm is not None:
-            # Shutting down cancels the task that would tell the open streams.
             if self.llm.output_handler is not None:
+                self.llm.output_handler.cancel()  # or it logs the shutdown as a crash
                 self.llm.output_processor.propagate_error(EngineDied(_DIED))
             await asyncio.to_thread(self.llm.shutdown)
 
