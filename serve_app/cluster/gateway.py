@@ -81,7 +81,7 @@ class Gateway:
             self._exits.callback(asyncio.create_task(loop).cancel)
         service = await Service.create(settings, backend.live, backend, backend.recorder)
         if reason := _why_no_jobs(settings):
-            logger.info(reason)
+            logger.info("The job API is off. %s", reason)
             self._app = create_app(service, None, reason)
         else:
             self._app = create_app(service, await self._exits.enter_async_context(open_jobs(service)))
@@ -106,11 +106,11 @@ class Gateway:
 
 def _why_no_jobs(settings: Settings) -> str | None:
     if settings.jobs.store == "off":
-        return "The job API is off (jobs.store)."
+        return "jobs.store is 'off'."
     on_head = ON_HEAD.keys() <= ray.get_runtime_context().get_assigned_resources().keys()
     if settings.jobs.store == "sqlite" and not on_head:
         return (
-            f"The job API is off: gateways may run on several machines, which cannot share a SQLite file on "
+            f"Gateways may run on several machines, which cannot share a SQLite file on "
             f"{socket.gethostname()}. Set jobs.store to redis, or remove the Gateway's ray_actor_options."
         )
     return None

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import sys
+import time
 from collections import defaultdict
 
 import msgspec
@@ -44,6 +45,7 @@ class Worker:
             gpu_ids=[str(id) for id in ray.get_gpu_ids()],
         )
         self._host: Host | None = None
+        self._startup_s = 0.0
         self._outlets: dict[str, Outlet] = {}
         self._missed_posts: dict[str, int] = {}
         self._calls: defaultdict[str, set[asyncio.Task[None] | None]] = defaultdict(set)
@@ -58,7 +60,7 @@ class Worker:
             cause = str(error) if isinstance(error, ForebayError) else f"{type(error).__name__}: {error}"
             await self._board.call("post_replica", ReplicaNote(model.name, self._status, cause))
             raise StartFailed(cause) from error
-        self._status.state = "running"
+        self._status.state, self._startup_s = "running", time.time() - psutil.Process().create_time()
         self._tasks.append(asyncio.create_task(self._exit_with_engine(self._host)))
         await self._post()
 
@@ -83,7 +85,8 @@ class Worker:
     async def _post(self) -> None:
         if (host := self._host) is not None:
             host.describe(self._status)
-        contacts = await self._board.call("post_replica", ReplicaNote(self._model.name, self._status))
+        note = ReplicaNote(self._model.name, self._status, startup_s=self._startup_s)
+        contacts = await self._board.call("post_replica", note)
         if host is None or contacts is None:
             return
         for contact in contacts:

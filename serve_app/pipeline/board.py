@@ -96,12 +96,13 @@ class Board:
         for note in _age(self._gateways, _GONE_S):
             self._retired = add_up([self._retired, note.samples])
         present, samples = self._present(), self._samples()
+        startups_s = {id: posted.note.startup_s for id, posted in self._replicas.items()}
         for name in {name for gateway in present for name in gateway.models}:
             self._rates[name].observe(generated_tokens(samples, name), now_s)
             notes = [gateway.models[name] for gateway in present if name in gateway.models]
             if name not in self._scalers:
                 self._scalers[name] = Scaler(name)
-            self._scalers[name].decide(notes, now_s)
+            self._scalers[name].decide(notes, startups_s, now_s)
 
     def _present(self) -> list[GatewayNote]:
         notes = (posted.note for posted in self._gateways.values() if posted.age_s <= _QUIET_S)

@@ -40,6 +40,7 @@ class ReplicaNote(Struct):
     model: str
     status: ReplicaStatus
     failure: str | None = None  # why it could not start
+    startup_s: float = 0.0  # from the start of its process until it was ready
 
 
 class ModelSummary(Struct):

@@ -102,19 +102,21 @@ def test_a_150_second_stream_outlasts_rescaling_and_a_rolling_update(server, und
     first_gateways, first_replicas = set(server.status()["gateway_pids"]), pids(server)
     streams = start_streams(server, 4, max_tokens=7500)
 
-    server.apply(config_with(gateways=1, replicas=1))
+    server.apply(config_with(gateways=2, replicas=1))
     wait_for(lambda: sum(map(psutil.pid_exists, first_replicas)) == 1)
-    server.apply(config_with(gateways=1, replicas=2, slots=200))
+    server.apply(config_with(gateways=1, replicas=1, slots=200))
     wait_for(lambda: not any(map(psutil.pid_exists, first_replicas)))
     assert not any(stream.done for stream in streams), "the old replicas went while their streams ran"
 
     for (text, usage), (start, _) in zip(finish(streams), undisturbed, strict=False):
         assert text.startswith(start) and len(text.split()) == usage["completion_tokens"] == 7500
     wait_for(lambda: not any(map(psutil.pid_exists, first_gateways)))
+    wait_for(server.healthy)
     assert {replica["slots"] for replica in server.replicas()} == {200}
 
 
-def test_ctrl_c_drains_and_leaves_no_process(server, undisturbed):
+def test_ctrl_c_drains_and_leaves_no_process(running, undisturbed):
+    server = running
     streams, processes = start_streams(server, 24, max_tokens=300), server.processes()
     server.process.send_signal(signal.SIGINT)
 
