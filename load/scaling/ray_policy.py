@@ -1,7 +1,7 @@
 """Ray Serve's built-in autoscaling policy, on a virtual clock. A test holds it to Ray's own code.
 
-It is given the best conditions: it sees the whole queue, and its samples reach it at once,
-where Serve by default sends them every 10 s.
+It gets the same samples as Forebay's: the whole queue, twice a second, where Serve by default
+sends them every 10 s.
 """
 
 import itertools
