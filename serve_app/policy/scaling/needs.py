@@ -44,8 +44,9 @@ def for_load(forecast: Forecast, work: Workload, fill: float | None, *, to_relea
     headroom += sigmas * math.sqrt(level + rise)
     # Headroom that level traffic has never used is waste: a fixed set of clients needs none.
     slots = min(level + headroom, peak + 3 * rise) + change
-    trend = f", heading for {level + rise:.0f}" if rise >= 1 else ", and falling" if forecast.falling else ""
-    why = f"Traffic keeps about {level:.0f} running{trend}; {_holds(work, fill)}"
+    trend = f", heading for {level + rise:.0f}" if rise >= 1 else ", falling" if forecast.falling else ""
+    room = f", which takes room for {math.ceil(slots)}" if slots >= level + 1 else ""
+    why = f"Traffic keeps about {level:.0f} running{trend}{room}; {_holds(work, fill)}"
     return Need(_replicas(slots, work, fill), why)
 
 
