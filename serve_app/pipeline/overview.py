@@ -16,7 +16,7 @@ def model_status(model: ModelSettings, scaling: Scaling, fleet: Fleet, summary: 
             running = fleet.replicas[posted.id].running if posted.id in states else 0
             replicas.append(replace(posted, state=state, running=running))
     target = scaling.min_replicas if summary.target_replicas is None else summary.target_replicas
-    unplaced = target - sum(replica.state != "draining" for replica in replicas)
+    unplaced = target - len(replicas)
     replicas += [ReplicaStatus(id=f"ordered-{number + 1}", state="starting") for number in range(unplaced)]
     demand, problem = fleet.dispatcher.demand(), None
     if not fleet.dispatcher.usable:
