@@ -1,11 +1,14 @@
 """Each card's RayService, acted out on this machine: its groups become Ray nodes with logical GPUs."""
 
 import os
+import shlex
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import httpx
 import psutil
 import pytest
 import yaml
@@ -15,6 +18,7 @@ from serve_app.cli.plan.kuberay import ray_service
 from serve_app.cluster.private_ray import ray_environment
 from tests.support.processes import running
 from tests.support.programs import free_port, need
+from tests.support.ray_node import JOIN
 from tests.support.server import Client, gateway_of, load_config, wait_for
 
 BIN = Path(sys.executable).parent
@@ -26,13 +30,17 @@ ANY_PORTS = "--min-worker-port=0 --max-worker-port=0"
 class Cluster:
     def __init__(self, folder, stack):
         self.folder, self._stack = folder, stack
-        self.agent_ports = {}
+        self.agent_ports, self.names_by_pid = {}, {}
         self.address, self.dashboard_port, self.http_port = (
             f"127.0.0.1:{free_port()}",
             free_port(),
             free_port(),
         )
-        self.env = os.environ | ray_environment(folder) | {"RAY_enable_worker_prestart": "0"}
+        self.env = (
+            os.environ
+            | ray_environment(folder)
+            | {"RAY_enable_worker_prestart": "0", "no_proxy": "127.0.0.1"}
+        )
 
     def start(self, name, parameters, flags):
         """As KubeRay does it, through a shell, so that the quoting of `resources` is tested too."""
@@ -40,14 +48,20 @@ class Cluster:
         parameters = parameters | {"dashboard-agent-listen-port": self.agent_ports[name]}
         own = " ".join(f"--{key}={value}" for key, value in parameters.items())
         log = self.folder / f"{name}.log"
+        program = shlex.join([f"{BIN}/ray", "start"] if name == "head" else JOIN)
         command = [
             "bash",
             "-c",
-            f"exec {BIN}/ray start --block --object-store-memory=80000000 {ANY_PORTS} {own} {flags}",
+            f"exec {program} --block --object-store-memory=80000000 {ANY_PORTS} {own} {flags}",
         ]
         process = self._stack.enter_context(running(command, log, env=self.env | {"PYTHONUNBUFFERED": "1"}))
+        self.names_by_pid[process.pid] = name
         wait_for(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None, 300)
         assert process.poll() is None, log.read_text()
+
+    def node_of(self, pid):
+        parents = (each.pid for each in psutil.Process(pid).parents())
+        return next(filter(None, map(self.names_by_pid.get, parents)))
 
     def deploy(self, config):
         (self.folder / "config.yaml").write_text(yaml.safe_dump(config))
@@ -60,16 +74,16 @@ class Cluster:
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     specs = {card: ray_service(load_config(f"{card}.yaml"))["spec"]["rayClusterConfig"] for card in CARDS}
-    with ExitStack() as stack:
+    # Ray's sockets need a short path.
+    with TemporaryDirectory(dir="/tmp") as sockets, ExitStack() as stack:
         cluster = Cluster(tmp_path_factory.mktemp("cards"), stack)
         port = cluster.address.split(":")[1]
-        head = f"--head --port={port} --dashboard-port={cluster.dashboard_port}"
+        head = f"--head --port={port} --dashboard-port={cluster.dashboard_port} --temp-dir={sockets}"
         cluster.start("head", specs["t4"]["headGroupSpec"]["rayStartParams"], head)
         join = f"--address={cluster.address}"
-        cluster.start("gateway", specs["t4"]["workerGroupSpecs"][0]["rayStartParams"], join)
+        # Room for two, as an update starts the new gateway first and no autoscaler adds a node here.
+        cluster.start("gateway", {"num-cpus": 0, "resources": """'{"gateway": 2}'"""}, join)
         for card, spec in specs.items():
-            # A variable of the node's reaches its replicas, and tells where they landed.
-            cluster.env["NODE_CARD"] = card
             cluster.start(
                 card, spec["workerGroupSpecs"][1]["rayStartParams"] | {"num-gpus": GPUS[card]}, join
             )
@@ -90,8 +104,12 @@ def serve(cluster, card):
 
     def settled():
         # The last card's gateway answers until this one's is ready.
-        ours = client.healthy() and client.status()["models"][0]["name"] == model["model"]
-        return ours and len(client.replicas()) >= GPUS[card]
+        with suppress(httpx.HTTPError):
+            (status,) = client.status()["models"]
+            states = [each["state"] for each in status["replicas"]]
+            placed = states.count("running") >= GPUS[card] and len(states) == wanted
+            return status["name"] == model["model"] and placed and client.status()["gateways"] == 1
+        return False
 
     cluster.deploy(config)
     wait_for(settled, 240)
@@ -104,9 +122,7 @@ def test_one_replica_lands_on_each_gpu_of_the_card_and_none_elsewhere(cluster, c
     reply = client.http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 200})
 
     assert reply.status_code == 200
-    landed = [
-        (psutil.Process(each["pid"]).environ()["NODE_CARD"], each["gpu_ids"]) for each in client.replicas()
-    ]
+    landed = [(cluster.node_of(each["pid"]), each["gpu_ids"]) for each in client.replicas()]
     assert sorted(landed) == [(card, [str(gpu)]) for gpu in range(GPUS[card])]
     assert [each["node"] for each in client.replicas("starting")] == [None]
 
@@ -123,6 +139,6 @@ def test_a_pods_stop_hook_drains_its_node_and_then_returns(cluster):
     script = script.replace("52365", str(cluster.agent_ports["h100"]))
     env = cluster.env | {"RAY_ADDRESS": cluster.address, "PATH": f"{BIN}:{os.environ['PATH']}"}
 
-    subprocess.run([*shell, script], env=env | {"no_proxy": "127.0.0.1"}, check=True, timeout=180)
+    subprocess.run([*shell, script], env=env, check=True, timeout=180)
 
     assert not psutil.pid_exists(replica["pid"])

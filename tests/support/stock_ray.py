@@ -13,6 +13,7 @@ from huggingface_hub.constants import HF_HOME
 
 from serve_app.cluster.private_ray import ray_environment
 from tests.support.programs import ROOT, free_port
+from tests.support.ray_node import JOIN
 from tests.support.server import Client, kill_tree, wait_for
 
 BIN = Path(sys.executable).parent
@@ -50,10 +51,9 @@ class StockRay(Client):
         log_path = self._folder / f"node-{free_port()}.log"
         common = ["--block", "--object-store-memory=100000000", "--dashboard-agent-listen-port=0"]
         common += ["--min-worker-port=0", "--max-worker-port=0"]
+        program = [BIN / "ray", "start"] if "--head" in flags else JOIN
         with log_path.open("w") as log:
-            node = psutil.Popen(
-                [BIN / "ray", "start", *common, *flags], env=self._env, stdout=log, stderr=log
-            )
+            node = psutil.Popen([*program, *common, *flags], env=self._env, stdout=log, stderr=log)
         self._nodes.append(node)
         wait_for(lambda: "Ray runtime started" in log_path.read_text() or node.poll() is not None, 180)
         assert node.poll() is None, log_path.read_text()

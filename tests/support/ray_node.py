@@ -1,0 +1,38 @@
+"""`ray start --block` for a worker node on loopback, started as Ray's own `cluster_utils` starts one.
+
+The real command joins a cluster only with multi-node support on, and Ray then looks for this machine's
+outside address and listens there.
+"""
+
+import argparse
+import json
+import signal
+import sys
+
+JOIN = [sys.executable, "-P", __file__]
+
+
+def main():
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--address", dest="gcs_address")
+    parser.add_argument("--resources", type=json.loads)
+    parser.add_argument("--block", action="store_true")
+    for name in ("num-cpus", "num-gpus", "object-store-memory", "dashboard-agent-listen-port"):
+        parser.add_argument(f"--{name}", type=int)
+    for name in ("min-worker-port", "max-worker-port"):
+        parser.add_argument(f"--{name}", type=int, default=0)
+    options = vars(parser.parse_args())
+    del options["block"]
+    parameters = RayParams(
+        node_ip_address="127.0.0.1", node_manager_port=0, include_log_monitor=False, **options
+    )
+    node = Node(parameters, head=False)
+    print(f"Ray runtime started on node {node.node_id}.", flush=True)
+    signal.pause()
+
+
+if __name__ == "__main__":
+    main()
