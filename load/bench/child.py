@@ -19,6 +19,7 @@ from load.client import Client, LoadError
 
 ROOT = Path(__file__).resolve().parents[2]
 _STOP_S = 30
+_PROGRESS_S = 30
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,16 @@ class Child:
     async def until(self, what: str, check: Callable[[], Awaitable[object]], timeout_s: float = 180) -> None:
         """Wait for `check` to hold. One that raises `LoadError` does not hold yet."""
         deadline, last_error = perf_counter() + timeout_s, ""
+        told_at = perf_counter()
         while self.process.poll() is None and perf_counter() < deadline:
             try:
                 if await check():
                     return
             except LoadError as error:
                 last_error = f" {error}"
+            if perf_counter() - told_at > _PROGRESS_S:
+                told_at, last_line = perf_counter(), self.output.rstrip().rpartition("\n")[2]
+                progress(f"waiting for {self.name} to {what}: {last_line[:160]}")
             await asyncio.sleep(0.25)
         code = self.process.poll()
         cause = f"{timeout_s:g} s passed" if code is None else f"it exited with status {code}"

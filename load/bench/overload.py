@@ -60,7 +60,7 @@ async def overload(rounds: Rounds = 2, window_s: Seconds = 3) -> Result:
     )
 
 
-async def fair_shares(rounds: Rounds = 2, window_s: Seconds = 6) -> Result:
+async def fair_shares(rounds: Rounds = 3, window_s: Seconds = 8) -> Result:
     """The tokens of two busy keys weighted 3:1, on one replica of sim.yaml."""
     config = Config("sim.yaml")
     config.scale(1)
