@@ -1,4 +1,5 @@
 # A small chat model on the CPU, for a laptop.
+proxy_location: HeadOnly # a stream through a worker node's proxy would be lost with that node
 http_options:
   host: 127.0.0.1
   port: 8000

@@ -1,4 +1,5 @@
 # Two simulated replicas whose step takes 20 ms at any batch size, for measuring the serving layer.
+proxy_location: HeadOnly # a stream through a worker node's proxy would be lost with that node
 http_options:
   host: 127.0.0.1
   port: 8000

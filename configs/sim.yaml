@@ -1,5 +1,6 @@
 # The simulated engine: no weights and no GPU, for watching Forebay scale and recover.
 # `forebay up` supplies the logical GPUs. With `ray start`, pass --num-gpus 4.
+proxy_location: HeadOnly # a stream through a worker node's proxy would be lost with that node
 http_options:
   host: 127.0.0.1
   port: 8000

@@ -38,7 +38,10 @@ class LocalCluster:
         from ray.serve.context import _get_global_client
         from ray.serve.schema import ServeDeploySchema
 
-        document: dict[str, Any] = deepcopy(config.document) | {"http_options": self._http_options}
+        document: dict[str, Any] = deepcopy(config.document) | {
+            "proxy_location": "HeadOnly",
+            "http_options": self._http_options,
+        }
         for application in document["applications"]:
             # Ray's processes have a private home. Replicas need the user's, for models and jobs.
             environment = application.get("runtime_env") or {}
@@ -117,7 +120,11 @@ def local_cluster(http_options: dict[str, Any], logical_resources: dict[str, Any
                 **logical_resources,
             )
             logging.getLogger("ray.serve").setLevel(logging.ERROR)
-            serve.start(http_options=http_options, logging_config={"enable_access_log": False})
+            serve.start(
+                proxy_location="HeadOnly",
+                http_options=http_options,
+                logging_config={"enable_access_log": False},
+            )
             yield LocalCluster(http_options, home, log, Path(context.address_info["session_dir"]) / "logs")
         finally:
             # Listed first: as Ray's processes end, theirs are orphaned and no longer ours to find.

@@ -45,7 +45,7 @@ def test_vllms_names_for_shared_settings_are_honoured(tmp_path):
         ("            sim:", "            sym:", "no model is named 'sym'. Did you mean 'sim'"),
         ("name: Gateway", "name: Worker-sim", "autoscaler"),
         ("    args:", "    autoscaling_policy: {policy_function: a.b}\n    args:", "autoscaler"),
-        ("  port: 8000", "\tport: 8000", "line 5.*tabs"),
+        ("  port: 8000", "\tport: 8000", "line 6.*tabs"),
         ("serve_app:build", "other:app", "import_path"),
     ],
 )
