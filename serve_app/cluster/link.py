@@ -27,6 +27,10 @@ class Link:
     def open(self, on_replicas: Listener) -> None:
         subscribe(self._handle.deployment_name, on_replicas)
         self._handle = self._handle.options(method_name="run")  # also starts the router
+        # Serve's handshake that lets a replica turn a call away costs a message, and the
+        # replica already gives that answer over the channel.
+        router: Any = self._handle._router
+        router._asyncio_router._enable_strict_max_ongoing_requests = False
 
     def call(self, replica_id: str, work: Assignment) -> "asyncio.Future[None]":
         # Serve ties a call to the HTTP request in whose context it starts, and cancels them

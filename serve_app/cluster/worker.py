@@ -52,7 +52,7 @@ class Worker:
         self._tasks = [asyncio.create_task(every(POST_EVERY_S, self._post))]
         try:
             _refuse_foreign_scaling(context)
-            await asyncio.to_thread(check_fit, model, download=True)
+            await asyncio.to_thread(check_fit, model, download=True, card=model.gpu or _card_here())
             self._engine = create_engine(model)
             self._host = Host(self._status.id, model, self._engine, await self._engine.start())
         except Exception as error:
@@ -127,3 +127,9 @@ def _refuse_foreign_scaling(context: serve.context.ReplicaContext) -> None:
             f"The config overrides the scaling of the deployment '{context.deployment}', which turns off "
             "Forebay's autoscaler. Remove that entry, and set bounds in the Gateway's user_config.scaling."
         )
+
+
+def _card_here() -> str | None:
+    node_id = ray.get_runtime_context().get_node_id()
+    labels = next(node["Labels"] for node in ray.nodes() if node["NodeID"] == node_id)
+    return labels.get("ray.io/accelerator-type") or None

@@ -106,7 +106,7 @@ class Dialects(Section):
 
     predict_max_tokens: PositiveInt = 30
     """The length of a `/predict` reply."""
-    predict_temperature: NonNegativeFloat = 0.7
+    predict_temperature: float = Field(0.7, ge=0, le=2)
     """The temperature of `/predict`."""
     predict_top_p: float = Field(0.9, gt=0, le=1)
     """The top-p of `/predict`."""
