@@ -50,6 +50,10 @@ def fast_mode_environment(folder: Path, *, haproxy: bool) -> dict[str, str]:
         "STATS_PORT": stats_port,
         "NBTHREAD": 1,
         "MAXCONN": _max_connections(),
+        # A gateway that takes in thousands of requests at once is slow to answer checks. Marking it
+        # down would send them to Ray's fallback proxy, which costs it far more and never lets it recover.
+        "HEALTH_CHECK_FALL": 24,
+        "TIMEOUT_CONNECT_S": 60,
         "HARD_STOP_AFTER_S": 3600,  # a reload would otherwise cut streams after two minutes
     }
     return {

@@ -62,6 +62,9 @@ spec:
                 - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "3600"}
                 # Above both gateways' queues and their running streams.
                 - {name: RAY_SERVE_HAPROXY_MAXCONN, value: "20000"}
+                # A gateway that is slow during a flood must not be taken for dead.
+                - {name: RAY_SERVE_HAPROXY_HEALTH_CHECK_FALL, value: "24"}
+                - {name: RAY_SERVE_HAPROXY_TIMEOUT_CONNECT_S, value: "60"}
                 # No engine process outlives its replica and keeps the GPU.
                 - {name: RAY_process_group_cleanup_enabled, value: "true"}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
