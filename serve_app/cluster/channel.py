@@ -7,6 +7,7 @@ import asyncio
 import hmac
 import secrets
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 import zmq
@@ -27,7 +28,7 @@ class Inlet:
     """The gateway's end."""
 
     def __init__(self, gateway_id: str, host: str) -> None:
-        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PULL)
+        self._socket = _open(zmq.PULL)
         self._socket.ipv6 = ":" in host
         self._socket.maxmsgsize = _MAX_MESSAGE_BYTES
         self._socket.rcvhwm = _MAX_PENDING_MESSAGES
@@ -64,7 +65,7 @@ class Outlet:
 
     def __init__(self, contact: Contact) -> None:
         self._secret = contact.secret
-        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
+        self._socket = _open(zmq.PUSH)
         self._socket.ipv6 = "[" in contact.address
         self._socket.sndhwm = _MAX_PENDING_MESSAGES
         self._socket.connect(contact.address)
@@ -77,3 +78,7 @@ class Outlet:
 
     def close(self) -> None:
         self._socket.close(linger=0)
+
+
+def _open(kind: int) -> Any:  # mypy cannot read pyzmq's types for socket options
+    return zmq.Context.instance().socket(kind)

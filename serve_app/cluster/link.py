@@ -48,7 +48,7 @@ class Link:
         logger.warning("Killed replica %s, which had stopped responding.", replica_id)
 
     async def _run(self, replica_id: str, payload: bytes) -> None:
-        response = self._handle.remote(replica_id, payload)
+        response: Any = self._handle.remote(replica_id, payload)
         try:
             await response
         except asyncio.CancelledError:
