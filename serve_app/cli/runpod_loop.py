@@ -23,7 +23,7 @@ _CHECKS_BEFORE_EXIT = 3
 def serve_platform(worker: WorkerSettings) -> None:
     """Load the model, then take jobs until SIGTERM or SIGINT."""
     if find_spec("runpod") is None:
-        raise StartFailed("RunPod's SDK is not installed. Install the extra: pip install 'forebay[runpod]'.")
+        raise StartFailed("RunPod's SDK is not installed. In Forebay's folder, run: pip install '.[runpod]'.")
     if not os.environ.get("RUNPOD_WEBHOOK_GET_JOB"):
         raise StartFailed(
             "RUNPOD_WEBHOOK_GET_JOB is not set, so this is not a RunPod worker. "

@@ -15,7 +15,7 @@ def require_installed(engine: str) -> None:
         if find_spec(library) is None:
             raise StartFailed(
                 f"The {engine} engine needs the package '{library}', which is not installed. "
-                f"Install the extra: pip install 'forebay[{engine}]'."
+                f"In Forebay's folder, run: pip install '.[{engine}]'."
             )
 
 

@@ -20,5 +20,7 @@ async def open_store(settings: JobSettings) -> Store:
     try:
         from serve_app.jobs.redis_store import RedisStore
     except ModuleNotFoundError as error:
-        raise StartFailed("jobs.store 'redis' needs an extra: pip install 'forebay[redis]'.") from error
+        raise StartFailed(
+            "jobs.store 'redis' needs an extra. In Forebay's folder: pip install '.[redis]'."
+        ) from error
     return await RedisStore.open(url)

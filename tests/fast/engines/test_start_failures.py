@@ -17,7 +17,7 @@ RESPONSE = httpx.Response(404, request=httpx.Request("GET", "http://127.0.0.1/")
 def test_a_missing_library_names_its_extra(monkeypatch, engine):
     monkeypatch.setitem(sys.modules, engine, None)
 
-    with pytest.raises(StartFailed, match=rf"pip install 'forebay\[{engine}\]'"):
+    with pytest.raises(StartFailed, match=rf"pip install '\.\[{engine}\]'"):
         create_engine(ModelSettings(model="org/model", engine=engine))
 
 
