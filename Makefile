@@ -8,7 +8,7 @@ ENGINE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo vllm || echo transformer
 # Ray starts a dozen Python processes. Without cached bytecode each takes seconds longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup run test lint test-full test-gpu pins
+.PHONY: setup run test lint test-full test-cluster test-models test-gpu pins
 
 setup: .venv/.has-dev
 
@@ -24,8 +24,15 @@ lint: setup
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
+# The cluster tests mostly wait and the model tests mostly compute, so they run side by side.
 test-full: setup .venv/.has-full .venv-vllm/.ready
-	$(BIN)/pytest -q tests/full --durations 10
+	$(MAKE) --jobs 2 --keep-going test-cluster test-models
+
+test-cluster: setup .venv/.has-full
+	$(BIN)/pytest -q tests/cluster
+
+test-models: setup .venv/.has-full .venv-vllm/.ready
+	$(BIN)/pytest -q tests/full
 	.venv-vllm/bin/python -m pytest -q tests/vllm
 
 test-gpu: setup .venv/.has-vllm
