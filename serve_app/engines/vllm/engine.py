@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
@@ -88,10 +89,12 @@ class VllmEngine:
     async def close(self) -> None:
         self._closed = True
         if self.llm is not None:
+            from serve_app.engines.vllm.loading import stop_llm
+
             if self.llm.output_handler is not None:
                 self.llm.output_handler.cancel()  # or it logs the shutdown as a crash
                 self.llm.output_processor.propagate_error(EngineDied(_DIED))
-            await asyncio.to_thread(self.llm.shutdown)
+            await asyncio.to_thread(stop_llm, self.llm)
 
     @property
     def _alive(self) -> bool:
@@ -143,5 +146,8 @@ def _set_environment() -> None:
     }
     if sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    if shutil.which("nvcc") is None:
+        # vLLM picks this sampler on recent cards without asking whether its kernels can be built.
+        defaults["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     for name, value in defaults.items():
         os.environ.setdefault(name, value)

@@ -1,5 +1,6 @@
-"""Starting vLLM. Importing this module imports vLLM, which takes many seconds."""
+"""Starting and stopping vLLM. Importing this module imports vLLM, which takes many seconds."""
 
+from contextlib import suppress
 from typing import Any
 
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -15,6 +16,7 @@ from serve_app.engines.vllm.arguments import typed_arguments
 from serve_app.engines.vllm.start_log import raising_root_cause
 
 _PACKAGE = __name__.rpartition(".")[0]
+_EXIT_S = 30
 
 
 class StepCounter(StatLoggerBase):  # type: ignore[misc]
@@ -65,6 +67,16 @@ def start_llm(model: ModelSettings, counter: StepCounter) -> Any:
             enable_log_requests=arguments["enable_log_requests"],
             disable_log_stats=arguments["disable_log_stats"],
         )
+
+
+def stop_llm(llm: Any) -> None:
+    """Blocks. vLLM kills a slow engine process and returns while it still holds its memory."""
+    cores = []
+    with suppress(AttributeError):  # it has been stopped before
+        cores = list(llm.engine_core.resources.engine_manager.processes)
+    llm.shutdown()
+    for core in cores:
+        core.join(_EXIT_S)
 
 
 def capacity_of(config: Any) -> Capacity:
