@@ -9,7 +9,15 @@ from typing import Generic, TypeVar
 
 from serve_app.metrics.rate import Rate
 from serve_app.metrics.samples import Samples, add_up, generated_tokens
-from serve_app.pipeline.notes import POST_EVERY_S, Contact, GatewayNote, ModelSummary, ReplicaNote, Summary
+from serve_app.pipeline.notes import (
+    POST_EVERY_S,
+    REMOVED,
+    Contact,
+    GatewayNote,
+    ModelSummary,
+    ReplicaNote,
+    Summary,
+)
 from serve_app.pipeline.scaler import Scaler
 
 Note = TypeVar("Note")
@@ -65,7 +73,7 @@ class Board:
                 replicas=[each.note.status for each in self._replicas.values() if each.note.model == name],
                 decisions=list(scaler.decisions) if scaler else [],
                 failure=self._failures.get(name),
-                fingerprint=wanted.note if wanted else None,
+                fingerprint=wanted.note if wanted else REMOVED if self._wanted else None,
             )
             # Silence needs a second witness: one gateway's bad link must not kill a replica.
             summary.condemned += [*model.stalled, *(id for id in model.silent if id not in self._replicas)]

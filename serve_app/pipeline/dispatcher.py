@@ -46,6 +46,7 @@ class Dispatcher:
         self._numbers = itertools.count()
         self._totals = Demand()
         self._random = Random()
+        self._claimed = ""  # the replica that is saving room for this gateway
 
     def submit(self, ticket: Ticket) -> None:
         self.waiting.add(ticket, self._live().limits, self._clock())
@@ -69,7 +70,10 @@ class Dispatcher:
     def claim_room(self) -> None:
         """Offer the head to a full replica, which then keeps its next room from the other gateways."""
         if self.usable and (ticket := self.waiting.head()) is not None:
-            self._send(ticket, self._random.choice(list(self.usable.values())), 0)
+            # Room for a long prompt takes a while to add up, so the claim stays with one replica.
+            if self._claimed not in self.usable:
+                self._claimed = self._random.choice(list(self.usable))
+            self._send(ticket, self.usable[self._claimed], 0)
 
     def receive(self, replica: Replica, report: Report) -> None:
         """Deliver a report's tokens and endings. Those of superseded attempts are dropped."""
@@ -85,12 +89,13 @@ class Dispatcher:
 
     def move(self, attempt: Attempt, cause: Cause) -> None:
         """Take a request from its replica, to continue on another."""
-        ticket = attempt.ticket
+        # When a node goes, a request may be offered to each of its dead replicas, and killed none.
+        ticket, ran = attempt.ticket, attempt.number not in attempt.replica.unanswered
         self._detach(attempt)
         attempt.call.cancel()
-        if cause in FAULTS and not self.waiting.note_death(ticket):
-            return
-        if ticket.started:
+        if ran:
+            if cause in FAULTS and not self.waiting.note_death(ticket):
+                return
             self._recorder.resumes.labels(self.model, cause).inc()
             ticket.waiting_since_s = self._clock()
         self.waiting.put_back(ticket)
@@ -154,6 +159,8 @@ class Dispatcher:
     def _accepted(self, attempt: Attempt) -> None:
         ticket = attempt.ticket
         attempt.overdue_s = 0
+        if attempt.replica.id == self._claimed:
+            self._claimed = ""
         attempt.replica.prefixes.remember(ticket.prefix_keys)
         if not ticket.started:
             ticket.started = True

@@ -3,6 +3,7 @@
 from collections.abc import Set
 
 from serve_app.config.live import LiveSettings, Recovery
+from serve_app.core.errors import Unavailable
 from serve_app.core.status import ReplicaState
 from serve_app.pipeline.dispatcher import Dispatcher
 from serve_app.pipeline.messages import HEARTBEAT_S, Report
@@ -10,6 +11,7 @@ from serve_app.pipeline.replica import Cause, Replica
 
 _FORGET_S = 30
 _SECOND_CHANCE_S = 1
+_OUTDATED_S = 10  # longer than the board takes to hear of a new config
 _OVERDUE_S = 30  # far above any delay of a live channel
 
 
@@ -20,6 +22,7 @@ class Fleet:
         self.replicas: dict[str, Replica] = {}
         self._listed: Set[str] = frozenset()
         self._serving_since_s: float | None = None
+        self._outdated_s = 0.0
 
     def list_replicas(self, replica_ids: Set[str]) -> None:
         """Take the cluster's word on which replicas may be given work."""
@@ -46,9 +49,13 @@ class Fleet:
         self._review(replica)
         self.dispatcher.pump()
 
-    def tick(self, live: LiveSettings, now_s: float, *, will_be_replaced: bool) -> None:
-        """Call every `HEARTBEAT_S`. Time is counted in ticks, so a stalled gateway blames nobody."""
+    def tick(self, live: LiveSettings, now_s: float, wanted: str | None) -> None:
+        """Call every `HEARTBEAT_S`. Time is counted in ticks, so a stalled gateway blames nobody.
+
+        `wanted` is the fingerprint that new replicas will have, if it is known.
+        """
         dispatcher, recovery = self.dispatcher, live.recovery
+        will_be_replaced = wanted == self.fingerprint
         for replica in list(self.replicas.values()):
             replica.silent_s += HEARTBEAT_S
             replica.faulty_s += HEARTBEAT_S
@@ -68,6 +75,10 @@ class Fleet:
         elif self._serving_since_s is None:
             self._serving_since_s = now_s
         dispatcher.waiting.expire(live.limits, now_s, self._serving_since_s)
+        self._outdated_s = 0.0 if will_be_replaced or wanted is None else self._outdated_s + HEARTBEAT_S
+        if self._outdated_s > _OUTDATED_S and not dispatcher.usable:
+            message = f"An update has changed or removed '{dispatcher.model}'. Send the request again."
+            dispatcher.waiting.fail_all(lambda: Unavailable(message))
 
     def states(self) -> dict[str, ReplicaState | None]:
         """None is a replica that is gone."""

@@ -12,7 +12,7 @@ from serve_app.config.model import ModelSettings
 from serve_app.core.engine import Capacity, Engine
 from serve_app.core.errors import EngineDied, ForebayError, InvalidRequest
 from serve_app.core.events import Event
-from serve_app.core.request import Request
+from serve_app.core.request import EmbedRequest, Request
 from serve_app.core.status import ReplicaStatus
 from serve_app.metrics.rate import Rate
 from serve_app.pipeline.messages import HEARTBEAT_S, Assignment, Ending, Report
@@ -33,6 +33,11 @@ class _Outbox:
     endings: list[Ending] = field(default_factory=list)
 
 
+async def _let_acceptance_out() -> None:
+    """The pending flush goes first, so that a request that kills this process is known to have run."""
+    await asyncio.sleep(0)
+
+
 class Host:
     def __init__(self, replica_id: str, model: ModelSettings, engine: Engine, capacity: Capacity) -> None:
         self._id, self._engine, self._capacity = replica_id, engine, capacity
@@ -44,6 +49,8 @@ class Host:
         self._progress = Progress()
         self._rate = Rate()
         self._running = self._prefill_tokens = self._headroom_tokens = self._generated_tokens = 0
+        self._generations = self._lone_embeddings = 0
+        self._suspects: set[tuple[str, int]] = set()
         self._flush_due = self._room_freed = self._died = False
 
     def connect(self, gateway_id: str, send: Callable[[Report], None]) -> None:
@@ -61,7 +68,7 @@ class Host:
     def beat(self, now_s: float) -> None:
         stats = self._engine.stats()
         self._died |= not stats.alive
-        self._progress.observe(stats.steps, busy=self._running > 0, now_s=now_s)
+        self._progress.observe(stats.steps + self._lone_embeddings, busy=self._running > 0, now_s=now_s)
         self._rate.observe(self._generated_tokens, now_s)
         self._flush(everyone=True)
 
@@ -86,12 +93,13 @@ class Host:
         outbox.accepted.append(work.attempt)
         self._running += 1
         self._headroom_tokens += need.headroom_tokens
+        if need.trial_tokens:
+            self._suspects.add((work.gateway_id, work.attempt))
         try:
             if work.generation is not None:
                 await self._generate(work, work.generation, outbox)
             elif work.embedding is not None:
-                vector = await self._engine.embed(work.embedding)  # a flush meanwhile replaces the list
-                outbox.endings.append(Ending(work.attempt, "embedded", "", vector))
+                await self._embed(work, work.embedding, outbox)
         except EngineDied as error:
             logger.error("The engine of replica %s died: %s", self._id, error)
             self._died = True
@@ -106,24 +114,37 @@ class Host:
             outbox.endings.append(Ending(work.attempt, "failed", message))
         finally:
             self._running -= 1
+            self._suspects.discard((work.gateway_id, work.attempt))
             self._headroom_tokens -= need.headroom_tokens
             self._room_freed = True
             self._flush_soon()
 
     async def _generate(self, work: Assignment, request: Request, outbox: _Outbox) -> None:
-        unprefilled = work.need.prefill_tokens
+        unprefilled, untried = work.need.prefill_tokens, work.need.trial_tokens
         self._prefill_tokens += unprefilled
+        self._generations += 1
         try:
+            await _let_acceptance_out()
             async with aclosing(self._engine.generate(request)) as events:
                 async for event in events:
                     if unprefilled:
                         self._prefill_tokens -= unprefilled
                         unprefilled, self._room_freed = 0, True
+                    if untried > 0 and (untried := untried - len(event.token_ids)) <= 0:
+                        self._suspects.discard((work.gateway_id, work.attempt))
                     self._generated_tokens += len(event.token_ids)
                     outbox.events.append((work.attempt, event))
                     self._flush_soon()
         finally:
             self._prefill_tokens -= unprefilled
+            self._generations -= 1
+
+    async def _embed(self, work: Assignment, request: EmbedRequest, outbox: _Outbox) -> None:
+        await _let_acceptance_out()
+        vector = await self._engine.embed(request)  # a flush meanwhile replaces the list
+        outbox.endings.append(Ending(work.attempt, "embedded", "", vector))
+        # A mean of input embeddings takes no step. It is progress, but must not hide a stuck generation.
+        self._lone_embeddings += not self._generations
 
     def _room_for(self, gateway_id: str) -> Room:
         capacity = self._capacity
@@ -133,6 +154,7 @@ class Host:
             capacity.slots - self._running,
             capacity.kv_tokens - held_tokens - self._prefill_tokens - self._headroom_tokens,
             PREFILL_STEPS * capacity.prefill_tokens - self._prefill_tokens,
+            len(self._suspects),
         )
         for claimant, (need, lapses_s) in list(self._claims.items()):
             if lapses_s < time.monotonic():

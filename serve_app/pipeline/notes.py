@@ -8,6 +8,8 @@ from serve_app.metrics.samples import Samples
 from serve_app.policy.scaling import Bounds
 
 POST_EVERY_S = 0.5
+REMOVED = "removed"
+"""In place of a fingerprint, for a model that the cluster no longer has."""
 
 
 class Contact(Struct, frozen=True):

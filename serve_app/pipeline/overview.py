@@ -20,7 +20,7 @@ def model_status(model: ModelSettings, scaling: Scaling, fleet: Fleet, summary: 
     replicas += [ReplicaStatus(id=f"ordered-{number + 1}", state="starting") for number in range(unplaced)]
     demand, problem = fleet.dispatcher.demand(), None
     if not fleet.dispatcher.usable:
-        if summary.failure:
+        if summary.failure and target:  # at rest, only a request can bring a new try
             problem = summary.failure
         elif scaling.min_replicas:
             problem = "No replica is ready yet."

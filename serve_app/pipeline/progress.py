@@ -24,8 +24,11 @@ class Progress:
 
     def observe(self, steps: int, *, busy: bool, now_s: float) -> None:
         elapsed_s, self._observed_s = min(now_s - self._observed_s, _MAX_TICK_S), now_s
-        if steps != self._steps or not busy:
+        if steps != self._steps:
             self._steps, self._moved_s, self.stalled_s = steps, now_s, 0.0
+        elif not busy:
+            # Only paused: clients that give up early would otherwise hide a hung engine for ever.
+            self._moved_s = now_s
         elif (
             self.stalled_s >= _LOOK_AFTER_S and now_s - self._moved_s < _MAX_COMPILE_S and _compiler_running()
         ):

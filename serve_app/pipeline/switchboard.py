@@ -107,7 +107,7 @@ class Switchboard:
         claim = next(self._ticks) % _CLAIM_EVERY_TICKS == 0
         for name, fleet in self.fleets.items():
             about = self._about(name)
-            fleet.tick(self._live, self._clock(), will_be_replaced=about.fingerprint == fleet.fingerprint)
+            fleet.tick(self._live, self._clock(), wanted=about.fingerprint)
             if claim and about.queued_elsewhere + about.running_elsewhere:
                 fleet.dispatcher.claim_room()
 

@@ -1,6 +1,7 @@
 """One request inside the gateway, from the queue to its end, over any number of replicas."""
 
 import asyncio
+import itertools
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -14,12 +15,15 @@ from serve_app.policy.fair_queue import Lane
 from serve_app.policy.room import Need, need_of
 from serve_app.policy.routing import prefix_keys
 
+_arrivals = itertools.count()
+
 
 class Ticket:
     def __init__(self, request: Request | EmbedRequest, lane: "Lane[Ticket]", allowance: Allowance) -> None:
         self.request, self.lane, self.allowance = request, lane, allowance
         # Every token received, read by the client or not. The next attempt continues after them.
         self.output_ids = list(request.delivered_ids) if isinstance(request, Request) else []
+        self.arrival = next(_arrivals)
         self.waiting_since_s = 0.0
         self.started = False  # some replica has accepted it
         self.deaths = 0
@@ -36,7 +40,8 @@ class Ticket:
     def need(self, cached_tokens: int = 0) -> Need:
         made = len(self.output_ids)
         new_tokens = self.request.max_tokens - made if isinstance(self.request, Request) else 0
-        return need_of(len(self.request.prompt_ids) + made, new_tokens, cached_tokens)
+        need = need_of(len(self.request.prompt_ids) + made, new_tokens, cached_tokens)
+        return need._replace(trial_tokens=self.trial_until - made) if self.trial_until else need
 
     def assignment(self, gateway_id: str, attempt: int, need: Need) -> Assignment:
         if isinstance(self.request, EmbedRequest):

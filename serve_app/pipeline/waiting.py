@@ -1,9 +1,11 @@
 """One model's waiting requests: new ones in fair order, behind those that lost their replica."""
 
 from collections import OrderedDict
+from collections.abc import Callable
+from operator import attrgetter
 
 from serve_app.config.live import Limits
-from serve_app.core.errors import GenerationFailed, QueueFull, QueueTimeout
+from serve_app.core.errors import ForebayError, GenerationFailed, QueueFull, QueueTimeout
 from serve_app.pipeline.ticket import Ticket
 from serve_app.policy.fair_queue import FairQueue
 
@@ -39,8 +41,11 @@ class Waiting:
         self._count(ticket, 1)
 
     def put_back(self, ticket: Ticket) -> None:
-        """Return a request to the head. It has had its turn, so no limit applies."""
-        (self._suspects if ticket.trial_until else self._returned)[ticket] = None
+        """Return a request to the head, or if it never ran, to its old place. No limit applies."""
+        if ticket.started:
+            (self._suspects if ticket.trial_until else self._returned)[ticket] = None
+        else:
+            self.fair.put_back(ticket, ticket.lane, attrgetter("arrival"))
         if self.on_trial is ticket:
             self.on_trial = None
         self._count(ticket, 1)
@@ -95,11 +100,7 @@ class Waiting:
         )
         if serving_since_s is not None and now_s - serving_since_s <= limit_s:
             return
-        while late := [
-            ticket
-            for ticket in (*self.fair.oldest_of_each_key(), *self._returned, *self._suspects)
-            if now_s - ticket.waiting_since_s > limit_s
-        ]:
+        while late := [ticket for ticket in self._foremost() if now_s - ticket.waiting_since_s > limit_s]:
             for ticket in late:
                 self.discard(ticket)
                 message = (
@@ -107,6 +108,15 @@ class Waiting:
                     "Retry later, or see /status for why."
                 )
                 ticket.fail(QueueTimeout(message, retry_after_s=5))
+
+    def fail_all(self, error: Callable[[], ForebayError]) -> None:
+        while tickets := self._foremost():
+            for ticket in tickets:
+                self.discard(ticket)
+                ticket.fail(error())
+
+    def _foremost(self) -> list[Ticket]:
+        return [*self.fair.oldest_of_each_key(), *self._returned, *self._suspects]
 
     def _count(self, ticket: Ticket, sign: int) -> None:
         need = ticket.need()

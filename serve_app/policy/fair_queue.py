@@ -1,7 +1,8 @@
 """Queue order: by priority, then the key that has had the fewest tokens for its weight."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from itertools import takewhile
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item", bound=Hashable)
@@ -50,6 +51,14 @@ class FairQueue(Generic[Item]):
             lane.served = max(lane.served, level) if lane.promised_tokens else level
         lane.waiting[item] = None
         self._lane_of[item] = lane
+
+    def put_back(self, item: Item, lane: Lane[Item], arrival: Callable[[Item], int]) -> None:
+        """Undo `remove`: the item gets its place in its lane again, and the lane keeps its standing."""
+        older = list(takewhile(lambda other: arrival(other) < arrival(item), lane.waiting))
+        lane.waiting[item] = None
+        self._lane_of[item] = lane
+        for each in (item, *reversed(older)):
+            lane.waiting.move_to_end(each, last=False)
 
     def remove(self, item: Item) -> None:
         lane = self._lane_of.pop(item)

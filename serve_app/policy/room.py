@@ -12,6 +12,7 @@ PREFILL_STEPS = 2
 class Need(NamedTuple):
     prefill_tokens: int
     headroom_tokens: int
+    trial_tokens: int = 0  # above zero for a suspect: the tokens that will clear it
 
     @property
     def kv_tokens(self) -> int:
@@ -29,11 +30,14 @@ class Room(NamedTuple):
     slots: int
     kv_tokens: int
     prefill_tokens: int
+    suspects: int = 0  # of all gateways; with two, a death would not tell which caused it
 
     def fits(self, need: Need) -> bool:
         # An empty replica takes anything, or the largest requests could never run.
         if not self.running:
             return True
+        if need.trial_tokens and self.suspects:
+            return False
         return self.slots > 0 and self.prefill_tokens > 0 and self.kv_tokens >= need.kv_tokens
 
     def after(self, need: Need) -> "Room":
@@ -42,4 +46,5 @@ class Room(NamedTuple):
             self.slots - 1,
             self.kv_tokens - need.kv_tokens,
             self.prefill_tokens - need.prefill_tokens,
+            self.suspects + bool(need.trial_tokens),
         )

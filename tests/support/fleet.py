@@ -10,7 +10,7 @@ from serve_app.core.request import Origin, Request
 from serve_app.engines.simulated import SimulatedEngine
 from serve_app.pipeline.host import Host
 from serve_app.pipeline.messages import HEARTBEAT_S
-from serve_app.pipeline.notes import Contact
+from serve_app.pipeline.notes import Contact, ModelSummary
 from serve_app.pipeline.switchboard import Switchboard
 
 _origins = itertools.count()
@@ -86,6 +86,11 @@ class Bench:
         """A task for the generation, and the list that its tokens arrive in."""
         ids = []
         return asyncio.create_task(collect(self.gateways[gateway].generate(request), ids)), ids
+
+    def share_fleet(self):
+        """Tell each gateway, as the board would, that the others have work too."""
+        for gateway in self.gateways:
+            gateway.summary.models["sim"] = ModelSummary(queued_elsewhere=1)
 
     def running(self, name):
         return self.gateway.fleets["sim"].replicas[name].running

@@ -1,5 +1,6 @@
 import asyncio
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 from msgspec.structs import replace
@@ -133,6 +134,34 @@ async def test_neither_of_two_gateways_starves():
     bench = await Bench(gateways=2, step_ms=0.2, slots=3).add("a")
     tokens = await served(bench, [("near", 10, 0)] * 150 + [("far", 10, 1)] * 150, 1000)
     assert min(tokens.values()) > 0.25 * tokens.total()
+
+
+async def test_a_gateway_saves_up_room_on_one_replica_for_a_long_prompt():
+    bench = await Bench(gateways=2, kv_tokens=4000, prefill_tokens=4096).add(*"abcd")
+    bench.share_fleet()
+    others = [bench.start(make_request([n] * 2000, 2000), 1)[1] for n in range(4)]
+    await until(lambda: all(others))
+    bench.start(make_request([9] * 3000, 10))
+    for _ in range(12):
+        await bench.pass_time(1)
+        await until(lambda: bench.demand().queued == 1)
+    await bench.pass_time(0.25)
+    rooms = [replica.room for replica in bench.gateways[1].fleets["sim"].replicas.values()]
+    assert sorted(room.running for room in rooms) == [1, 1, 1, 2]
+
+
+async def test_a_refused_request_keeps_its_place_and_gains_none():
+    bench = await Bench({"shares": {"urgent": {"priority": 1}}}, gateways=2, slots=1).add("a")
+    bench.share_fleet()
+    flood = [bench.start(make_request([n], LONG, "flood")) for n in range(4)]
+    await until(lambda: flood[0][1])
+    await bench.pass_time(2)
+    await until(lambda: bench.demand().queued == 3)
+    urgent = bench.start(make_request([9], LONG, "urgent"))
+    await until(lambda: bench.demand().queued == 4)
+    for (task, _), (_, ids) in pairwise([flood[0], urgent, *flood[1:]]):
+        task.cancel()
+        assert await until(ids.copy)
 
 
 async def test_the_concurrency_limit_counts_requests_not_choices():

@@ -2,7 +2,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from serve_app.core.status import ReplicaStatus
 from serve_app.pipeline.board import Board
-from serve_app.pipeline.notes import POST_EVERY_S, ReplicaNote
+from serve_app.pipeline.notes import POST_EVERY_S, REMOVED, ReplicaNote
 from tests.support.fleet import Bench, make_request
 from tests.support.local import until
 
@@ -85,3 +85,19 @@ def test_a_failed_start_is_the_models_problem():
     board.post_replica(ReplicaNote("sim", ReplicaStatus(id="a", state="starting"), "It is gated."))
     post(board, gateway)
     assert gateway.status().models[0].problem == "It is gated."
+
+
+def test_a_failed_start_is_no_problem_once_the_model_rests_at_zero():
+    board, gateway = Board(), Bench({"scaling": {"sim": {"min_replicas": 0}}}).gateway
+    board.post_replica(ReplicaNote("sim", ReplicaStatus(id="a", state="starting"), "The hub timed out."))
+    post(board, gateway)
+    pass_time(board, 1)
+    post(board, gateway)
+    assert gateway.status().models[0].problem is None
+
+
+def test_a_gateway_hears_that_its_model_was_removed():
+    board, gateway = Board(), Bench().gateway
+    assert board.post_gateway(gateway.note()).models["sim"].fingerprint is None
+    board.target("its successor", "f")
+    assert board.post_gateway(gateway.note()).models["sim"].fingerprint == REMOVED

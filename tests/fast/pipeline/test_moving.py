@@ -4,13 +4,11 @@ import json
 import pytest
 from llguidance import LLMatcher
 
-from serve_app.core.errors import GenerationFailed, QueueTimeout
+from serve_app.core.errors import QueueTimeout, Unavailable
 from serve_app.core.request import EmbedRequest, Origin, Sampling
 from serve_app.core.simulated import TOKEN_BYTES
-from serve_app.engines.simulated import SimulatedEngine
-from serve_app.pipeline import progress
-from serve_app.pipeline.notes import ModelSummary
-from tests.support.fleet import Bench, collect, make_request
+from serve_app.pipeline.notes import REMOVED, ModelSummary
+from tests.support.fleet import Bench, make_request
 from tests.support.local import until
 
 SCHEMA = {
@@ -89,39 +87,6 @@ async def test_a_stalled_gateway_evicts_nobody():
     assert bench.gateway.note().models["sim"].ready == ["a"]
 
 
-@pytest.mark.parametrize("compiling", [False, True])
-async def test_an_engine_that_makes_no_step_is_hung_unless_it_compiles(monkeypatch, compiling):
-    monkeypatch.setattr(progress, "_compiler_running", lambda: compiling)
-
-    class Stuck(SimulatedEngine):
-        async def generate(self, request):
-            if request.origin.id != "warm-up":
-                await asyncio.Event().wait()
-            async for event in super().generate(request):
-                yield event
-
-    bench = await Bench().add("a", engine_class=Stuck)
-    task, _ = bench.start(make_request())
-    await until(lambda: bench.running("a"))
-    await bench.pass_time(59)
-    assert bench.gateway.note().models["sim"].stalled == []
-    await bench.pass_time(2)
-    assert bench.gateway.note().models["sim"].stalled == ([] if compiling else ["a"])
-    task.cancel()
-
-
-async def test_a_long_prefill_is_not_a_hang():
-    bench = await Bench({"recovery": {"stall_timeout_s": 1}}, prefill_tokens=10).add("a")
-    task, ids = bench.start(make_request(range(200), max_tokens=1))
-    while not ids:
-        steps = bench.engines["a"].stats().steps
-        await until(lambda steps=steps: ids or bench.engines["a"].stats().steps > steps)
-        await bench.pass_time(0.5)
-    assert bench.now_s > 1
-    assert len(await task) == 1
-    assert bench.resumes("stalled") == 0
-
-
 async def test_a_lost_report_leaves_no_gap():
     bench, request = await Bench().add("a"), make_request(max_tokens=60)
     task, ids = bench.start(request)
@@ -173,26 +138,28 @@ async def test_a_stream_with_nowhere_to_go_ends_with_an_error():
         await task
 
 
-async def test_a_request_that_kills_engines_is_failed_and_the_bystanders_finish():
-    class Fragile(SimulatedEngine):
-        async def generate(self, request):
-            if request.prompt_ids == [66, 6]:
-                await asyncio.sleep(0.002)
-                await self.close()
-            async for event in super().generate(request):
-                yield event
+@pytest.mark.parametrize("fingerprint", ["another", REMOVED])
+async def test_a_request_that_waits_for_a_model_that_was_replaced_is_told_so(fingerprint):
+    bench = await Bench(slots=1).add("a")
+    (running, ids), (queued, _) = bench.start(make_request(max_tokens=5000)), bench.start(make_request())
+    await until(lambda: ids)
+    bench.gateway.summary.models["sim"] = ModelSummary(fingerprint=fingerprint)
+    bench.list(set())
+    await bench.pass_time(11)
+    with pytest.raises(Unavailable, match="An update has changed or removed 'sim'"):
+        await queued
+    assert not running.done()
+    running.cancel()
 
-    bench = await Bench().add("a", engine_class=Fragile)
-    innocents = [make_request([n], max_tokens=60) for n in range(4)]
-    tasks = [bench.start(request)[0] for request in innocents]
-    poison = asyncio.create_task(collect(bench.gateway.generate(make_request([66, 6]))))
-    for name in "bcdef":
-        await until(lambda: not bench.gateway.fleets["sim"].dispatcher.usable)
-        await bench.add(name, engine_class=Fragile)
-        if poison.done():
-            break
 
-    with pytest.raises(GenerationFailed, match="3 engine failures"):
-        await poison
-    assert await asyncio.gather(*tasks) == [await bench.undisturbed(request) for request in innocents]
-    assert sum(not engine.stats().alive for engine in bench.engines.values()) == 3
+async def test_losing_a_node_with_many_replicas_loses_no_stream():
+    bench = await Bench().add(*"abcdefg")
+    requests = [make_request([n], max_tokens=300) for n in range(14)]
+    streams = [bench.start(request) for request in requests]
+    await until(lambda: all(ids for _, ids in streams))
+    bench.muted.update("abcdefg")
+    await bench.pass_time(5)
+    await bench.add("h")
+    for request, (task, _) in zip(requests, streams, strict=True):
+        assert await task == await bench.undisturbed(request)
+    assert bench.resumes("frozen") == 14
