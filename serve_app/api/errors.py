@@ -11,7 +11,7 @@ from starlette.responses import Response
 from serve_app.core import errors
 from serve_app.core.errors import ForebayError
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("forebay")
 
 ErrorForm = Callable[[ForebayError], Response]
 """How one dialect answers a request that fails before its reply has begun."""

@@ -19,7 +19,7 @@ KEYS_VARIABLE = "FOREBAY_API_KEYS"
 FILE_VARIABLE = "FOREBAY_API_KEYS_FILE"
 REREAD_S = 1.0
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("forebay")
 _ENTRY = re.compile(r"(?:(?P<name>[\w.@-]{1,64})\s*:\s*)?(?P<secret>[^\s:]\S*)(?<!:)")
 
 

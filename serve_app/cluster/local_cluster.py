@@ -38,6 +38,9 @@ class LocalCluster:
         from ray.serve.context import _get_global_client
         from ray.serve.schema import ServeDeploySchema
 
+        from serve_app.cluster.serve_schema import check_serve_keys
+
+        check_serve_keys(config.document)
         document: dict[str, Any] = deepcopy(config.document) | {
             "proxy_location": "HeadOnly",
             "http_options": self._http_options,

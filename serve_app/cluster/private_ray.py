@@ -2,6 +2,7 @@
 
 import resource
 import secrets
+import site
 import socket
 import sys
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ def ray_environment(folder: Path) -> dict[str, str]:
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     return {
         "HOME": str(folder),
+        "PYTHONUSERBASE": site.getuserbase(),  # or a `pip install --user` would be lost with the home
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_USAGE_STATS_ENABLED": "0",

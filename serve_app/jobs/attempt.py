@@ -13,7 +13,7 @@ from serve_app.core.errors import ForebayError, TryLater
 from serve_app.jobs.job import Job, JobStatus, Step
 from serve_app.jobs.store import Store, change
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("forebay")
 
 Work = Callable[[Job, bytes, Sequence[Step]], AsyncGenerator[Step | None, None]]
 """From a job, its input and its stored steps, to the steps that follow.

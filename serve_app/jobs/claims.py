@@ -16,7 +16,7 @@ from serve_app.jobs.job import Job, label, parts_of
 from serve_app.jobs.store import Store, StoreUnavailable, change
 from serve_app.pipeline.service import Service
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("forebay")
 
 _CLAIMS_AT_ONCE = 32
 _EXPIRIES_AT_ONCE = 1000

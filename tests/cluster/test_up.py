@@ -10,7 +10,7 @@ import trustme
 import yaml
 
 from tests.support.programs import ROOT, free_port
-from tests.support.server import Client, forebay_up, load_config
+from tests.support.server import Client, forebay_up, gateway_of, load_config, wait_for
 
 
 def forebay(*arguments):
@@ -72,7 +72,7 @@ def test_check_names_what_it_skipped():
     assert "vLLM is not installed" in result.stdout
 
 
-def test_https_with_keys_and_two_models(tmp_path):
+def test_https_with_keys_and_two_models_outlasts_a_mistyped_config(tmp_path):
     authority, key, certificate = trustme.CA(), tmp_path / "key.pem", tmp_path / "cert.pem"
     issued = authority.issue_cert("127.0.0.1")
     issued.private_key_pem.write_to_path(key)
@@ -90,3 +90,9 @@ def test_https_with_keys_and_two_models(tmp_path):
         assert ann.http.post("/v1/completions", json={"prompt": "a"}).json()["model"] == "sim"
         assert ann.http.post("/v1/embeddings", json={"input": "a"}).json()["model"] == "vectors"
         assert "secret-of-ann" not in server.output()
+
+        gateway_of(config)["num_replicas"] = "two"
+        server.apply(config)
+        wait_for(lambda: "Keeping the last config" in server.output())
+        assert "num_replicas" in server.output()
+        assert ann.http.post("/v1/completions", json={"prompt": "a"}).status_code == 200

@@ -12,7 +12,7 @@ from transformers import AttentionInterface
 from serve_app.engines.transformers.generation import Chunk, Forward
 from serve_app.engines.transformers.sampler import Logits
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("forebay")
 
 _PACKED_ATTENTION = "forebay_packed"
 _SPARE_TOKENS = 64

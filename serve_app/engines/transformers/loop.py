@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from serve_app.core.errors import EngineDied
 from serve_app.core.request import EmbedRequest, Request
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("forebay")
 
 
 @dataclass(eq=False)
