@@ -100,8 +100,17 @@ class Jobs:
 
     async def take_new_outputs(self, job_id: str, key_name: str) -> tuple[Job, list[Output]]:
         """Each output goes to one caller only, whichever gateway is asked."""
-        old, new = await self._change(job_id, key_name, lambda job: replace(job, streamed=job.steps))
-        return new, await self.outputs(new, old.streamed)
+        # Read first: once the cursor has moved, a failure of the store would lose them.
+        seen = await self.get(job_id, key_name)
+        outputs = await self.outputs(seen, seen.streamed)
+
+        def handed_out(job: Job) -> Job:
+            same_run = job.retries == seen.retries
+            return replace(job, streamed=max(job.streamed, seen.steps)) if same_run else job
+
+        old, new = await self._change(job_id, key_name, handed_out)
+        # The job as it was read, since a client stops asking when it hears that the job has finished.
+        return seen, outputs[old.streamed - seen.streamed :] if new.retries == seen.retries else []
 
     async def cancel(self, job_id: str, key_name: str) -> Job:
         """A job that has already finished stays as it is."""

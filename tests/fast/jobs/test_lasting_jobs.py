@@ -182,3 +182,16 @@ async def test_jobs_outlast_a_restart_of_redis(tmp_path, monkeypatch):
             assert (refusal.status_code, "retry-after" in refusal.headers) == (503, True)
             assert outcome(taken + await api.take(job_id)) == await undisturbed(api)
         await store.close()
+
+
+async def test_yields_that_the_store_failed_to_read_are_handed_out_later(sqlite, monkeypatch):
+    async def fail(*_):
+        raise StoreUnavailable("Down.")
+
+    async with job_api(sqlite) as api:
+        job_id = await api.run(STREAM)
+        report = await api.until(job_id, "COMPLETED")
+        with monkeypatch.context() as outage:
+            outage.setattr(sqlite, "steps", fail)
+            assert (await api.get(f"stream/{job_id}")).status_code == 503
+        assert await api.take(job_id) == report["output"]
