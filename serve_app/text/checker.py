@@ -12,10 +12,12 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
+from typing import Literal
 
 from serve_app.core.errors import Unavailable
 
 _Child = subprocess.Popen[bytes]
+Rule = tuple[Literal["grammar", "schema", "regex"], str]
 
 # A child keeps the memory of its hardest grammar, so one that worked this long is not used again.
 _RETIRE_AFTER_S = 0.5
@@ -24,8 +26,8 @@ _RETIRE_AFTER_S = 0.5
 _idle: deque[_Child] = deque()
 
 
-def find_problem(grammar: str, reply: bytes | None, timeout_s: float) -> str | None:
-    """What is wrong with the grammar, or with the reply if there is one. It blocks.
+def find_problem(rule: Rule, reply: bytes | None, timeout_s: float) -> str | None:
+    """What is wrong with the reply under the rule, or with a grammar if there is no reply. It blocks.
 
     Empty if nothing is, and None if the check ran out of time, memory or stack.
     """
@@ -33,7 +35,7 @@ def find_problem(grammar: str, reply: bytes | None, timeout_s: float) -> str | N
     assert child.stdin is not None and child.stdout is not None
     started, answer = monotonic(), b""
     with suppress(BrokenPipeError):
-        child.stdin.write(json.dumps([grammar, None if reply is None else reply.hex(), timeout_s]).encode())
+        child.stdin.write(json.dumps([*rule, None if reply is None else reply.hex(), timeout_s]).encode())
         child.stdin.write(b"\n")
         child.stdin.flush()
         answer = child.stdout.readline()

@@ -5,14 +5,18 @@ the 256 bytes, so it serves every model.
 """
 
 import json
+import re
 import resource
 import signal
 import sys
 import threading
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
+from jsonschema import Draft202012Validator
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from referencing import Registry
 
 _MEMORY_BYTES = 2**30
 # Less than any thread of an engine has, so a grammar that passes here overflows no stack there.
@@ -40,15 +44,32 @@ def _problem(vocabulary: LLTokenizer, grammar: str, reply: str | None) -> str:
     return matcher.get_error() or "".join(matcher.get_grammar_warnings()[:1])
 
 
+def _second_opinion(kind: str, original: str, reply: str) -> str:
+    """A grammar cannot show its own mistakes, and cannot see that an object repeats a key."""
+    # What Python cannot judge, such as the class \p{L}, rests on the grammar alone.
+    with suppress(Exception):
+        text = bytes.fromhex(reply).decode()
+        if kind == "regex":
+            return "" if re.fullmatch(original, text) else "The reply does not match the regex."
+        # As floats, 0.3 is no multiple of 0.1.
+        schema, value = (json.loads(each, parse_float=Decimal) for each in (original, text))
+        # An empty registry, since the default one fetches remote references.
+        validator = Draft202012Validator(schema, registry=Registry())
+        return "" if validator.is_valid(value) else "The reply does not satisfy the schema."
+    return ""
+
+
 def _serve() -> None:
     tokens: Any = _Bytes()
     vocabulary = LLTokenizer(TokenizerWrapper(tokens))
     print(json.dumps("ready"), flush=True)
     for line in sys.stdin.buffer:
-        grammar, reply, timeout_s = json.loads(line)
+        kind, rule, reply, timeout_s = json.loads(line)
         # The signal ends the process. It counts CPU time, so a busy machine refuses nothing more.
         signal.setitimer(signal.ITIMER_PROF, timeout_s)
-        problem = _problem(vocabulary, grammar, reply)
+        problem = (
+            _problem(vocabulary, rule, reply) if kind == "grammar" else _second_opinion(kind, rule, reply)
+        )
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(problem), flush=True)
 

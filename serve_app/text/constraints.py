@@ -10,9 +10,10 @@ from functools import partial
 from typing import TypeVar
 
 from serve_app.core.errors import InvalidRequest, Unavailable
-from serve_app.core.prompt import Constraint
-from serve_app.text.checker import find_problem
+from serve_app.core.prompt import Constraint, JsonSchema, Regex
+from serve_app.text.checker import Rule, find_problem
 from serve_app.text.grammar import kind_of, write_grammar
+from serve_app.text.schema import prepare_schema
 from serve_app.text.tokenizer import Tokenizer, check_unicode
 from serve_app.text.tools import ToolFormat
 
@@ -21,12 +22,14 @@ T = TypeVar("T")
 _CACHED_GRAMMARS = 128
 _CHECKS_AT_ONCE = 2
 _REPLY_CHECK_S = 30
+_SECOND_OPINION_S = 0.5  # Python's regexes can backtrack for ever, and then the grammar's word stands
 
 
 @dataclass(frozen=True)
 class Grammar:
     for_engine: str
     for_bytes: str  # differs only where a tool call's tag is a special token of the model
+    original: Rule | None = None  # what the grammar was made from
 
 
 class Constraints:
@@ -72,13 +75,16 @@ class Constraints:
         """Whether the tokens are a complete value. An engine whose matcher gives up ends the reply early."""
         reply = b"".join(self._tokenizer.token_bytes[token_id] for token_id in token_ids)
         await self._reply_turns.acquire()
-        work = partial(find_problem, grammar.for_bytes, reply, _REPLY_CHECK_S)
-        return await _in_turn(self._reply_turns, work) == ""
+        work = partial(_satisfies, grammar, reply)
+        return await _in_turn(self._reply_turns, work)
 
     def _compile(self, constraint: Constraint, kind: str, timeout_s: float) -> Grammar:
-        for_bytes = write_grammar(constraint, self._form, {})
+        try:
+            for_bytes = write_grammar(constraint, self._form, {})
+        except RecursionError:
+            raise InvalidRequest(f"The {kind} is nested too deeply.", kind) from None
         check_unicode(for_bytes, kind)
-        problem = find_problem(for_bytes, None, timeout_s)
+        problem = find_problem(("grammar", for_bytes), None, timeout_s)
         if problem is None:
             raise InvalidRequest(
                 f"The {kind} is too complex: compiling it takes more than {timeout_s:g} s "
@@ -90,9 +96,20 @@ class Constraints:
         if problem:
             raise InvalidRequest(f"The {kind} cannot be enforced: {_brief(problem)}", kind)
         tagged = kind == "tools" and self._tag_ids
-        return Grammar(
-            write_grammar(constraint, self._form, self._tag_ids) if tagged else for_bytes, for_bytes
-        )
+        for_engine = write_grammar(constraint, self._form, self._tag_ids) if tagged else for_bytes
+        return Grammar(for_engine, for_bytes, _original(constraint))
+
+
+def _satisfies(grammar: Grammar, reply: bytes) -> bool:
+    if find_problem(("grammar", grammar.for_bytes), reply, _REPLY_CHECK_S) != "":
+        return False
+    return not (grammar.original and find_problem(grammar.original, reply, _SECOND_OPINION_S))
+
+
+def _original(constraint: Constraint) -> Rule | None:
+    if isinstance(constraint, JsonSchema):
+        return "schema", json.dumps(prepare_schema(constraint.schema))
+    return ("regex", constraint.pattern) if isinstance(constraint, Regex) else None
 
 
 async def _in_turn(turns: asyncio.Semaphore, work: Callable[[], T]) -> T:

@@ -24,6 +24,8 @@ _ESCAPES = {
     r"\<": "<",
     r"\>": ">",
 }
+# Python reads these as plain characters, and Rust does not.
+_TWO_READINGS = re.compile(r"\[:\^?[a-z]{4,6}:\]|\{(?=[^{}\d]{0,9}\d)[\d,]{0,20} [\d, ]{0,20}\}")
 
 
 def kind_of(constraint: Constraint) -> str:
@@ -49,6 +51,10 @@ def write_grammar(constraint: Constraint, form: ToolFormat, tag_ids: Mapping[str
 def _rust_regex(pattern: str) -> str:
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
         raise InvalidRequest("The regex ends with a backslash that escapes nothing.", "regex")
+    if found := _TWO_READINGS.search(re.sub(r"\\.", "_", pattern)):
+        raise InvalidRequest(
+            f"Regex dialects differ on '{found[0]}'. Write a class as [a-z] and a count as {{1,2}}.", "regex"
+        )
     pieces, negated = re.split(r"(\\.|\[\^\]?|\])", pattern), False
     for index, piece in enumerate(pieces):
         negated = piece.startswith("[^") or (negated and piece != "]")

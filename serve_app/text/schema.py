@@ -3,8 +3,10 @@
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from serve_app.core.errors import InvalidRequest
+from serve_app.text.numbers import tighten_numbers
 
 Schema = dict[str, Any]
 
@@ -37,6 +39,7 @@ def prepare_schema(given: Mapping[str, Any] | bool | str) -> Schema:
             )
         if node.get("uniqueItems") is False:
             del node["uniqueItems"]
+        tighten_numbers(node)
     if not _can_end(schema, nodes):
         raise InvalidRequest("Nothing satisfies the schema: a '$ref' requires itself without end.", "schema")
     if not any(map(_combines, nodes)):
@@ -63,17 +66,11 @@ def _subschemas(root: Schema) -> Iterator[Schema]:
 
 def _can_end(root: Schema, nodes: list[Schema]) -> bool:
     """Whether some finite value gets past every `$ref`. llguidance would nest until `max_tokens`."""
-    targets = {"#": root} | {
-        f"#/{section}/{name}": target
-        for section in ("$defs", "definitions")
-        if isinstance(root.get(section), dict)
-        for name, target in root[section].items()
-    }
     # A node ends once enough of the nodes that it needs do: all of them, or one of its alternatives.
     waiting: dict[int, list[list[Any]]] = {}
     unmet = dict.fromkeys(map(id, nodes), 0)
     for node in nodes:
-        for options in _needs(node, targets):
+        for options in _needs(node, root):
             if all(id(option) in unmet for option in options):
                 unmet[id(node)] += 1
                 need = [id(node)]
@@ -88,10 +85,10 @@ def _can_end(root: Schema, nodes: list[Schema]) -> bool:
     return unmet[id(root)] == 0
 
 
-def _needs(node: Schema, targets: Schema) -> Iterator[list[Any]]:
+def _needs(node: Schema, root: Schema) -> Iterator[list[Any]]:
     """Lists of subschemas. A value of `node` holds a value of one from each list."""
     if isinstance(ref := node.get("$ref"), str):
-        yield [targets.get(ref)]
+        yield [_target(root, ref)]
     for key in ("anyOf", "oneOf", "allOf"):
         if isinstance(options := node.get(key), list) and options:
             yield from ([option] for option in options) if key == "allOf" else [options]
@@ -100,6 +97,18 @@ def _needs(node: Schema, targets: Schema) -> Iterator[list[Any]]:
         yield from ([properties.get(name)] for name in required if isinstance(name, str))
     if node.get("type") == "array" and node.get("minItems") and "prefixItems" not in node:
         yield [node.get("items")]
+
+
+def _target(root: Schema, ref: str) -> Any:
+    """What a JSON Pointer within the schema points to, or None."""
+    start, *steps = unquote(ref).split("/")
+    node: Any = root if start == "#" else None
+    for step in steps:
+        children = {str(at): child for at, child in enumerate(node)} if isinstance(node, list) else node
+        node = (
+            children.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(children, dict) else None
+        )
+    return node
 
 
 def _combines(node: Schema) -> bool:

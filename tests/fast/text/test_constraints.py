@@ -1,6 +1,8 @@
 import asyncio
 import json
 import socket
+import sys
+from dataclasses import replace
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer
@@ -36,6 +38,11 @@ def linked(next_schema):
         (JsonSchema({"type": "array", "uniqueItems": False}), ["[1, 1]"], []),
         (JsonSchema(True), ["null", '"é"'], ["nul"]),
         (linked({"anyOf": [ITSELF, {"type": "null"}]}), ['{"next": {"next": null}}'], ['{"next": {}}']),
+        (JsonSchema({"minProperties": 2, "type": "object"}), ['{"a":1,"b":2}'], ['{"a":1,"a":2}']),
+        (JsonSchema({"type": "number", "multipleOf": 0.1}), ["0.3"], ["0.35"]),
+        (JsonSchema({"type": "string", "pattern": r"^\p{L}$"}), ['"é"'], ['"1"']),
+        (Regex("(a|aa)*b|a*"), ["a" * 90], []),
+        (Regex("a++a|b"), ["b"], ["aa"]),
         (Regex("[a-z]+"), ["abc"], ["", "aB"]),
         (Regex(r"^(\|.*)$"), ["|a"], ["a"]),
         (Regex("^(|.*)$"), ["", "a"], ["\n"]),
@@ -67,12 +74,22 @@ async def test_a_grammar_allows_only_what_its_constraint_does(constraint, allowe
         (JsonSchema(ITSELF), "Nothing satisfies"),
         (linked(ITSELF), "Nothing satisfies"),
         (linked({"type": "array", "items": ITSELF, "minItems": 1}), "Nothing satisfies"),
+        (linked({"$ref": "#/properties/next"}), "Nothing satisfies"),
+        (
+            JsonSchema(
+                {"$ref": "#/$defs/a~1b", "$defs": {"a/b": {"allOf": [{"$ref": "#/$defs/a~1b/allOf/0"}]}}}
+            ),
+            "Nothing satisfies",
+        ),
+        (JsonSchema({"enum": [1, {"id": 1234567890123456789}]}), "'enum' holds an integer beyond"),
         (JsonSchema({"type": "integer", "minimum": 3, "maximum": 1}), "Unsatisfiable"),
         (JsonSchema({"type": "array", "uniqueItems": True}), "uniqueItems"),
         (JsonSchema({"not": {"type": "null"}, "x-guidance": {"lenient": True}}), "not"),
         (JsonSchema({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "oneOf"),
         (JsonSchema({"type": "string", "format": "colour"}), "colour"),
         (JsonSchema({"$ref": "#/$defs/missing"}), "missing"),
+        (Regex("[[:alpha:]]+"), "dialects differ"),
+        (Regex("a{1, 2}"), "dialects differ"),
         (Regex("(a"), "unclosed group"),
         (Regex("a\\"), "backslash"),
         (Regex(r"(a)\1"), "backreferences"),
@@ -88,6 +105,34 @@ async def test_a_grammar_allows_only_what_its_constraint_does(constraint, allowe
 async def test_what_cannot_be_enforced_is_refused_with_the_cause(constraint, cause):
     with pytest.raises(InvalidRequest, match=cause):
         await Constraints(TOKENIZER, FORMATS["hermes"]).compile(constraint, **LIMITS)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "allowed", "forbidden"),
+    [
+        ({"exclusiveMinimum": 0, "maximum": 0.5}, ["0.001", "0.5"], ["0", "0.0"]),
+        ({"minimum": 1, "exclusiveMinimum": True, "maximum": 1.5}, ["1.25"], ["1"]),
+        ({"minimum": -0.25, "exclusiveMaximum": 0}, ["-0.1"], ["0", "-0"]),
+        ({"type": "integer", "maximum": 2**63 - 1}, [str(2**62)], [str(2**63)]),
+        ({"type": "integer", "minimum": 2**54 + 1}, [str(2**55)], [str(2**54)]),
+    ],
+    ids=str,
+)
+async def test_the_engine_is_held_within_a_numbers_bounds(bounds, allowed, forbidden):
+    constraints = Constraints(TOKENIZER, FORMATS["hermes"])
+    grammar = await constraints.compile(JsonSchema({"type": "number", **bounds}), **LIMITS)
+    alone = replace(grammar, original=None)
+
+    assert [
+        text for text in allowed + forbidden if await constraints.satisfied(alone, text.encode())
+    ] == allowed
+
+
+async def test_no_depth_of_nesting_is_an_unexpected_error():
+    constraints = Constraints(TOKENIZER, FORMATS["hermes"])
+    for depth in range(sys.getrecursionlimit() - 30, sys.getrecursionlimit()):
+        with pytest.raises(InvalidRequest):
+            await constraints.compile(JsonSchema(f'{{"default": {"[" * depth}{"]" * depth}}}'), **LIMITS)
 
 
 @pytest.mark.parametrize("extra", [{}, {"$id": "urn:mine"}])
