@@ -1,7 +1,9 @@
 """The steps that every dialect takes between its decode and its encode."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Literal
 
@@ -11,6 +13,7 @@ from starlette.responses import Response
 
 from serve_app.api.connection import WhileConnected
 from serve_app.config.model import ModelSettings
+from serve_app.core.errors import InvalidRequest
 from serve_app.pipeline.run import Run
 from serve_app.pipeline.service import Service
 from serve_app.pipeline.task import Delta, Embeddings, Task
@@ -29,6 +32,18 @@ def served_model(service: Service, hint: object) -> ModelSettings | None:
 
 def served_name(service: Service, hint: object) -> str | None:
     return model.name if (model := served_model(service, hint)) else None
+
+
+@contextmanager
+def fields_named(names: Mapping[str, str]) -> Iterator[None]:
+    """Make a refusal name the field as the client did. `names` is by the pipeline's name."""
+    try:
+        yield
+    except InvalidRequest as error:
+        for ours, theirs in names.items():
+            error.args = (re.sub(rf"(?<='){ours}(?=')|\b{ours}(?= \()", theirs, str(error)),)
+        error.param = names.get(error.param or "", error.param)
+        raise
 
 
 async def prepare(service: Service, request: Request, task: Task) -> Run:

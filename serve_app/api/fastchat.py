@@ -7,7 +7,16 @@ from starlette.responses import Response
 
 from serve_app.api.body import read_body
 from serve_app.api.errors import error_response, plain_form
-from serve_app.api.exchange import collect, embed, escaped, json_reply, prepare, served_model, served_name
+from serve_app.api.exchange import (
+    collect,
+    embed,
+    escaped,
+    fields_named,
+    json_reply,
+    prepare,
+    served_model,
+    served_name,
+)
 from serve_app.api.fields import Integer, LenientBody, ModelHint, Number, Stop, stop_strings
 from serve_app.api.openapi import describe
 from serve_app.api.streaming import Framing, StreamedReply
@@ -95,7 +104,8 @@ async def _prepare(service: Service, request: Request, body: FastChatRequest) ->
         stop=stop_strings(body.stop),
         truncate_prompt=True,
     )
-    return await prepare(service, request, task)
+    with fields_named({"max_tokens": "max_new_tokens"}):
+        return await prepare(service, request, task)
 
 
 def _embedder(service: Service, hint: object) -> ModelSettings:
@@ -122,7 +132,8 @@ def router(service: Service) -> APIRouter:
     async def embedding(request: Request) -> Response:
         """The mean of the model's input embeddings, or the vector of `dialects.embedding_model`."""
         body = await read_body(request, service.live().limits, EmbeddingRequest.parse)
-        embeddings = await embed(service, request, [body.prompt], _embedder(service, body.model))
+        with fields_named({"input": "prompt"}):
+            embeddings = await embed(service, request, [body.prompt], _embedder(service, body.model))
         return json_reply(EmbeddingReply(embeddings.vectors[0]))
 
     return routes

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 ANONYMOUS = "anonymous"
 """The key name of every request while API keys are off."""
+NO_SEED = -1
 
 
 class Sampling(Struct, frozen=True, kw_only=True):

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from serve_app.config.live import Limits
 from serve_app.core.errors import InvalidRequest
-from serve_app.core.request import Sampling
+from serve_app.core.request import NO_SEED, Sampling
 from serve_app.pipeline.task import Task
 from serve_app.text.tokenizer import check_unicode
 
@@ -83,6 +83,8 @@ def checked_sampling(sampling: Sampling, vocab_size: int) -> Sampling:
         sampling = replace(sampling, temperature=0.0, top_p=1.0)
     if not 0 <= sampling.top_k < vocab_size:
         sampling = replace(sampling, top_k=0)
+    if sampling.seed == NO_SEED:
+        sampling = replace(sampling, seed=None)
     return sampling
 
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from serve_app.core.errors import GenerationFailed
 from serve_app.core.events import Event, Finish, Generate
 from serve_app.core.prompt import Chat, ToolCall
-from serve_app.core.request import Origin, Request
+from serve_app.core.request import NO_SEED, Origin, Request
 from serve_app.pipeline.decoding import ChoiceDecoder, token_texts
 from serve_app.pipeline.merging import Deltas, collect, interleave
 from serve_app.pipeline.meter import Meter, Series
@@ -79,7 +79,8 @@ class Run:
         task = self.task
         prompt, sampling = self.prompts[index // task.n], task.sampling
         if sampling.seed is not None and (choice := index % task.n):
-            sampling = replace(sampling, seed=(sampling.seed + choice + 2**63) % 2**64 - 2**63)
+            seed = sampling.seed + choice + (sampling.seed < NO_SEED <= sampling.seed + choice)
+            sampling = replace(sampling, seed=(seed + 2**63) % 2**64 - 2**63)
         return Request(
             model=self.model,
             origin=origin,

@@ -11,7 +11,7 @@ from serve_app.text.tools import ToolFormat
 _HEAD = re.compile(
     r'\s*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.){1,512}")\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
 )
-_STRUCTURE = re.compile(r'[{}"\\]')
+_STRUCTURE = re.compile(r'[{}<"\\]')
 _PYTHON_TAG = "<|python_tag|>"
 
 
@@ -23,9 +23,10 @@ def split_open_tag(text: str, tag: str) -> tuple[str, str]:
 
 
 class _ObjectEnd:
-    """Finds where a JSON object ends, reading each piece once."""
+    """Finds where a JSON object ends, reading each piece once. With `or_tag`, a tag ends it too."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, or_tag: bool = False) -> None:
+        self._or_tag = or_tag
         self._depth = 0
         self._in_string = False
         self._escaped_at = -1
@@ -40,6 +41,9 @@ class _ObjectEnd:
             elif self._in_string:
                 if char == "\\":
                     self._escaped_at = found.end()
+            elif char == "<":
+                if self._or_tag:
+                    return found.start()
             elif char != "\\":
                 self._depth += 1 if char == "{" else -1
                 if self._depth == 0:
@@ -114,7 +118,7 @@ class CallParser:
         self._candidate += text
         if (head := _HEAD.match(self._candidate)) and (name := _loads(head[1])) in self._names:
             self._call(name, "")
-            self._state, self._end = self._arguments, _ObjectEnd()
+            self._state, self._end = self._arguments, _ObjectEnd(or_tag=bool(self._form.close_tag))
             return self._candidate[head.end() :]
         if (end := self._end.find(text)) is None:
             return ""

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from serve_app.core.errors import InvalidRequest
@@ -11,7 +12,7 @@ Message = dict[str, Any]
 
 
 def normalise(messages: Any, *, knows_developer: bool) -> list[Message]:
-    """Every content becomes a string, and the arguments of every tool call an object."""
+    """Every content becomes a string, and the arguments of a tool call an object if they can."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InvalidRequest("'messages' must be a list of at least one message.", "messages")
     result = []
@@ -93,10 +94,7 @@ def _parsed_call(call: Any, where: str) -> dict[str, Any]:
         raise InvalidRequest(f"Each of {where}.tool_calls needs a 'function' with a 'name'.", "messages")
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        try:
+        # The model may have written them badly, and must be able to hear so in the next turn.
+        with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequest(
-                f"The arguments of a call in {where}.tool_calls are not valid JSON: {error}.", "messages"
-            ) from None
     return {**call, "function": {**function, "arguments": arguments}}

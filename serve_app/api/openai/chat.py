@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from serve_app.api.body import read_body
 from serve_app.api.errors import OpenAIError
-from serve_app.api.exchange import built_reply, collect, prepare
+from serve_app.api.exchange import built_reply, collect, fields_named, prepare
 from serve_app.api.openai.chat_request import ChatRequest
 from serve_app.api.openai.replies import EVENTS, ChunkFraming, Reply, finite, new_id, whole_reply
 from serve_app.api.openapi import describe
@@ -162,7 +162,9 @@ def router(service: Service) -> APIRouter:
         """Answer a conversation, through the model's chat template."""
         live = service.live()
         body = await read_body(request, live.limits, ChatRequest.parse)
-        run = await prepare(service, request, body.task(request.state.key_name))
+        task = body.task(request.state.key_name)
+        with fields_named(body.own_names()):
+            run = await prepare(service, request, task)
         if body.stream:
             return StreamedReply(run, ChatFraming(body, run), live)
         generated = await collect(request, run)

@@ -87,6 +87,11 @@ class ChatRequest(GenerationOptions):
     def task(self, key_name: str) -> Task:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("'top_logprobs' needs 'logprobs': true.", "top_logprobs")
+        if self.add_generation_prompt and self.continue_final_message:
+            raise InvalidRequest(
+                "'add_generation_prompt' and 'continue_final_message' exclude each other. Set only one.",
+                "add_generation_prompt",
+            )
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         opens_turn = self.add_generation_prompt
         chat = Chat(
@@ -105,6 +110,10 @@ class ChatRequest(GenerationOptions):
             constraint=self._forced_call() or content_constraint,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )
+
+    def own_names(self) -> dict[str, str]:
+        newer = {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
+        return {"logprobs": "top_logprobs", **newer}
 
     def offered_tools(self) -> list[dict[str, Any]] | None:
         if self.tool_choice == "none" or not self.tools:

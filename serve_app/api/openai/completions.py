@@ -1,5 +1,6 @@
 """`POST /v1/completions`."""
 
+import codecs
 from typing import Literal
 
 from fastapi import APIRouter, Request
@@ -75,6 +76,8 @@ class _ChoiceWriter:
         self._echo = run.prompt_text(index // body.n) if body.echo else ""
         self._wants_logprobs = body.logprobs is not None
         self._offset = 0
+        # A character can span tokens.
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
 
     def write(self, delta: Delta) -> CompletionChoice:
         text, self._echo = self._echo + delta.text, ""
@@ -88,7 +91,7 @@ class _ChoiceWriter:
             table.token_logprobs.append(None if token.logprob is None else finite(token.logprob))
             table.top_logprobs.append(None if token.logprob is None else _alternatives(token))
             table.text_offset.append(self._offset)
-            self._offset += len(token.text)
+            self._offset += len(self._characters.decode(token.raw))
         return table
 
 

@@ -13,7 +13,6 @@ from serve_app.core.request import Request
 Logits = NDArray[np.float32]
 
 _GREEDY_BELOW = 1e-5
-_NO_SEED = -1
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -32,7 +31,7 @@ class Sampler:
         self._counts = Counter(request.delivered_ids)
         self._made = len(request.delivered_ids)
         self._prompt_ids = np.unique(request.prompt_ids)
-        self._seed = None if sampling.seed is None or sampling.seed == _NO_SEED else sampling.seed % 2**64
+        self._seed = None if sampling.seed is None else sampling.seed % 2**64
         if matcher and request.delivered_ids and not matcher.consume_tokens(request.delivered_ids):
             raise GenerationFailed("The output so far does not fit the constraint.")
 

@@ -122,6 +122,11 @@ async def test_a_long_prompt_is_scored_in_full(api):
     assert choice["logprobs"]["text_offset"] == list(range(1200))
 
 
+async def test_offsets_count_characters_that_span_tokens_once(api):
+    [choice] = (await COMPLETIONS.post(api, "鱻ab", 0, echo=True, logprobs=0)).json()["choices"]
+    assert choice["logprobs"]["text_offset"] == [0, 0, 0, 1, 2]
+
+
 async def test_best_of_returns_n_and_bills_all(api):
     reply = (await COMPLETIONS.post(api, ["a", "b"], n=2, best_of=3)).json()
     assert [(choice["index"], choice["logprobs"]) for choice in reply["choices"]] == [

@@ -239,3 +239,18 @@ async def test_a_constraint_that_cannot_be_enforced_is_refused(api, kind, value,
         response = await dialect.post(api, **constrained(dialect, kind, value))
         assert response.status_code == 400
         assert word.lower() in dialect.error(response).lower()
+
+
+@pytest.mark.parametrize(
+    ("dialect", "fields", "name"),
+    [
+        (CHAT, {"logprobs": True, "top_logprobs": 21}, "'top_logprobs'"),
+        (CHAT, {"max_completion_tokens": -1}, "'max_completion_tokens'"),
+        (CHAT, {"max_completion_tokens": 10**6}, "max_completion_tokens"),
+        (CHAT, {"add_generation_prompt": True, "continue_final_message": True}, "'add_generation_prompt'"),
+        (FASTCHAT, {"max_new_tokens": 10**6}, "max_new_tokens"),
+    ],
+    ids=str,
+)
+async def test_a_refusal_names_the_field_as_the_client_did(api, dialect, fields, name):
+    assert_mistake(dialect, await dialect.post(api, **fields), name)

@@ -1,6 +1,5 @@
 import asyncio
 from collections import Counter
-from itertools import pairwise
 
 import pytest
 from msgspec.structs import replace
@@ -159,9 +158,11 @@ async def test_a_refused_request_keeps_its_place_and_gains_none():
     await until(lambda: bench.demand().queued == 3)
     urgent = bench.start(make_request([9], LONG, "urgent"))
     await until(lambda: bench.demand().queued == 4)
-    for (task, _), (_, ids) in pairwise([flood[0], urgent, *flood[1:]]):
+    order = [flood[0], urgent, *flood[1:]]
+    for place, (task, _) in enumerate(order[:-1], 1):
         task.cancel()
-        assert await until(ids.copy)
+        await until(lambda place=place: any(ids for _, ids in order[place:]))
+        assert order[place][1]
 
 
 async def test_the_concurrency_limit_counts_requests_not_choices():

@@ -154,12 +154,12 @@ async def test_a_request_that_waits_for_a_model_that_was_replaced_is_told_so(fin
 
 async def test_losing_a_node_with_many_replicas_loses_no_stream():
     bench = await Bench().add(*"abcdefg")
-    requests = [make_request([n], max_tokens=300) for n in range(14)]
+    requests = [make_request([n], max_tokens=100) for n in range(14)]
     streams = [bench.start(request) for request in requests]
     await until(lambda: all(ids for _, ids in streams))
     bench.muted.update("abcdefg")
     await bench.pass_time(5)
     await bench.add("h")
-    for request, (task, _) in zip(requests, streams, strict=True):
-        assert await task == await bench.undisturbed(request)
+    expected = await asyncio.gather(*map(bench.undisturbed, requests))
+    assert [await task for task, _ in streams] == expected
     assert bench.resumes("frozen") == 14

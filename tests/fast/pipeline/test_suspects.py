@@ -33,7 +33,7 @@ async def test_a_request_that_kills_engines_is_failed_and_the_bystanders_finish(
 
     with pytest.raises(GenerationFailed, match="3 engine failures"):
         await poison
-    assert await asyncio.gather(*tasks) == [await bench.undisturbed(request) for request in innocents]
+    assert await asyncio.gather(*tasks) == await asyncio.gather(*map(bench.undisturbed, innocents))
     assert sum(not engine.stats().alive for engine in bench.engines.values()) == 3
 
 

@@ -196,3 +196,11 @@ async def test_a_template_may_open_the_reasoning_but_a_constrained_reply_has_non
 
     assert free.reply_parser(None).feed("a</think>b") == [Reasoning("a"), Content("b")]
     assert constrained.reply_parser([WEATHER]).feed("a</think>b<") == [Content("a</think>b<")]
+
+
+@pytest.mark.parametrize(("seed", "seeds"), [(5, [5, 6, 7]), (-1, [None] * 3), (-2, [-2, 0, 1])])
+async def test_each_choice_has_its_own_seed_and_minus_one_is_none(seed, seeds):
+    service, requests = await scripted("abc"), []
+    service.backend.refuse = requests.append
+    await (await service.prepare(Task(prompts=["hi"], n=3, sampling=Sampling(seed=seed)))).collect()
+    assert [request.sampling.seed for request in requests] == seeds

@@ -58,6 +58,11 @@ def parse(text, form="hermes", tools=("weather", "clock"), **options):
             '<tool_call>{"name": "clock", "arguments": {}\n</tool_call>.',
             [Call(0, "clock", "{}"), Content(".")],
         ),
+        (
+            "hermes",
+            '<tool_call>{"name": "clock", "arguments": {"a": "<"</tool_call>Bye',
+            [Call(0, "clock", '{"a": "<"'), Content("Bye")],
+        ),
         ("llama3", LLAMA, [CALL]),
         ("llama3", f"<|python_tag|>{LLAMA}; {LLAMA}\n", [CALL, Call(1, "weather", PARIS)]),
     ],

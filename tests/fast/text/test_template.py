@@ -85,10 +85,6 @@ def test_keyword_arguments_reach_the_template_but_cannot_replace_the_messages():
         ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url.*only text"),
         ([{"role": "user", "content": [{"type": "text"}]}], "no string"),
         ([{"role": "assistant", "tool_calls": [{}]}], "needs a 'function'"),
-        (
-            [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
-            "not valid JSON",
-        ),
     ],
 )
 def test_bad_messages_are_refused_with_the_cause(messages, cause):
@@ -122,3 +118,9 @@ def test_the_tool_format_is_told_from_the_template():
 
     assert tool_format("auto", llama) is FORMATS["llama3"]
     assert tool_format("hermes", llama) is tool_format("auto", {"default": PLAIN}) is FORMATS["hermes"]
+
+
+def test_a_call_that_the_model_wrote_badly_can_be_answered():
+    call = {"function": {"name": "f", "arguments": "{'oops"}}
+    source = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    assert "{'oops" in render([HI, {"role": "assistant", "tool_calls": [call]}], source)
