@@ -28,9 +28,10 @@ class _Case(NamedTuple):
 
 
 async def gateway(
-    rounds: Rounds = 2, streams: Count = 256, queued: Count = 400, window_s: Seconds = 3
+    rounds: Rounds = 2, streams: Count = 256, queued: Count = 400, window_s: Seconds = 15
 ) -> Result:
     """The gateway's CPU a token and memory, at ten times the streams and ten times the queue."""
+    # The window is one keep-alive period, so it holds a comment for each waiting stream.
     many, deep = streams * _GROWTH, queued * _GROWTH
     # Small cases go first, so that their memory is read before the allocator has grown.
     cases = [

@@ -37,6 +37,7 @@ class WhileConnected:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._watcher.cancel()
+        del self._watcher  # it refers to this object, and a cycle would wait for a full collection
         try:
             await self._scope.__aexit__(kind, error, traceback)
         except TimeoutError:

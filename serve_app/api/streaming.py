@@ -68,7 +68,8 @@ class StreamedReply(Response):
         try:
             try:
                 async with WhileConnected(receive) as connection:
-                    await self._relay(connection)
+                    # In a task of its own, a token wakes a few frames and not every middleware's.
+                    await asyncio.create_task(self._relay(connection))
                 last = self._framing.ending()
             except Exception as failure:
                 if not self._started or isinstance(failure, ClientLeft):

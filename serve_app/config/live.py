@@ -97,7 +97,7 @@ class Http(Section):
     """A file of API keys, read again when it changes. By default, `FOREBAY_API_KEYS_FILE`."""
     allowed_origins: list[str] = []
     """Sites whose pages may call the API, such as `https://chat.example.com`, or `*`."""
-    keepalive_s: PositiveFloat = 5
+    keepalive_s: PositiveFloat = 15
     """How long an event stream may be silent before a comment is sent."""
 
 
