@@ -1,8 +1,10 @@
 """Starting and stopping vLLM. Importing this module imports vLLM, which takes many seconds."""
 
+import time
 from contextlib import suppress
 from typing import Any
 
+import psutil
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
@@ -70,13 +72,23 @@ def start_llm(model: ModelSettings, counter: StepCounter) -> Any:
 
 
 def stop_llm(llm: Any) -> None:
-    """Blocks. vLLM kills a slow engine process and returns while it still holds its memory."""
-    cores = []
-    with suppress(AttributeError):  # it has been stopped before
-        cores = list(llm.engine_core.resources.engine_manager.processes)
+    """Blocks. vLLM kills its slow processes and returns while they still hold their memory."""
+    processes: list[psutil.Process] = []
+    with suppress(AttributeError, psutil.NoSuchProcess):  # it has been stopped before, or has died
+        for core in llm.engine_core.resources.engine_manager.processes:
+            process = psutil.Process(core.pid)
+            processes += [process, *process.children(recursive=True)]
     llm.shutdown()
-    for core in cores:
-        core.join(_EXIT_S)
+    deadline = time.monotonic() + _EXIT_S
+    while any(map(_holds_memory, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+def _holds_memory(process: psutil.Process) -> bool:
+    # A container may have no init to collect an orphan, so psutil's own wait could last for ever.
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def capacity_of(config: Any) -> Capacity:
