@@ -20,6 +20,22 @@ def at_rest(server, replicas=1):
     return (model["queued"], model["running"], len(model["replicas"])) == (0, 0, replicas)
 
 
+def load_until_busy(server, replicas, count, new_stream):
+    """Start `count` streams, and wait until that many replicas run some.
+
+    On a crowded machine a start-up outlasts the backlog, so a stream that ends meanwhile is replaced.
+    """
+    streams = []
+
+    def busy():
+        for _ in range(count - sum(stream.is_alive() for stream in streams)):
+            streams.append(new_stream(len(streams)))
+        found = [replica for replica in server.replicas() if replica["running"]]
+        return len(found) >= replicas and found
+
+    return streams, wait_for(busy)
+
+
 @pytest.fixture(scope="module")
 def server():
     with forebay_up(config_with()) as server:
@@ -35,8 +51,7 @@ def test_sixteen_short_chats_run_together_on_one_replica(server):
 
 
 def test_a_few_long_prompts_fill_the_kv_cache_and_scale_it(server):
-    streams = [Stream(server, [number] * 3000, max_tokens=1000) for number in range(8)]
-    wait_for(lambda: sum(replica["running"] > 0 for replica in server.replicas()) >= 2)
+    streams, _ = load_until_busy(server, 2, 8, lambda n: Stream(server, [n] * 3000, max_tokens=1000))
     leave(streams)
     wait_for(lambda: at_rest(server))
 
@@ -52,10 +67,7 @@ def test_a_backlog_takes_it_to_four_replicas_and_back(server, gateways):
     }
     before = {name: server.metric(name) for name in names.values()}
 
-    streams = [Stream(server, f"stream {number}", max_tokens=700) for number in range(64)]
-    busy = wait_for(
-        lambda: len(found := [each for each in server.replicas() if each["running"]]) == 4 and found
-    )
+    streams, busy = load_until_busy(server, 4, 64, lambda n: Stream(server, f"stream {n}", max_tokens=700))
     assert len({tuple(replica["gpu_ids"]) for replica in busy}) == 4
     assert {len(replica["gpu_ids"]) for replica in busy} == {1}
     usages = [usage for _, usage in finish(streams)]
