@@ -90,6 +90,7 @@ class Gate:
             state["outcome"] = error.code
             if not status:
                 await self._error_form(path)(error)(scope, receive, reply)
+            del error  # its traceback holds this frame, and a cycle would wait for a full collection
         finally:
             if counted:
                 self._count(scope, path, status)

@@ -1,7 +1,9 @@
 """Clients that leave, wait or stop reading, and generations that fail."""
 
 import asyncio
+import gc
 import json
+import weakref
 from contextlib import asynccontextmanager
 
 import pytest
@@ -69,6 +71,32 @@ async def test_a_client_that_leaves_mid_stream_ends_its_generation():
                 assert response.headers["x-accel-buffering"] == "no"
                 assert await anext(response.aiter_bytes())
             await until(lambda: load(api) == (0, 0))
+
+
+@pytest.mark.parametrize("dialect", [COMPLETIONS, COMPLETIONS_STREAM], ids=repr)
+@pytest.mark.parametrize("server_cancels", [False, True])
+async def test_an_abandoned_request_is_freed_without_a_collection(dialect, server_cancels):
+    async def send(message):
+        pass
+
+    async with stuck_api() as api:
+        inbox = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": json.dumps(dialect.body()).encode()})
+        scope = {"type": "http", "method": "POST", "path": dialect.path, "headers": [], "query_string": b""}
+        gc.disable()
+        try:
+            request = asyncio.create_task(api.app(scope, inbox.get, send))
+            await until(lambda: load(api) == (1, 0))
+            if server_cancels:
+                request.cancel()
+            else:
+                inbox.put_nowait({"type": "http.disconnect"})
+            await asyncio.wait([request])
+            held = weakref.ref(send)  # every layer of the app refers to it
+            del request, scope, send
+            await until(lambda: held() is None)
+        finally:
+            gc.enable()
 
 
 async def test_a_full_queue_keeps_its_status_on_every_dialect():
