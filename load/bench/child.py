@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -83,12 +82,6 @@ def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
     """This process's, less the user's own Forebay keys and Ray settings, which would change a side."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("FOREBAY_", "RAY_"))}
     return {**kept, "PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1", **(extra or {})}
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
 
 
 def progress(text: str) -> None:

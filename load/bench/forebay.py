@@ -13,9 +13,10 @@ from typing import Any
 import psutil
 import yaml
 
-from load.bench.child import ROOT, Child, child, free_port
+from load.bench.child import ROOT, Child, child
 from load.client import Client
 from load.fleet import model_status
+from serve_app.cluster.ports import reserve_port
 
 Status = dict[str, Any]
 
@@ -95,7 +96,7 @@ async def forebay_up(
     env: Mapping[str, str] | None = None,
 ) -> AsyncIterator[Forebay]:
     """Enter once every model has its `min_replicas`. `keys` are secrets by name."""
-    port = free_port()
+    port = reserve_port()
     with tempfile.TemporaryDirectory(prefix="forebay-bench-") as folder:
         config.write(path := Path(folder) / "config.yaml")
         env = {"FOREBAY_STATE_DIR": folder, **(env or {})}

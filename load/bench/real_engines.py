@@ -16,12 +16,13 @@ from typer import Option
 
 from load import prompts
 from load.bench.baselines.static_batch import StaticBatch
-from load.bench.child import child, free_port, progress
+from load.bench.child import child, progress
 from load.bench.forebay import Config, forebay_up
 from load.bench.result import Count, Figure, Result, Rounds, in_turn, medians, paired_ratio
 from load.bench.stock_ray import stock_environment
 from load.bench.streams import batch_speed, chance
 from load.client import LoadError
+from serve_app.cluster.ports import reserve_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OURS, STATIC, VLLM_SERVE, SERVE_LLM = "Forebay", "static batch", "vllm serve", "Ray Serve LLM"
@@ -117,7 +118,7 @@ async def _speed(url: str, model: str, streams: int, tokens: int) -> float:
 async def _vllm_serve(
     python: Path, model: str, engine: dict[str, Any], env: dict[str, str]
 ) -> AsyncIterator[str]:
-    port = free_port()
+    port = reserve_port()
     arguments = {"model": model, "host": "127.0.0.1", "port": port, **engine}
     flags = [
         "--" + name.replace("_", "-") + ("" if value is True else f"={value}")
@@ -133,7 +134,7 @@ async def _vllm_serve(
 async def _serve_llm(
     python: Path, model: str, device: Device, engine: dict[str, Any], env: dict[str, str]
 ) -> AsyncIterator[str]:
-    port = free_port()
+    port = reserve_port()
     command = [python, "-m", "load.bench.baselines.serve_llm", model, port, device, json.dumps(engine)]
     with tempfile.TemporaryDirectory(prefix="fb-", ignore_cleanup_errors=True) as folder:
         async with child(SERVE_LLM, command, stock_environment(Path(folder)) | env) as server:

@@ -12,8 +12,9 @@ from typing import Any
 
 import yaml
 
-from load.bench.child import ROOT, Child, child, environment, free_port
+from load.bench.child import ROOT, Child, child, environment
 from load.client import LoadError
+from serve_app.cluster.ports import reserve_port
 from serve_app.cluster.private_ray import ray_environment
 
 _PROGRAMS = Path(sys.executable).parent
@@ -29,7 +30,7 @@ def stock_environment(folder: Path) -> dict[str, str]:
 @asynccontextmanager
 async def stock_ray(applications: list[dict[str, Any]]) -> AsyncIterator[tuple[Child, str]]:
     """Deploy `applications`, and yield the cluster and its URL. They may still be starting."""
-    http_port, dashboard_port = free_port(), free_port()
+    http_port, dashboard_port = reserve_port(), reserve_port()
     # The path is short because Ray puts Unix sockets under it.
     with tempfile.TemporaryDirectory(prefix="fb-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
@@ -38,8 +39,12 @@ async def stock_ray(applications: list[dict[str, Any]]) -> AsyncIterator[tuple[C
         (path := folder / "config.yaml").write_text(yaml.safe_dump(document))
         start = [
             *(_PROGRAMS / "ray", "start", "--head", "--block", "--num-cpus=8", "--disable-usage-stats"),
-            *(f"--port={free_port()}", f"--dashboard-port={dashboard_port}"),
-            *(f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"),
+            *(f"--port={reserve_port()}", f"--dashboard-port={dashboard_port}"),
+            *(
+                f"--dashboard-agent-listen-port={reserve_port()}",
+                "--min-worker-port=0",
+                "--max-worker-port=0",
+            ),
         ]
         async with child("ray start", start, env) as ray:
 

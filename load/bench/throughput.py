@@ -10,13 +10,14 @@ from typing import Annotated
 
 from typer import Option
 
-from load.bench.child import child, free_port
+from load.bench.child import child
 from load.bench.forebay import Config, at_rest, forebay_up
 from load.bench.result import Count, Figure, Result, Rounds, in_turn, medians, paired_ratio
 from load.bench.stock_ray import stock_ray
 from load.bench.streams import batch_speed, finished, fresh_request
 from load.client import Client
 from load.fleet import model_status
+from serve_app.cluster.ports import reserve_port
 
 UP, BARE, DEPLOYED, TEXTBOOK = "forebay up", "bare FastAPI", "serve deploy", "textbook app"
 
@@ -76,7 +77,7 @@ async def _first_token_ms(url: str, requests: int) -> float:
 
 @asynccontextmanager
 async def _bare_fastapi() -> AsyncIterator[str]:
-    port = free_port()
+    port = reserve_port()
     app = "load.bench.baselines.bare_fastapi:app"
     command = [sys.executable, "-m", "uvicorn", app, "--host=127.0.0.1", f"--port={port}", "--no-access-log"]
     async with child(BARE, command) as process:

@@ -3,10 +3,10 @@
 import resource
 import secrets
 import site
-import socket
 import sys
-from contextlib import ExitStack
 from pathlib import Path
+
+from serve_app.cluster.ports import reserve_port
 
 
 def ray_environment(folder: Path) -> dict[str, str]:
@@ -37,9 +37,6 @@ def fast_mode_environment(folder: Path, *, haproxy: bool) -> dict[str, str]:
     """Ray Serve's fast mode, with files and ports that a second Forebay on this machine will not share."""
     if not haproxy:
         return {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0"}
-    with ExitStack() as held:
-        listeners = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
-        stats_port, metrics_port, fallback_port = (listener.getsockname()[1] for listener in listeners)
     haproxy_settings = {
         "CONFIG_FILE_LOC": folder / "haproxy.cfg",
         "SOCKET_PATH": folder / "admin.sock",
@@ -48,8 +45,8 @@ def fast_mode_environment(folder: Path, *, haproxy: bool) -> dict[str, str]:
         "METRICS_SOCKET_PATH": folder / "metrics.sock",
         "EXPORTER_SOCKET_PATH": folder / "exporter.sock",
         "METRICS_ENABLED": 0,
-        "METRICS_PORT": metrics_port,
-        "STATS_PORT": stats_port,
+        "METRICS_PORT": reserve_port(),
+        "STATS_PORT": reserve_port(),
         "NBTHREAD": 1,
         "MAXCONN": _max_connections(),
         # A gateway that takes in thousands of requests at once is slow to answer checks. Marking it
@@ -61,7 +58,7 @@ def fast_mode_environment(folder: Path, *, haproxy: bool) -> dict[str, str]:
     return {
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         "RAY_SERVE_ENABLE_HA_PROXY": "1",
-        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(fallback_port),
+        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(reserve_port()),
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1",
         **{f"RAY_SERVE_HAPROXY_{name}": str(value) for name, value in haproxy_settings.items()},
     }

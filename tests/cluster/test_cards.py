@@ -15,9 +15,10 @@ import yaml
 
 from deploy.generate import CARDS
 from serve_app.cli.plan.kuberay import ray_service
+from serve_app.cluster.ports import reserve_port
 from serve_app.cluster.private_ray import ray_environment
 from tests.support.processes import running
-from tests.support.programs import free_port, need
+from tests.support.programs import need
 from tests.support.ray_node import JOIN
 from tests.support.server import Client, gateway_of, load_config, wait_for
 
@@ -32,9 +33,9 @@ class Cluster:
         self.folder, self._stack = folder, stack
         self.agent_ports, self.names_by_pid = {}, {}
         self.address, self.dashboard_port, self.http_port = (
-            f"127.0.0.1:{free_port()}",
-            free_port(),
-            free_port(),
+            f"127.0.0.1:{reserve_port()}",
+            reserve_port(),
+            reserve_port(),
         )
         self.env = (
             os.environ
@@ -44,7 +45,7 @@ class Cluster:
 
     def start(self, name, parameters, flags):
         """As KubeRay does it, through a shell, so that the quoting of `resources` is tested too."""
-        self.agent_ports[name] = free_port()
+        self.agent_ports[name] = reserve_port()
         parameters = parameters | {"dashboard-agent-listen-port": self.agent_ports[name]}
         own = " ".join(f"--{key}={value}" for key, value in parameters.items())
         log = self.folder / f"{name}.log"

@@ -13,8 +13,9 @@ import psutil
 import pytest
 import yaml
 
+from serve_app.cluster.ports import reserve_port
 from tests.support.processes import running
-from tests.support.programs import ROOT, free_port, need
+from tests.support.programs import ROOT, need
 from tests.support.server import forebay_up, gateway_of, load_config, wait_for
 
 MONITORING = ROOT / "deploy/monitoring"
@@ -29,7 +30,7 @@ def promtool(*arguments, text=None):
 @contextmanager
 def prometheus(folder, config):
     (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
-    address = f"127.0.0.1:{free_port()}"
+    address = f"127.0.0.1:{reserve_port()}"
     flags = f"""--config.file={folder}/prometheus.yaml --storage.tsdb.path={folder}/data
         --web.listen-address={address}"""
 
@@ -139,7 +140,7 @@ def test_the_service_monitor_makes_one_target_of_many_gateways(tmp_path):
     (endpoint,) = monitor["spec"]["endpoints"]
     rules = [{names.get(key, key): value for key, value in rule.items()} for rule in endpoint["relabelings"]]
     # Last, the Service's name becomes a closed port here, so that nothing is looked up or reached.
-    here = f"127.0.0.1:{free_port()}"
+    here = f"127.0.0.1:{reserve_port()}"
     rules += [
         {"source_labels": ["__address__"], "target_label": "instance"},
         {"target_label": "__address__", "replacement": here},

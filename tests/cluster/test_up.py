@@ -9,7 +9,8 @@ import pytest
 import trustme
 import yaml
 
-from tests.support.programs import ROOT, free_port
+from serve_app.cluster.ports import reserve_port
+from tests.support.programs import ROOT
 from tests.support.server import Client, forebay_up, gateway_of, load_config, wait_for
 
 
@@ -19,7 +20,7 @@ def forebay(*arguments):
 
 
 def failure_of(*arguments):
-    result = forebay("up", "--port", free_port(), *arguments)
+    result = forebay("up", "--port", reserve_port(), *arguments)
     assert result.returncode == 1
     assert "Traceback" not in result.stderr
     assert result.stderr.count("forebay: ") == 1

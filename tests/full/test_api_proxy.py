@@ -7,10 +7,11 @@ from contextlib import asynccontextmanager
 
 import httpx
 
+from serve_app.cluster.ports import reserve_port
 from serve_app.core.events import Event
 from tests.support.api import COMPLETIONS, COMPLETIONS_STREAM, SSE, STREAMS, open_api
 from tests.support.local import until
-from tests.support.programs import free_port, need
+from tests.support.programs import need
 
 IDLE_TIMEOUT_S = 1
 CONFIG = """
@@ -30,7 +31,7 @@ http {
 
 @asynccontextmanager
 async def behind_nginx(api, folder):
-    port = free_port()
+    port = reserve_port()
     (folder / "nginx.conf").write_text(CONFIG % (port, str(api.base_url).rstrip("/"), IDLE_TIMEOUT_S))
 
     def listening():

@@ -18,10 +18,11 @@ from deploy.generate import CARDS
 from serve_app.cli.check import check
 from serve_app.cli.plan.kuberay import ray_service
 from serve_app.cluster.application import DRAIN_TIMEOUT_S, worker_deployment
+from serve_app.cluster.ports import reserve_port
 from serve_app.config.file import parse_config
 from tests.support.architectures import QWEN3_32B, model_folder
 from tests.support.processes import running
-from tests.support.programs import ROOT, free_port, need
+from tests.support.programs import ROOT, need
 from tests.support.server import load_config, wait_for
 
 KUBERAY = ROOT / "deploy/kuberay"
@@ -49,7 +50,11 @@ def kubectl(tmp_path_factory):
     if not crd or not Path(crd).is_file():
         pytest.skip("FOREBAY_KUBERAY_CRD does not name KubeRay's RayService CRD file")
     folder, token, authority = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex(), trustme.CA()
-    port, store, peer = free_port(), f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
+    port, store, peer = (
+        reserve_port(),
+        f"http://127.0.0.1:{reserve_port()}",
+        f"http://127.0.0.1:{reserve_port()}",
+    )
     (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
     (folder / "kubeconfig").touch()
     authority.cert_pem.write_to_path(folder / "ca")

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 from pathlib import Path
 
 import pytest
@@ -17,8 +16,3 @@ def need(program):
     if os.environ.get("CI"):
         pytest.fail(f"{program} is not installed")
     pytest.skip(f"{program} is not installed")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]

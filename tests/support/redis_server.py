@@ -7,14 +7,15 @@ from typing import Self
 
 import redis
 
-from tests.support.programs import free_port, need
+from serve_app.cluster.ports import reserve_port
+from tests.support.programs import need
 
 
 class RedisServer:
     """Keeps its data across `kill` and `start`."""
 
     def __init__(self, folder: Path) -> None:
-        self._port = free_port()
+        self._port = reserve_port()
         self._folder = folder
         self.url = f"redis://127.0.0.1:{self._port}/0"
         self.client = redis.Redis.from_url(self.url)

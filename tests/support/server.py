@@ -14,7 +14,8 @@ import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.programs import ROOT, free_port
+from serve_app.cluster.ports import reserve_port
+from tests.support.programs import ROOT
 
 
 def wait_for(condition, timeout_s=90):
@@ -100,7 +101,7 @@ class Server(Client):
 def forebay_up(config, *flags, env=None, command=(sys.executable, "-m", "serve_app"), cwd=ROOT):
     """`config` is a path, a document, or None when the flags name a model."""
     with tempfile.TemporaryDirectory() as name:
-        folder, port = Path(name), free_port()
+        folder, port = Path(name), reserve_port()
         if isinstance(config, dict):
             (folder / "config.yaml").write_text(yaml.safe_dump(config))
             config = folder / "config.yaml"

@@ -6,13 +6,15 @@ import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+from uuid import uuid4
 
 import psutil
 import yaml
 from huggingface_hub.constants import HF_HOME
 
+from serve_app.cluster.ports import reserve_port
 from serve_app.cluster.private_ray import ray_environment
-from tests.support.programs import ROOT, free_port
+from tests.support.programs import ROOT
 from tests.support.ray_node import JOIN
 from tests.support.server import Client, kill_tree, wait_for
 
@@ -21,14 +23,14 @@ BIN = Path(sys.executable).parent
 
 class StockRay(Client):
     def __init__(self, folder):
-        self._folder, self._port, self._nodes = folder, free_port(), []
+        self._folder, self._port, self._nodes = folder, reserve_port(), []
         super().__init__(f"http://127.0.0.1:{self._port}")
         self._env = {**os.environ, **ray_environment(folder), "HF_HOME": HF_HOME, "PYTHONUNBUFFERED": "1"}
-        self._gcs_port, self._dashboard_port = free_port(), free_port()
+        self._gcs_port, self._dashboard_port = reserve_port(), reserve_port()
 
     def start_head(self, *flags):
         ports = [f"--port={self._gcs_port}", f"--dashboard-port={self._dashboard_port}"]
-        return self._start("--head", *ports, f"--ray-client-server-port={free_port()}", *flags)
+        return self._start("--head", *ports, f"--ray-client-server-port={reserve_port()}", *flags)
 
     def start_node(self, *flags):
         return self._start(f"--address=127.0.0.1:{self._gcs_port}", *flags)
@@ -48,7 +50,7 @@ class StockRay(Client):
             self.lose(node)
 
     def _start(self, *flags):
-        log_path = self._folder / f"node-{free_port()}.log"
+        log_path = self._folder / f"node-{uuid4().hex}.log"
         common = ["--block", "--object-store-memory=100000000", "--dashboard-agent-listen-port=0"]
         common += ["--min-worker-port=0", "--max-worker-port=0"]
         program = [BIN / "ray", "start"] if "--head" in flags else JOIN

@@ -5,8 +5,8 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from load.bench.child import free_port
 from load.client import Client, LoadError
+from serve_app.cluster.ports import reserve_port
 
 HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 TEXT = 'data: {"choices":[{"text":" 鱻"}],"usage":null}\n\n'.encode()
@@ -87,7 +87,7 @@ async def test_giving_up_closes_the_connection(patience_s, leave_after_s, outcom
 
 
 async def test_no_server_is_a_failed_reply():
-    reply = await Client(f"http://127.0.0.1:{free_port()}").stream({})
+    reply = await Client(f"http://127.0.0.1:{reserve_port()}").stream({})
 
     assert reply.outcome == "failed"
     assert "No connection" in reply.error
