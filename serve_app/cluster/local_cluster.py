@@ -17,6 +17,7 @@ import psutil
 from serve_app.cluster.logs import LOG_COPY_VARIABLE
 from serve_app.cluster.private_ray import fast_mode_environment, ray_environment
 from serve_app.config.file import ConfigFile
+from serve_app.core.errors import StartFailed
 
 _STOP_TIMEOUT_S = 8
 _LOGICAL_CPUS = 1024  # replicas share this machine's cores, however many there are
@@ -109,7 +110,6 @@ def local_cluster(http_options: dict[str, Any], logical_resources: dict[str, Any
         os.environ.update(fast_mode_environment(folder, haproxy=bool(haproxy)) | ray_environment(folder))
         os.environ[LOG_COPY_VARIABLE] = log.name
         import ray
-        from ray import serve
 
         try:
             context: Any = ray.init(
@@ -122,12 +122,7 @@ def local_cluster(http_options: dict[str, Any], logical_resources: dict[str, Any
                 _system_config=_RAY_SETTINGS,
                 **logical_resources,
             )
-            logging.getLogger("ray.serve").setLevel(logging.ERROR)
-            serve.start(
-                proxy_location="HeadOnly",
-                http_options=http_options,
-                logging_config={"enable_access_log": False},
-            )
+            _start_serve(http_options)
             yield LocalCluster(http_options, home, log, Path(context.address_info["session_dir"]) / "logs")
         finally:
             # Listed first: as Ray's processes end, theirs are orphaned and no longer ours to find.
@@ -137,3 +132,20 @@ def local_cluster(http_options: dict[str, Any], logical_resources: dict[str, Any
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
             psutil.wait_procs(descendants, timeout=3)
+
+
+def _start_serve(http_options: dict[str, Any]) -> None:
+    from ray import serve
+    from ray.exceptions import RayError
+
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    try:
+        serve.start(
+            proxy_location="HeadOnly", http_options=http_options, logging_config={"enable_access_log": False}
+        )
+    except (RayError, TimeoutError) as error:
+        # The text holds the remote traceback. HAProxy marks its cause, and Python puts it last.
+        lines = str(error).strip().splitlines() or [type(error).__name__]
+        cause = next((line.split(" : ", 1)[-1] for line in lines if "[ALERT]" in line), lines[-1])
+        address = f"{http_options['host']} port {http_options['port']}"
+        raise StartFailed(f"Ray Serve could not start on {address}: {cause}") from None

@@ -4,6 +4,7 @@ import socket
 import ssl
 import subprocess
 import sys
+from subprocess import PIPE
 
 import pytest
 import trustme
@@ -48,6 +49,22 @@ def test_a_gpu_config_needs_a_gpu(monkeypatch):
 def test_a_taken_port_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Address already in use" in failure_of("configs/sim.yaml", "--port", taken.getsockname()[1])
+
+
+def test_a_port_that_is_taken_while_ray_starts_is_named():
+    port = reserve_port()
+    command = [sys.executable, "-m", "serve_app", "up", "configs/sim.yaml", "--port", str(port)]
+    with subprocess.Popen(command, cwd=ROOT, stdout=PIPE, stderr=PIPE, text=True) as up:
+        try:
+            assert up.stdout.readline() == "Starting Ray\n"
+            with socket.create_server(("127.0.0.1", port)):
+                _, message = up.communicate(timeout=300)
+        finally:
+            up.terminate()
+    assert up.returncode == 1
+    assert f"forebay: Ray Serve could not start on 127.0.0.1 port {port}" in message
+    assert "Address already in use" in message
+    assert "Traceback" not in message
 
 
 def test_a_replica_that_cannot_load_ends_the_start(tmp_path):
