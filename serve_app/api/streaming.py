@@ -77,6 +77,7 @@ class StreamedReply(Response):
                 error = presentable(failure)
                 scope["state"]["outcome"] = error.code
                 last = self._framing.failure(error)
+                del error  # its traceback holds this frame
             # The generation is over, so a client that does not read now holds only its connection.
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._slow_reader_s):

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from copy import copy
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -69,7 +70,8 @@ class Ticket:
     async def take(self) -> Event:
         while (event := self._unread) is None:
             if self._error is not None:
-                raise self._error
+                # A copy, since the traceback holds this ticket and a cycle would wait for a full collection.
+                raise copy(self._error)
             self._reader = asyncio.get_running_loop().create_future()
             await self._reader
         self._unread = None

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import json
 import weakref
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 
 import pytest
 
@@ -48,6 +48,21 @@ async def occupy(api, dialect=COMPLETIONS, expected=(1, 0), **fields):
     return request
 
 
+async def call_app(api, dialect, inbox, send):
+    inbox.put_nowait({"type": "http.request", "body": json.dumps(dialect.body()).encode()})
+    scope = {"type": "http", "method": "POST", "path": dialect.path, "headers": [], "query_string": b""}
+    await api.app(scope, inbox.get, send)
+
+
+@contextmanager
+def no_collections():
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 async def test_a_client_that_leaves_before_its_first_token_frees_its_place(monkeypatch):
     monkeypatch.setenv("FOREBAY_API_KEYS", "alice:secret")
     async with stuck_api(sockets=True) as api:
@@ -81,11 +96,8 @@ async def test_an_abandoned_request_is_freed_without_a_collection(dialect, serve
 
     async with stuck_api() as api:
         inbox = asyncio.Queue()
-        inbox.put_nowait({"type": "http.request", "body": json.dumps(dialect.body()).encode()})
-        scope = {"type": "http", "method": "POST", "path": dialect.path, "headers": [], "query_string": b""}
-        gc.disable()
-        try:
-            request = asyncio.create_task(api.app(scope, inbox.get, send))
+        with no_collections():
+            request = asyncio.create_task(call_app(api, dialect, inbox, send))
             await until(lambda: load(api) == (1, 0))
             if server_cancels:
                 request.cancel()
@@ -93,10 +105,26 @@ async def test_an_abandoned_request_is_freed_without_a_collection(dialect, serve
                 inbox.put_nowait({"type": "http.disconnect"})
             await asyncio.wait([request])
             held = weakref.ref(send)  # every layer of the app refers to it
-            del request, scope, send
+            del request, send
             await until(lambda: held() is None)
-        finally:
-            gc.enable()
+
+
+@pytest.mark.parametrize("dialect", [COMPLETIONS, COMPLETIONS_STREAM], ids=repr)
+async def test_a_failed_request_is_freed_without_a_collection(dialect):
+    sent = []
+
+    async def send(message):
+        sent.append(message.get("body", b""))
+
+    async with stuck_api({"http": {"keepalive_s": 0.01}, "limits": {"queue_wait_s": 0.05}}) as api:
+        running = await occupy(api)
+        with no_collections():
+            await call_app(api, dialect, asyncio.Queue(), send)
+            assert b"queue_timeout" in b"".join(sent)
+            held = weakref.ref(send)
+            del send
+            await until(lambda: held() is None)
+        running.cancel()
 
 
 async def test_a_full_queue_keeps_its_status_on_every_dialect():
