@@ -85,12 +85,12 @@ class Gate:
             # This is how Ray Serve says that the client left.
             state["outcome"] = ClientLeft.code
             raise
-        except Exception as failure:
-            error = presentable(failure)
+        except Exception as error:
+            # One name, which Python unbinds: a second would keep this frame in a cycle with the traceback.
+            error = presentable(error)
             state["outcome"] = error.code
             if not status:
                 await self._error_form(path)(error)(scope, receive, reply)
-            del error  # its traceback holds this frame, and a cycle would wait for a full collection
         finally:
             if counted:
                 self._count(scope, path, status)

@@ -71,13 +71,12 @@ class StreamedReply(Response):
                     # In a task of its own, a token wakes a few frames and not every middleware's.
                     await asyncio.create_task(self._relay(connection))
                 last = self._framing.ending()
-            except Exception as failure:
-                if not self._started or isinstance(failure, ClientLeft):
+            except Exception as error:
+                if not self._started or isinstance(error, ClientLeft):
                     raise
-                error = presentable(failure)
+                error = presentable(error)
                 scope["state"]["outcome"] = error.code
                 last = self._framing.failure(error)
-                del error  # its traceback holds this frame
             # The generation is over, so a client that does not read now holds only its connection.
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._slow_reader_s):
