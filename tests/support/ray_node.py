@@ -5,11 +5,15 @@ outside address and listens there.
 """
 
 import argparse
+import ctypes
 import json
+import os
 import signal
 import sys
+from contextlib import suppress
 
 JOIN = [sys.executable, "-P", __file__]
+PR_SET_CHILD_SUBREAPER = 36
 
 
 def main():
@@ -29,8 +33,13 @@ def main():
     parameters = RayParams(
         node_ip_address="127.0.0.1", node_manager_port=0, include_log_monitor=False, **options
     )
+    # A raylet can exit before it has collected its last worker, and the machine's init can take seconds to.
+    assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
     node = Node(parameters, head=False)
     print(f"Ray runtime started on node {node.node_id}.", flush=True)
+    with suppress(ChildProcessError):
+        while True:
+            os.wait()
     signal.pause()
 
 
