@@ -22,6 +22,7 @@ from serve_app.cluster.gateway_scaling import LoopLoad
 from serve_app.cluster.ingress import shorten_ingress
 from serve_app.cluster.logs import start_logging
 from serve_app.cluster.orders import OrderSender
+from serve_app.cluster.precedence import give_way_to_engines
 from serve_app.cluster.replica_set import ReplicaSet
 from serve_app.cluster.rollout.gateways import first_live_settings, wait_for_turn
 from serve_app.cluster.rollout.serve_internals import leave_without_notice
@@ -46,6 +47,7 @@ class Gateway:
     async def __init__(self, settings: Settings, workers: _Workers, others: object) -> None:  # type: ignore[misc]
         """`others` are deployments that it never calls. Serve deploys only what the gateway is given."""
         start_logging()
+        give_way_to_engines()
         shorten_ingress()
         context = serve.get_replica_context()
         self._settings, self._controller = settings, ControllerClient(context.app_name)

@@ -14,6 +14,7 @@ from ray import serve
 from serve_app.cluster.controller_actor import ControllerClient
 from serve_app.cluster.gateway_links import GatewayLinks
 from serve_app.cluster.logs import start_logging
+from serve_app.cluster.precedence import give_way_to_engines, stop_giving_way
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError, ForebayError, StartFailed
 from serve_app.core.periodic import every
@@ -31,6 +32,7 @@ _LAST_REPORT_S = 0.1  # for ZeroMQ's thread to send it
 class Worker:
     async def __init__(self, model: ModelSettings) -> None:  # type: ignore[misc]
         start_logging()
+        stop_giving_way()
         context = serve.get_replica_context()
         self._model, self._controller = model, ControllerClient(context.app_name)
         self._status = ReplicaStatus(
@@ -53,6 +55,8 @@ class Worker:
             cause = str(error) if isinstance(error, ForebayError) else f"{type(error).__name__}: {error}"
             await self._controller.call("post_replica", ReplicaHeartbeat(model.name, self._status, cause))
             raise StartFailed(cause) from error
+        if model.engine == "vllm":  # the others run in this process
+            give_way_to_engines()
         self._links = GatewayLinks(self._status.id, self._runner)
         self._status.state, self._startup_s = "running", time.time() - psutil.Process().create_time()
         self._tasks.append(asyncio.create_task(self._exit_with_engine(self._runner)))

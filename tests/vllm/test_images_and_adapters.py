@@ -1,5 +1,6 @@
 """One vision model with two adapters on real vLLM, behind `forebay up` on two replicas."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -11,7 +12,7 @@ from tests.support.adapters import make_adapter, with_peft
 from tests.support.pictures import on_white, own_turn, portrait, sample, turn
 from tests.support.real_models import ON_GPU, vllm_model
 from tests.support.served_contract import two_replicas
-from tests.support.server import forebay_up, gateway_of, wait_for
+from tests.support.server import forebay_up, gateway_of, named, wait_for
 from tests.support.vision_models import SMOL_VLM, WHOLE, generated, smol_vlm
 
 pytestmark = pytest.mark.timeout(1200)
@@ -110,6 +111,15 @@ class Pair:
         for chunk in self._chunks:
             self._take(chunk)
         return self.texts
+
+
+def test_the_serving_layer_gives_way_to_vllms_steps(server):
+    def policy(name):
+        return os.sched_getscheduler(named(name, server.processes()).pid)
+
+    assert policy("VLLM::") == os.SCHED_OTHER
+    for name in ("haproxy", ":Gateway", ":Worker-", "ServeController"):
+        assert policy(name) == os.SCHED_BATCH, name
 
 
 def test_a_kill_changes_neither_a_stream_with_an_image_nor_one_with_an_adapter(server):

@@ -18,6 +18,7 @@ from serve_app.cluster.launch.progress import failure_of, waiting_for
 from serve_app.cluster.launch.ray_start import leave_out_unused_processes, start_in_own_sessions, start_serve
 from serve_app.cluster.launch.reaper import reaping
 from serve_app.cluster.logs import LOG_COPY_VARIABLE
+from serve_app.cluster.precedence import give_way_to_engines
 from serve_app.config.file import ConfigFile
 
 _STOP_TIMEOUT_S = 8
@@ -136,6 +137,7 @@ def local_cluster(
         ray._private.worker._worker_logs_enabled = False
         start_in_own_sessions(watch)
         leave_out_unused_processes()
+        give_way_to_engines()  # Ray's processes and HAProxy inherit it
         try:
             context: Any = ray.init(
                 address="local",
