@@ -1,5 +1,6 @@
 """However `forebay up` ends, it drains if it can and leaves nothing behind."""
 
+import csv
 import os
 import pty
 import signal
@@ -178,6 +179,19 @@ def test_a_client_that_hangs_up_before_its_reply_cancels_its_work(server, pause_
         wait_for(lambda: running() == 2)
 
     wait_for(lambda: running() == 1, 60)
+
+
+def test_haproxy_sends_most_streams_through_the_gateways_unix_socket(server):
+    haproxy = named("haproxy", psutil.Process(server.process.pid).children(recursive=True))
+    folder = next(Path(word).parent for word in haproxy.cmdline() if word.endswith("haproxy.cfg"))
+    streams = start_streams(server, 8, max_tokens=100)
+    with socket.socket(socket.AF_UNIX) as admin:
+        admin.connect(str(folder / "admin.sock"))
+        admin.sendall(b"show stat\n")
+        rows = list(csv.DictReader(admin.makefile()))
+    finish(streams)
+
+    assert [int(row["smax"]) >= 7 for row in rows if row["svname"].endswith("-socket")] == [True]
 
 
 def test_sigkill_leaves_nothing(server):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from serve_app.cluster.launch.connections import connection_limits
+from serve_app.cluster.launch.gateway_sockets import socket_environment
 from serve_app.cluster.launch.private_ray import fast_mode_environment, ray_environment
 from serve_app.cluster.launch.progress import failure_of, waiting_for
 from serve_app.cluster.launch.ray_start import leave_out_unused_processes, start_in_own_sessions, start_serve
@@ -127,6 +128,8 @@ def local_cluster(
         os.environ.update(
             fast_mode_environment(folder, limits, haproxy=bool(haproxy)) | ray_environment(folder)
         )
+        if haproxy:
+            os.environ.update(socket_environment())
         os.environ.setdefault("RAY_SERVE_CONTROL_LOOP_INTERVAL_S", _CONTROL_LOOP_S)
         os.environ[LOG_COPY_VARIABLE] = log.name
         import ray
