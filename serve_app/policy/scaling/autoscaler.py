@@ -13,6 +13,7 @@ from serve_app.policy.scaling.startups import Startups
 from serve_app.policy.scaling.workload import Workload
 
 HOLD_S, HOLD_STARTUPS = 10.0, 0.2  # for how long a replica must have been spare before it goes
+BACKLOG_HOLD_S = 6.0  # or noise in the load would cancel a start and order it again
 QUIET_S = 15.0  # without a reserve, this much silence ends the traffic
 
 
@@ -23,7 +24,7 @@ class Autoscaler:
         self._work = Workload()
         self._startups = Startups()
         self._sizing: Sizing | None = None  # None while the model rests
-        self._peak_need = RecentPeak()
+        self._peak_need, self._peak_backlog = RecentPeak(), RecentPeak()
         self._now_s: float | None = None
         self._spare_s = self._busy_s = self._found_s = -math.inf
         self._found = 0
@@ -60,7 +61,7 @@ class Autoscaler:
             self._spare_s = now_s
         if demand.queued or demand.running or work.arrived:
             self._busy_s = now_s
-            self._sizing = self._sizing or Sizing(now_s)
+            self._sizing = self._sizing or Sizing(now_s, inherited=self._found > 0)
         if self._sizing:
             self._sizing.observe(observation, bounds, work, elapsed_s, self._startups.typical_s)
 
@@ -125,6 +126,8 @@ class Autoscaler:
         # Those on their way stay if the backlog will still be there for them.
         if starting and (kept := replicas_for(left_s := startup_s - head_start_s / starting, ready * left_s)):
             replicas = max(replicas, min(ready + starting, kept + 1))
+        lately = int(self._peak_backlog.add(observation.now_s, replicas, BACKLOG_HOLD_S))
+        replicas = max(replicas, min(lately, ready + starting))
         outlook = f"will outlast a {startup_s:.0f} s start-up" if work.measured else "may outlast a start-up"
         why = f"The queue holds {demand.queued} and {outlook if ready else 'no replica is ready'}"
         return Need(replicas, f"{why}; {capacity_of(observation, bounds, work)}")

@@ -6,9 +6,9 @@ from serve_app.policy.scaling.snapshot import Bounds, Observation
 from serve_app.policy.scaling.workload import Workload
 
 MEMORY_S = 3600.0
-SPEND_S = 400.0  # what was saved is spread over the requests of about this long
-AIM = 0.8  # of the target, so that chance seldom takes a whole hour past it
-MOST_TIMES = 3.0
+SPEND_S = 600.0  # what was saved is spread over the requests of about this long
+AIM = 0.9  # of the target, so that chance seldom takes a whole hour past it
+MOST_TIMES = 2.0
 
 
 class MissBudget:

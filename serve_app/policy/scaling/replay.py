@@ -14,15 +14,16 @@ from serve_app.policy.scaling.workload import Workload
 MARGINS = np.linspace(0, 1.5, 8)  # in units of `_swing`
 RESERVES = np.unique(np.concatenate([np.arange(1, 33), np.round(32 * 1.03 ** np.arange(200))]))
 MEMORY_S, MEMORY_STARTUPS = 400.0, 2.0
+FADE_S, FADE_STARTUPS = 180.0, 7.0  # the time in which a request's weight falls to 1/e
+BURSTY_FADES = 2.5  # bursts are few, so as much evidence takes this many times as long
 MOST_GAP_STARTUPS = 20.0  # bursts further apart than this are not worth idle replicas
 MEMORY_GAPS = 1.25
-PARDON_S = 120.0
+PARDON_S = 850.0
 SWAMPED = 8  # times the misses that the target allows
-FADE = 0.6  # of the memory, the time in which a request's weight falls to 1/e
 FREE_MISSES = 2  # or one late request in thin traffic would buy a replica
-STEP_DOWN = 0.85  # of the allowed misses, what a smaller plan must stay under, so that noise changes nothing
-RESERVE_PREFERENCE = 1.05  # a fleet that changes less is worth this much more
-DEEPEST = 1.5  # a deeper queue would have had replicas ordered for it
+STEP_DOWN = 0.7  # of the allowed misses, what a smaller plan must stay under, so that noise changes nothing
+RESERVE_PREFERENCE = 1.1  # a fleet that changes less is worth this much more
+DEEPEST = 5  # a deeper queue would have had replicas ordered for it
 
 
 class Plan(NamedTuple):
@@ -36,8 +37,12 @@ class Plan(NamedTuple):
 
 
 def memory_for(startup_s: float) -> float:
-    """For how long traffic is remembered."""
+    """For how long traffic that has ended may still come back."""
     return MEMORY_S + MEMORY_STARTUPS * startup_s
+
+
+def fade_for(startup_s: float, *, bursty: bool = False) -> float:
+    return (FADE_S + FADE_STARTUPS * startup_s) * (BURSTY_FADES if bursty else 1)
 
 
 class Replay:
@@ -49,10 +54,7 @@ class Replay:
         self._depth, self._bills = np.zeros(plans), np.zeros(plans)
         self._requests, self._misses = np.zeros(plans), np.zeros(plans)
         self._new_requests, self._new_misses = 0, np.zeros(plans)  # since `settle`
-        self._missed_s, self._swamped_s = (
-            np.full(plans, -math.inf),
-            np.full(plans, -math.inf),
-        )  # the last time
+        self._missed_s, self._swamped_s = np.full((2, plans), -math.inf)  # the last time
         self._gap_s = np.zeros(plans)  # the longest between the bursts that swamped it
         self._now_s = 0.0
         self._margin = self._reserve = 0  # the smallest of each kind that met the target
@@ -81,18 +83,17 @@ class Replay:
         self._gap_s = np.where(swamped, np.maximum(self._gap_s, since_s), self._gap_s)
         self._gap_s[since_s > MOST_GAP_STARTUPS * startup_s] = 0
         self._missed_s[missed] = self._swamped_s[swamped] = now_s
-        memory_s = np.maximum(self._gap_s * MEMORY_GAPS, memory_for(startup_s))
+        due_s, clean_s = self._gap_s * MEMORY_GAPS, now_s - self._missed_s
+        forgiven = clean_s > np.maximum(due_s, memory_for(startup_s))
+        # Once even the smallest plan is forgiven, the bursts are over. Until then, the worse a plan failed
+        # the more likely it is to fail again.
+        if bursty and not forgiven[0]:
+            forgiven = clean_s > np.maximum(due_s, MEMORY_STARTUPS * startup_s + PARDON_S * np.log1p(overrun))
         elapsed_s, self._now_s = max(0.0, now_s - self._now_s), now_s
-        kept = np.exp(-elapsed_s / FADE / memory_s)
+        kept = np.exp(-elapsed_s / np.maximum(due_s, fade_for(startup_s, bursty=bursty)))
         self._requests *= kept
-        pardon_s = memory_s
-        if bursty:
-            # Bursts differ in size, and one that a plan only just failed is little reason to expect another.
-            pardon_s = np.maximum(
-                self._gap_s * MEMORY_GAPS, MEMORY_STARTUPS * startup_s + PARDON_S * np.log1p(overrun)
-            )
-        self._misses *= kept * (now_s - self._missed_s <= pardon_s)
-        self._bills *= math.exp(-elapsed_s / FADE / memory_for(startup_s))
+        self._misses *= kept * ~(forgiven | forgiven[0])
+        self._bills *= math.exp(-elapsed_s / fade_for(startup_s))
         self._new_requests = 0
         self._new_misses.fill(0)
 

@@ -4,10 +4,11 @@ import math
 from typing import NamedTuple
 
 from serve_app.policy.scaling.budget import MissBudget
+from serve_app.policy.scaling.doubt import Doubt
 from serve_app.policy.scaling.lull import Lull
 from serve_app.policy.scaling.queueing import slots_for_load
 from serve_app.policy.scaling.recent_peak import RecentPeak
-from serve_app.policy.scaling.replay import Plan, Replay, memory_for
+from serve_app.policy.scaling.replay import Plan, Replay, fade_for, memory_for
 from serve_app.policy.scaling.snapshot import Bounds, Observation
 from serve_app.policy.scaling.trend import Burstiness, Trend
 from serve_app.policy.scaling.workload import Workload
@@ -26,7 +27,7 @@ class Need(NamedTuple):
 
 
 class Sizing:
-    def __init__(self, now_s: float) -> None:
+    def __init__(self, now_s: float, *, inherited: bool) -> None:
         self.load = 0.0
         self.reserve = 0
         self.need = Need(1, "Traffic has just begun")
@@ -34,6 +35,7 @@ class Sizing:
         self._trend, self._burstiness, self._replay = Trend(), Burstiness(), Replay()
         self._peak_depth, self._least_slots = RecentPeak(), RecentPeak()
         self._budget, self._lull = MissBudget(), Lull(now_s)
+        self._doubt = Doubt(settled=inherited)
         self._slots = 0.0
 
     def observe(
@@ -42,6 +44,8 @@ class Sizing:
         now_s, demand, trend, replay = observation.now_s, observation.demand, self._trend, self._replay
         memory_s = memory_for(startup_s)
         self._burstiness.observe(work.stayed, elapsed_s, memory_s)
+        bursty = self._burstiness.ratio > BURSTY
+        self._doubt.observe(elapsed_s, fade_for(startup_s), bursty=bursty)
         self._budget.observe(observation, bounds, work, elapsed_s)
         peak = self._peak_depth.add(
             now_s, demand.queued + demand.running, max(PEAK_S, PEAK_STARTUPS * startup_s)
@@ -66,13 +70,12 @@ class Sizing:
         if now_s - self._began_s < startup_s + LEARNING_S:
             ready = self._slots
         holds = work.holds * min(fill_of(observation, bounds) or 1, 1)
-        bursty = self._burstiness.ratio > BURSTY
         replay.settle(now_s, miss_share, startup_s, bursty=bursty)
         replay.resize(ready, holds, bounds.min_replicas)
         # The operator's own target takes the place of all headroom but that for bursts.
         own = bounds.target_queue_depth is not None
         reserves = bounds.reserve and (not own or bursty)
-        plan = replay.cheapest(miss_share, margins=not own, reserves=reserves)
+        plan = replay.cheapest(self._doubt.miss_share(miss_share), margins=not own, reserves=reserves)
         replicas = math.ceil(min(plan.slots(self._slots), most) / holds - 1e-6)
         self.reserve = plan.reserve
         why = self._explain(plan, replicas, expected, bounds)
@@ -88,7 +91,10 @@ class Sizing:
 
     def _explain(self, plan: Plan, replicas: int, expected: float, bounds: Bounds) -> str:
         target = f"the target is {bounds.miss_share:.1%} later than {bounds.first_token_s:g} s"
-        if (aim := self._budget.miss_share(bounds)) > bounds.miss_share + 0.001:
+        aim = self._budget.miss_share(bounds)
+        if (doubted := self._doubt.miss_share(aim)) > 1.1 * aim:
+            target += f", or {doubted:.1%} until more bursts have been seen"
+        elif aim > bounds.miss_share + 0.001:
             target += f", or {aim:.1%} for now since fewer have missed"
         if plan.reserve > max(replicas, 1):
             return (

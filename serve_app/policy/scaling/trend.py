@@ -14,10 +14,10 @@ from serve_app.policy.scaling.workload import Workload
 SAMPLE_S = 3.0
 WINDOW_S, WINDOW_STARTUPS = 200.0, 2.0
 WINDOW_REQUESTS = 600  # sparse or bursty traffic gets a longer window, which holds as much evidence
-MISFIT_SIGMAS, MISFIT_EASING = 5.5, 0.11  # short spans are tested more often, so they need more
-SLOPE_SIGMAS = 2.3  # a slope within this much noise counts for nothing
+MISFIT_SIGMAS, MISFIT_EASING = 7.2, 0.16  # short spans are tested more often, so they need more
+LEAP, LEAP_SAMPLES, LEAP_EASING = 1.35, 3, 0.66  # a count that has nearly doubled, for 9 s, needs less
+SLOPE_SIGMAS = 3.5  # a slope within this much noise counts for nothing
 REACH = 0.5  # of its own length, how far ahead a line is trusted
-RISE_WEIGHT = 0.75
 _MOST_SAMPLES = 1200
 _BIN_S, _CALM_REQUESTS = 12.0, 15
 
@@ -84,7 +84,7 @@ class Trend:
         # A batch that comes all at once is a backlog, not a rate, so a sudden rise must show twice.
         self.load, self._unconfirmed = min(load, self._unconfirmed) if span <= 2 else load, load
         ahead = min(startup_s / SAMPLE_S, REACH * span)
-        self.change = RISE_WEIGHT * slope * ahead * service_s / SAMPLE_S
+        self.change = slope * ahead * service_s / SAMPLE_S
 
 
 def _longest_line(counts: np.ndarray, burstiness: float) -> tuple[float, float, int]:
@@ -104,8 +104,9 @@ def _longest_line(counts: np.ndarray, burstiness: float) -> tuple[float, float, 
                 slope = min(max(fitted - noise**2 / fitted, min(least_slope, 0)), max(most_slope, 0))
             least_slope, most_slope = max(least_slope, fitted - noise), min(most_slope, fitted + noise)
         for other, root, tolerance in shorter:
-            expected = max(0.0, mean + slope * (span - other) / 2) * other
-            if abs(root - math.sqrt(expected + 1)) > tolerance:
+            expected = math.sqrt(max(0.0, mean + slope * (span - other) / 2) * other + 1)
+            leaps = other >= LEAP_SAMPLES and root > LEAP * expected
+            if abs(root - expected) > tolerance * (LEAP_EASING if leaps else 1):
                 return line
         line = max(0.0, mean + slope * span / 2), slope, span
         if span == len(counts):

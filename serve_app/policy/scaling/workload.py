@@ -6,7 +6,7 @@ from serve_app.core.status import Demand
 from serve_app.policy.scaling.snapshot import Observation
 
 ASSUMED_SERVICE_S = 10.0  # counts as one finished request
-MEMORY_REQUESTS = 150
+MEMORY_REQUESTS = 1000
 MEMORY_S = 90.0
 MEASURED_REQUESTS = 20
 SIZE_MEMORY_S = 20.0

@@ -13,6 +13,7 @@ from serve_app.core.engine import Capacity
 from serve_app.core.status import Demand
 from serve_app.policy.scaling import Autoscaler, Bounds, Observation
 from serve_app.policy.scaling.budget import MissBudget
+from serve_app.policy.scaling.doubt import Doubt
 from serve_app.policy.scaling.workload import Workload
 
 QUICK = Hardware(step_ms=20, prefill_ms_per_token=0.05, kv_tokens=14_000, startup_s=6)
@@ -34,8 +35,8 @@ def ready_at(outcome, at_s):
     return next(moment.ready for moment in outcome.timeline if moment.at_s >= at_s)
 
 
-def poisson(rate, until_s, output_tokens=200):
-    rng, at_s, trace = random.Random(0), 0.0, []
+def poisson(rate, until_s, output_tokens=200, seed=0):
+    rng, at_s, trace = random.Random(seed), 0.0, []
     while (at_s := at_s + rng.expovariate(20)) < until_s:
         if rng.random() * 20 < rate(at_s):
             trace.append(Arrival(at_s, 100, 1 + int(rng.gammavariate(2, output_tokens / 2))))
@@ -112,8 +113,8 @@ def test_a_backlog_gets_replicas_only_if_it_will_outlast_their_start(batch, leas
 
 
 def test_a_reserve_serves_recurring_spikes_and_goes_when_they_stop():
-    trace = poisson(lambda at_s: 10 if at_s % 200 > 190 else 0, 800)
-    last_spike = sum(arrival.at_s > 700 for arrival in trace)
+    trace = poisson(lambda at_s: 10 if at_s % 200 > 190 else 0, 1600)
+    last_spike = sum(arrival.at_s > 1500 for arrival in trace)
 
     with_reserve = play(trace, LARGE, SLOW, then_s=660)
     without = play(trace, replace(LARGE, reserve=False), SLOW, then_s=660)
@@ -136,8 +137,9 @@ def test_a_looser_target_costs_less(looser):
     assert loose.replica_seconds < 0.8 * strict.replica_seconds
 
 
-def test_a_tenfold_step_is_met_within_a_start_up_and_fifteen_seconds():
-    outcome = play(poisson(lambda at_s: 0.5 if at_s < 300 else 5, 410), LARGE, SLOW)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_tenfold_step_is_met_within_a_start_up_and_fifteen_seconds(seed):
+    outcome = play(poisson(lambda at_s: 0.5 if at_s < 300 else 5, 410, seed=seed), LARGE, SLOW)
 
     assert ready_at(outcome, 300) == 1
     assert ready_at(outcome, 300 + SLOW.startup_s + 15) >= 4  # 5 a second, for 12 s each, on 16 slots
@@ -227,6 +229,29 @@ def test_steady_traffic_keeps_its_fleet_through_a_short_lull_but_not_a_long_one(
     assert (least == ready_at(outcome, 800)) == (lull_s == 45)
 
 
+def test_the_first_bursts_may_miss_more_but_not_for_long_nor_after_a_restart():
+    def tolerated(doubt, seconds, bursty=True):
+        doubt.observe(seconds, 800, bursty=bursty)
+        return doubt.miss_share(0.02)
+
+    doubt = Doubt(settled=False)
+
+    assert tolerated(doubt, 86400, bursty=False) == 0.02
+    assert tolerated(doubt, 1) == pytest.approx(0.2, abs=0.001)
+    assert doubt.miss_share(0.5) < 1
+    assert tolerated(doubt, 7200) < 0.025
+    assert tolerated(Doubt(settled=True), 1) < 0.025
+
+
+def test_a_start_that_a_backlog_called_for_is_not_cancelled_within_seconds():
+    outcome = play(poisson(lambda at_s: 5, 200), LARGE, replace(SLOW, startup_s=300))
+
+    changes = [(at_s, decision.replicas) for at_s, decision in outcome.changes if at_s < 200]
+    falls_s = [at_s - before_s for (before_s, more), (at_s, fewer) in pairwise(changes) if fewer < more]
+    assert max(sizes(outcome)) > 4
+    assert all(after_s >= 5 for after_s in falls_s)
+
+
 def test_misses_that_were_not_used_raise_the_aim_and_a_late_queue_brings_it_back():
     budget, work = MissBudget(), Workload()
     work.holds, work.stayed = 16, 5
@@ -236,5 +261,5 @@ def test_misses_that_were_not_used_raise_the_aim_and_a_late_queue_brings_it_back
             budget.observe(Observation(0, Demand(queued=queued), SLOW.capacity, 4, 0), LARGE, work, 1)
         return budget.miss_share(LARGE)
 
-    assert aim_after(1800, queued=10) == pytest.approx(3 * LARGE.miss_share)
+    assert aim_after(1800, queued=10) == pytest.approx(2 * LARGE.miss_share)
     assert aim_after(60, queued=100) == LARGE.miss_share
