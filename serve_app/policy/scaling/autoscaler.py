@@ -61,7 +61,7 @@ class Autoscaler:
             self._spare_s = now_s
         if demand.queued or demand.running or work.arrived:
             self._busy_s = now_s
-            self._sizing = self._sizing or Sizing(now_s, inherited=self._found > 0)
+            self._sizing = self._sizing or Sizing(now_s)
         if self._sizing:
             self._sizing.observe(observation, bounds, work, elapsed_s, self._startups.typical_s)
 
@@ -95,7 +95,8 @@ class Autoscaler:
 
     def _for_traffic(self, observation: Observation, bounds: Bounds, sizing: Sizing) -> list[Need]:
         demand, need = observation.demand, sizing.need
-        backlog = self._for_backlog(observation, bounds, sizing.load) if demand.queued else Need(0, "")
+        load = min(sizing.load, sizing.expected)  # or a falling load would order back what has just gone
+        backlog = self._for_backlog(observation, bounds, load) if demand.queued else Need(0, "")
         if (fill := fill_of(observation, bounds)) is not None and fill > 1:
             # The operator accepts a queue, so only the depth itself can call for a replica.
             most = math.ceil((demand.queued + demand.running) / (fill * self._work.holds))

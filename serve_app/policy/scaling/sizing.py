@@ -4,11 +4,10 @@ import math
 from typing import NamedTuple
 
 from serve_app.policy.scaling.budget import MissBudget
-from serve_app.policy.scaling.doubt import Doubt
 from serve_app.policy.scaling.lull import Lull
 from serve_app.policy.scaling.queueing import slots_for_load
 from serve_app.policy.scaling.recent_peak import RecentPeak
-from serve_app.policy.scaling.replay import Plan, Replay, fade_for, memory_for
+from serve_app.policy.scaling.replay import Plan, Replay, memory_for
 from serve_app.policy.scaling.snapshot import Bounds, Observation
 from serve_app.policy.scaling.trend import Burstiness, Trend
 from serve_app.policy.scaling.workload import Workload
@@ -27,15 +26,14 @@ class Need(NamedTuple):
 
 
 class Sizing:
-    def __init__(self, now_s: float, *, inherited: bool) -> None:
-        self.load = 0.0
+    def __init__(self, now_s: float) -> None:
+        self.load = self.expected = 0.0  # now, and a start-up from now
         self.reserve = 0
         self.need = Need(1, "Traffic has just begun")
         self._began_s = now_s
         self._trend, self._burstiness, self._replay = Trend(), Burstiness(), Replay()
         self._peak_depth, self._least_slots = RecentPeak(), RecentPeak()
         self._budget, self._lull = MissBudget(), Lull(now_s)
-        self._doubt = Doubt(settled=inherited)
         self._slots = 0.0
 
     def observe(
@@ -45,7 +43,6 @@ class Sizing:
         memory_s = memory_for(startup_s)
         self._burstiness.observe(work.stayed, elapsed_s, memory_s)
         bursty = self._burstiness.ratio > BURSTY
-        self._doubt.observe(elapsed_s, fade_for(startup_s), bursty=bursty)
         self._budget.observe(observation, bounds, work, elapsed_s)
         peak = self._peak_depth.add(
             now_s, demand.queued + demand.running, max(PEAK_S, PEAK_STARTUPS * startup_s)
@@ -57,7 +54,7 @@ class Sizing:
             return
         trend.fit(work, startup_s, self._burstiness.ratio, memory_s)
         self.load = trend.load if work.measured else min(trend.load, peak)
-        expected = max(0.0, self.load + trend.change)
+        expected = self.expected = max(0.0, self.load + trend.change)
         most = self._most_slots(expected, peak, work)
         slots, miss_share = expected, self._budget.miss_share(bounds)
         if bounds.target_queue_depth is None:
@@ -75,7 +72,7 @@ class Sizing:
         # The operator's own target takes the place of all headroom but that for bursts.
         own = bounds.target_queue_depth is not None
         reserves = bounds.reserve and (not own or bursty)
-        plan = replay.cheapest(self._doubt.miss_share(miss_share), margins=not own, reserves=reserves)
+        plan = replay.cheapest(miss_share, margins=not own, reserves=reserves)
         replicas = math.ceil(min(plan.slots(self._slots), most) / holds - 1e-6)
         self.reserve = plan.reserve
         why = self._explain(plan, replicas, expected, bounds)
@@ -92,9 +89,7 @@ class Sizing:
     def _explain(self, plan: Plan, replicas: int, expected: float, bounds: Bounds) -> str:
         target = f"the target is {bounds.miss_share:.1%} later than {bounds.first_token_s:g} s"
         aim = self._budget.miss_share(bounds)
-        if (doubted := self._doubt.miss_share(aim)) > 1.1 * aim:
-            target += f", or {doubted:.1%} until more bursts have been seen"
-        elif aim > bounds.miss_share + 0.001:
+        if aim > bounds.miss_share + 0.001:
             target += f", or {aim:.1%} for now since fewer have missed"
         if plan.reserve > max(replicas, 1):
             return (

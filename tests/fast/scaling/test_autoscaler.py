@@ -13,7 +13,6 @@ from serve_app.core.engine import Capacity
 from serve_app.core.status import Demand
 from serve_app.policy.scaling import Autoscaler, Bounds, Observation
 from serve_app.policy.scaling.budget import MissBudget
-from serve_app.policy.scaling.doubt import Doubt
 from serve_app.policy.scaling.workload import Workload
 
 QUICK = Hardware(step_ms=20, prefill_ms_per_token=0.05, kv_tokens=14_000, startup_s=6)
@@ -229,20 +228,6 @@ def test_steady_traffic_keeps_its_fleet_through_a_short_lull_but_not_a_long_one(
     assert (least == ready_at(outcome, 800)) == (lull_s == 45)
 
 
-def test_the_first_bursts_may_miss_more_but_not_for_long_nor_after_a_restart():
-    def tolerated(doubt, seconds, bursty=True):
-        doubt.observe(seconds, 800, bursty=bursty)
-        return doubt.miss_share(0.02)
-
-    doubt = Doubt(settled=False)
-
-    assert tolerated(doubt, 86400, bursty=False) == 0.02
-    assert tolerated(doubt, 1) == pytest.approx(0.2, abs=0.001)
-    assert doubt.miss_share(0.5) < 1
-    assert tolerated(doubt, 7200) < 0.025
-    assert tolerated(Doubt(settled=True), 1) < 0.025
-
-
 def test_a_start_that_a_backlog_called_for_is_not_cancelled_within_seconds():
     outcome = play(poisson(lambda at_s: 5, 200), LARGE, replace(SLOW, startup_s=300))
 
@@ -250,6 +235,15 @@ def test_a_start_that_a_backlog_called_for_is_not_cancelled_within_seconds():
     falls_s = [at_s - before_s for (before_s, more), (at_s, fewer) in pairwise(changes) if fewer < more]
     assert max(sizes(outcome)) > 4
     assert all(after_s >= 5 for after_s in falls_s)
+
+
+@pytest.mark.parametrize("seed", [0, 5])
+def test_a_passing_queue_orders_no_replica_while_the_load_falls(seed):
+    outcome = play(poisson(lambda at_s: min(10, 18 - at_s / 50), 850, seed=seed), LARGE, SLOW)
+
+    later = [decision for at_s, decision in outcome.changes if at_s > 450]
+    assert later
+    assert not [decision for decision in later if decision.reason.startswith("The queue holds")]
 
 
 def test_misses_that_were_not_used_raise_the_aim_and_a_late_queue_brings_it_back():
