@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 import zmq
 
+from serve_app.cluster.precedence import not_giving_way
 from serve_app.protocol.heartbeats import Contact
 from serve_app.protocol.messages import Report
 
@@ -81,4 +82,5 @@ class Outlet:
 
 
 def _open(kind: int) -> Any:  # mypy cannot read pyzmq's types for socket options
-    return zmq.Context.instance().socket(kind)
+    with not_giving_way():  # the first socket starts ZeroMQ's threads
+        return zmq.Context.instance().socket(kind)

@@ -29,3 +29,28 @@ def test_every_thread_gives_way_until_an_engine_is_to_start():
 
 def test_a_policy_that_the_operator_chose_stays():
     assert policies_after_each_change(os.SCHED_IDLE) == [{os.SCHED_IDLE}, {os.SCHED_IDLE}]
+
+
+CHANNEL = """
+import os, psutil
+from serve_app.cluster.channel import Inlet
+from serve_app.cluster.precedence import give_way_to_engines
+
+def zeromq_threads():
+    ids = [thread.id for thread in psutil.Process().threads()]
+    return [id for id in ids if psutil.Process(id).name().startswith("ZMQbg/")]
+
+give_way_to_engines()
+inlet = Inlet("gateway", "127.0.0.1")
+print(os.sched_getscheduler(0))
+while len(zeromq_threads()) < 2:  # each names itself
+    os.sched_yield()
+give_way_to_engines()
+print(*{os.sched_getscheduler(id) for id in zeromq_threads()})
+"""
+
+
+def test_zeromqs_threads_never_give_way():
+    printed = subprocess.check_output([sys.executable, "-c", CHANNEL], text=True, timeout=30)
+
+    assert printed.splitlines() == [str(os.SCHED_BATCH), str(os.SCHED_OTHER)]
