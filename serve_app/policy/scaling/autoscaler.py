@@ -91,7 +91,10 @@ class Autoscaler:
         in_cache = demand.kv_tokens / (observation.capacity.kv_tokens or math.inf)
         occupied = min(observation.ready, math.ceil(max(demand.running / self._work.holds, in_cache)))
         yield Need(occupied, f"What is still running ({demand.running}) fits on {occupied}")
-        yield Need(1, f"One replica stays until no request has come for {bounds.idle_s:g} s (idle_s)")
+        if bounds.min_replicas:
+            yield Need(1, "Traffic needs no replica beyond the minimum")
+        else:
+            yield Need(1, f"One replica stays until no request has come for {bounds.idle_s:g} s (idle_s)")
 
     def _for_traffic(self, observation: Observation, bounds: Bounds, sizing: Sizing) -> list[Need]:
         demand, need = observation.demand, sizing.need

@@ -189,6 +189,16 @@ def test_new_bounds_hold_at_once_and_say_so():
     assert raised.reason.endswith("min_replicas is 9.")
 
 
+@pytest.mark.parametrize("least", [0, 1, 3])
+def test_an_idle_fleets_reason_names_idle_s_only_if_the_last_replica_can_go(least):
+    autoscaler, bounds = Autoscaler(), replace(LARGE, min_replicas=least, idle_s=3600)
+
+    for now_s in (0, 1000):  # at first it keeps the fleet that it found
+        decision = autoscaler.decide(Observation(now_s, Demand(), SLOW.capacity, ready=1, starting=0), bounds)
+
+    assert ("minimum" in decision.reason, "idle_s" in decision.reason) == (least > 0, least == 0)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_any_observations_give_a_bounded_decision_with_one_sentence(seed):
     """Totals fall as gateways leave, ticks repeat or come late, and capacity is corrected."""
