@@ -105,7 +105,13 @@ def test_the_cpu_config_serves_a_real_model(cluster):
     snapshot_download(name, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"])
     cluster.deploy(config)
     client = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none")
-    wait_for(lambda: cluster.healthy() and client.models.list().data[0].id == name and cluster.healthy(), 300)
+    try:
+        wait_for(
+            lambda: cluster.healthy() and client.models.list().data[0].id == name and cluster.healthy(), 400
+        )
+    except AssertionError:
+        print(cluster.serve("status"), cluster.http.get("/status").text)
+        raise
     question = [{"role": "user", "content": "What is the capital of France?"}]
     reply = client.chat.completions.create(model=name, messages=question, temperature=0, max_tokens=20)
     assert "Paris" in reply.choices[0].message.content

@@ -16,11 +16,11 @@ import yaml
 from deploy.generate import GPU_TYPES
 from serve_app.cli.plan.kuberay import ray_service
 from serve_app.cluster.launch.ports import reserve_port
-from serve_app.cluster.launch.private_ray import ray_environment
 from tests.support.processes import running
 from tests.support.programs import need
 from tests.support.ray_node import JOIN
 from tests.support.server import Client, gateway_of, gone, load_config, wait_for
+from tests.support.stock_ray import node_environment
 
 BIN = Path(sys.executable).parent
 GPUS = 2  # of each type
@@ -37,11 +37,7 @@ class Cluster:
             reserve_port(),
             reserve_port(),
         )
-        self.env = (
-            os.environ
-            | ray_environment(folder)
-            | {"RAY_enable_worker_prestart": "0", "no_proxy": "127.0.0.1"}
-        )
+        self.env = node_environment(folder) | {"RAY_enable_worker_prestart": "0", "no_proxy": "127.0.0.1"}
 
     def start(self, name, parameters, flags):
         """As KubeRay does it, through a shell, so that the quoting of `resources` is tested too."""

@@ -21,11 +21,16 @@ from tests.support.server import Client, kill_tree, wait_for
 BIN = Path(sys.executable).parent
 
 
+def node_environment(folder):
+    """At Ray's own niceness of 15, a replica gets a few percent of a core while other suites run."""
+    return os.environ | ray_environment(folder) | {"RAY_worker_niceness": "0"}
+
+
 class StockRay(Client):
     def __init__(self, folder):
         self._folder, self._port, self._nodes = folder, reserve_port(), []
         super().__init__(f"http://127.0.0.1:{self._port}")
-        self._env = {**os.environ, **ray_environment(folder), "HF_HOME": HF_HOME, "PYTHONUNBUFFERED": "1"}
+        self._env = node_environment(folder) | {"HF_HOME": HF_HOME, "PYTHONUNBUFFERED": "1"}
         self._gcs_port, self._dashboard_port = reserve_port(), reserve_port()
 
     def start_head(self, *flags):
