@@ -40,8 +40,8 @@ class Scaling(Section):
     """How long a model must be idle before its last replica goes."""
     first_token_s: float = Field(3, gt=0, le=86400)
     """The target: a request that waits longer for its first token is a miss."""
-    miss_share: float = Field(0.02, ge=0, lt=1)
-    """The share of requests that may miss `first_token_s`. 0.02 is 2%."""
+    miss_share: float = Field(0.05, ge=0, lt=1)
+    """The share of requests that may miss `first_token_s`. 0.05 is 5%."""
 
     @model_validator(mode="before")
     @classmethod

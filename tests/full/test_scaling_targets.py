@@ -2,6 +2,7 @@
 
 import os
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -102,6 +103,20 @@ def test_steady_traffic_settles_meets_its_target_and_goes_to_the_minimum_when_it
     assert sum(600 < changed_s < at_s for changed_s, _ in outcome.changes) <= 3
     assert sum(wait_s > 3 for wait_s in outcome.first_token_s[1500:]) <= 0.02 * 3000
     assert outcome.timeline[-1].billed == 1
+
+
+def test_hours_of_surging_traffic_meet_a_strict_target():
+    """The surges are too far apart for a reserve to remember them."""
+    rng, at_s, trace = random.Random(0), 0.0, []
+    while (at_s := at_s + rng.expovariate(2.8 if at_s % 1500 > 1440 else 1.5)) < 5 * 3600:
+        trace.append(Arrival(at_s, 100, 1 + int(rng.gammavariate(2, 100))))
+    bounds = replace(SETTING.bounds, miss_share=0.01)
+
+    outcome = simulate(trace, Autoscaler(), bounds, replace(SETTING.hardware, slots=8))
+
+    later = outcome.first_token_s[len(trace) // 2 :]
+    assert sum(wait_s > 3 for wait_s in later) <= 0.01 * len(later)
+    assert any("margin" in decision.reason for _, decision in outcome.changes)
 
 
 def test_an_hour_of_real_chat_costs_little_more_than_the_best_fixed_fleet():

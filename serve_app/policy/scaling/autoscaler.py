@@ -6,14 +6,15 @@ from operator import attrgetter
 
 from serve_app.policy.scaling.queueing import slots_for_backlog
 from serve_app.policy.scaling.recent_peak import RecentPeak
-from serve_app.policy.scaling.replay import memory_for
+from serve_app.policy.scaling.reserve import memory_for
 from serve_app.policy.scaling.sizing import Need, Sizing, capacity_of, fill_of
 from serve_app.policy.scaling.snapshot import Bounds, Decision, Observation
 from serve_app.policy.scaling.startups import Startups
 from serve_app.policy.scaling.workload import Workload
 
-HOLD_S, HOLD_STARTUPS = 10.0, 0.2  # for how long a replica must have been spare before it goes
+HOLD_S, HOLD_STARTUPS = 30.0, 0.2  # for how long a replica must have been spare before it goes
 BACKLOG_HOLD_S = 6.0  # or noise in the load would cancel a start and order it again
+FOUND_S, FOUND_STARTUPS = 400.0, 2.0  # for how long a new controller keeps the fleet that it finds
 QUIET_S = 15.0  # without a reserve, this much silence ends the traffic
 
 
@@ -81,10 +82,11 @@ class Autoscaler:
             yield Need(min(fleet, 1), f"No request has come for {QUIET_S:g} s, and reserve is off")
             return
 
-        if self._sizing:
+        startup_s = self._startups.typical_s
+        if self._sizing and idle_s <= max(bounds.idle_s, memory_for(startup_s)):
             yield from self._for_traffic(observation, bounds, self._sizing)
-        if now_s - self._found_s < (memory_s := memory_for(self._startups.typical_s)):
-            why = f"A new controller found {self._found} replicas, and keeps them for {memory_s:.0f} s"
+        if now_s - self._found_s < (kept_s := FOUND_S + FOUND_STARTUPS * startup_s):
+            why = f"A new controller found {self._found} replicas, and keeps them for {kept_s:.0f} s"
             yield Need(self._found, why)
         if demand.queued:
             yield Need(observation.ready, f"No replica goes while requests wait ({demand.queued})")
@@ -98,8 +100,7 @@ class Autoscaler:
 
     def _for_traffic(self, observation: Observation, bounds: Bounds, sizing: Sizing) -> list[Need]:
         demand, need = observation.demand, sizing.need
-        load = min(sizing.load, sizing.expected)  # or a falling load would order back what has just gone
-        backlog = self._for_backlog(observation, bounds, load) if demand.queued else Need(0, "")
+        backlog = self._for_backlog(observation, bounds, sizing.expected) if demand.queued else Need(0, "")
         if (fill := fill_of(observation, bounds)) is not None and fill > 1:
             # The operator accepts a queue, so only the depth itself can call for a replica.
             most = math.ceil((demand.queued + demand.running) / (fill * self._work.holds))

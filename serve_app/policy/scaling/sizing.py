@@ -1,21 +1,23 @@
-"""The replicas that the traffic needs: its forecast, under the plan that did best in the replay."""
+"""The replicas that the traffic needs: its forecast, with the margin and reserve that the replay chose."""
 
 import math
 from typing import NamedTuple
 
-from serve_app.policy.scaling.budget import MissBudget
+import numpy as np
+
 from serve_app.policy.scaling.lull import Lull
+from serve_app.policy.scaling.margin import MARGINS, Margin, with_margins
 from serve_app.policy.scaling.queueing import slots_for_load
 from serve_app.policy.scaling.recent_peak import RecentPeak
-from serve_app.policy.scaling.replay import Plan, Replay, memory_for
+from serve_app.policy.scaling.replay import Replay
+from serve_app.policy.scaling.reserve import RESERVES, Reserve, memory_for
 from serve_app.policy.scaling.snapshot import Bounds, Observation
 from serve_app.policy.scaling.trend import Burstiness, Trend
 from serve_app.policy.scaling.workload import Workload
 
 PEAK_S, PEAK_STARTUPS = 60.0, 3.0
 REGULAR_SIGMAS = 0.7  # random arrivals would have gone further above their load than this
-SLACK_SIGMAS = 0.5  # how far the need must fall before the fleet follows, so that noise moves nothing
-LEARNING_S = 60.0
+SLACK_SIGMAS = 0.4  # how far the need must fall before the fleet follows, so that noise moves nothing
 PREFILL_USE = 0.8
 BURSTY = 4.0
 
@@ -30,55 +32,71 @@ class Sizing:
         self.load = self.expected = 0.0  # now, and a start-up from now
         self.reserve = 0
         self.need = Need(1, "Traffic has just begun")
-        self._began_s = now_s
-        self._trend, self._burstiness, self._replay = Trend(), Burstiness(), Replay()
-        self._peak_depth, self._least_slots = RecentPeak(), RecentPeak()
-        self._budget, self._lull = MissBudget(), Lull(now_s)
-        self._slots = 0.0
+        self._began_s = self._chosen_s = now_s
+        self._trend, self._burstiness, self._lull = Trend(), Burstiness(), Lull(now_s)
+        self._replay, self._margin, self._reserve = Replay(len(MARGINS) + len(RESERVES)), Margin(), Reserve()
+        self._peak_depth, self._least_slots, self._least_reserve = RecentPeak(), RecentPeak(), RecentPeak()
+        self._slots = 0.0  # that the forecast needs
 
     def observe(
         self, observation: Observation, bounds: Bounds, work: Workload, elapsed_s: float, startup_s: float
     ) -> None:
-        now_s, demand, trend, replay = observation.now_s, observation.demand, self._trend, self._replay
-        memory_s = memory_for(startup_s)
+        now_s, demand, memory_s = observation.now_s, observation.demand, memory_for(startup_s)
         self._burstiness.observe(work.stayed, elapsed_s, memory_s)
-        bursty = self._burstiness.ratio > BURSTY
-        self._budget.observe(observation, bounds, work, elapsed_s)
         peak = self._peak_depth.add(
             now_s, demand.queued + demand.running, max(PEAK_S, PEAK_STARTUPS * startup_s)
         )
         # With no replica the running time is a guess, and so would be the misses.
         if observation.ready:
-            replay.play(work, elapsed_s, bounds.first_token_s)
-        if not trend.observe(demand.running, work, elapsed_s):
+            self._replay.play(work, elapsed_s, bounds.first_token_s)
+        if not self._trend.observe(demand.running, work, elapsed_s):
             return
-        trend.fit(work, startup_s, self._burstiness.ratio, memory_s)
-        self.load = trend.load if work.measured else min(trend.load, peak)
-        expected = self.expected = max(0.0, self.load + trend.change)
-        most = self._most_slots(expected, peak, work)
-        slots, miss_share = expected, self._budget.miss_share(bounds)
-        if bounds.target_queue_depth is None:
-            slots = slots_for_load(expected, work.service_s, bounds.first_token_s, miss_share)
-            slots = max(slots, expected / PREFILL_USE) if work.limit == "prefill" else slots
-        self._slots = min(max(slots, min(self._slots, slots + SLACK_SIGMAS * math.sqrt(slots))), most)
-
-        ready = -self._least_slots.add(now_s, -self._slots, startup_s)
-        # No plan could have served the first traffic, so that wait is held against none.
-        if now_s - self._began_s < startup_s + LEARNING_S:
-            ready = self._slots
+        most = self._forecast(bounds, work, peak, startup_s)
         holds = work.holds * min(fill_of(observation, bounds) or 1, 1)
-        replay.settle(now_s, miss_share, startup_s, bursty=bursty)
-        replay.resize(ready, holds, bounds.min_replicas)
-        # The operator's own target takes the place of all headroom but that for bursts.
-        own = bounds.target_queue_depth is not None
-        reserves = bounds.reserve and (not own or bursty)
-        plan = replay.cheapest(miss_share, margins=not own, reserves=reserves)
-        replicas = math.ceil(min(plan.slots(self._slots), most) / holds - 1e-6)
-        self.reserve = plan.reserve
-        why = self._explain(plan, replicas, expected, bounds)
-        self.need = Need(max(replicas, plan.reserve, 1), f"{why}; {capacity_of(observation, bounds, work)}")
-        if (kept := self._lull.replicas(now_s, trend, self.need.replicas, memory_s)) > self.need.replicas:
+        self._choose(bounds, now_s, startup_s)
+        self._imagine(bounds, holds, now_s, startup_s)
+        margin = self._margin.chosen if bounds.target_queue_depth is None else 0
+        slots = min(with_margins(self._slots).item(margin), most)
+        replicas = max(math.ceil(slots / holds - 1e-6), 1)
+        why = self._why_reserve(bounds) if self.reserve > replicas else self._why_forecast(bounds, slots)
+        self.need = Need(max(replicas, self.reserve), f"{why}; {capacity_of(observation, bounds, work)}")
+        if (
+            kept := self._lull.replicas(now_s, self._trend, self.need.replicas, memory_s)
+        ) > self.need.replicas:
             self.need = Need(kept, f"The load has suddenly fallen to {self.load:.0f}, perhaps only briefly")
+
+    def _forecast(self, bounds: Bounds, work: Workload, peak: float, startup_s: float) -> float:
+        """Find the slots that the expected load needs. Return the most that it can use."""
+        trend = self._trend
+        trend.fit(work, startup_s, self._burstiness.ratio)
+        self.load = trend.load if work.measured else min(trend.load, peak)
+        slots = expected = self.expected = max(0.0, self.load + trend.change)
+        if bounds.target_queue_depth is None:
+            slots = slots_for_load(expected, work.service_s, bounds.first_token_s, bounds.miss_share)
+            slots = max(slots, expected / PREFILL_USE) if work.limit == "prefill" else slots
+        most = self._most_slots(expected, peak, work)
+        self._slots = min(max(slots, min(self._slots, slots + SLACK_SIGMAS * math.sqrt(slots))), most)
+        return most
+
+    def _choose(self, bounds: Bounds, now_s: float, startup_s: float) -> None:
+        elapsed_s, self._chosen_s = max(0.0, now_s - self._chosen_s), now_s
+        requests, misses = self._replay.take_counts()
+        self._margin.choose(requests, misses[: len(MARGINS)], bounds.miss_share, elapsed_s)
+        self._reserve.choose(requests, misses[len(MARGINS) :], bounds.miss_share, now_s, elapsed_s, startup_s)
+        # The operator's own target takes the place of all headroom but that for bursts.
+        wanted = bounds.target_queue_depth is None or self._burstiness.ratio > BURSTY
+        self.reserve = self._reserve.replicas if bounds.reserve and wanted else 0
+
+    def _imagine(self, bounds: Bounds, holds: float, now_s: float, startup_s: float) -> None:
+        """Size the replay's fleets. Each has only what was asked for long enough ago to be ready now."""
+        slots = -self._least_slots.add(now_s, -self._slots, startup_s)
+        reserve = -self._least_reserve.add(now_s, -self.reserve, startup_s)
+        # No fleet could have served the first traffic, so that wait is held against none.
+        if now_s - self._began_s < startup_s:
+            slots = self._slots
+        following = np.maximum(np.ceil(with_margins(slots) / holds - 1e-6), bounds.min_replicas)
+        fleets = np.maximum(following, max(reserve, 1)), np.maximum(RESERVES, following[0])
+        self._replay.slots = np.concatenate(fleets) * holds
 
     def _most_slots(self, expected: float, peak: float, work: Workload) -> float:
         """Headroom that regular traffic has never used is waste: a fixed set of clients needs none."""
@@ -86,25 +104,27 @@ class Sizing:
             return math.inf
         return peak + 3 * max(0.0, expected - self.load)
 
-    def _explain(self, plan: Plan, replicas: int, expected: float, bounds: Bounds) -> str:
-        target = f"the target is {bounds.miss_share:.1%} later than {bounds.first_token_s:g} s"
-        aim = self._budget.miss_share(bounds)
-        if aim > bounds.miss_share + 0.001:
-            target += f", or {aim:.1%} for now since fewer have missed"
-        if plan.reserve > max(replicas, 1):
-            return (
-                f"Recent traffic, replayed, misses {plan.miss_share:.1%} with a reserve of {plan.reserve} "
-                f"replicas and {plan.smaller_miss_share:.1%} with fewer, and {target}"
-            )
+    def _why_reserve(self, bounds: Bounds) -> str:
+        with_it, with_fewer = self._reserve.miss_shares
+        return (
+            f"Recent traffic, replayed, misses {with_it:.1%} with a reserve of {self.reserve} replicas "
+            f"and {with_fewer:.1%} with fewer, and {_target_of(bounds)}"
+        )
+
+    def _why_forecast(self, bounds: Bounds, slots: float) -> str:
         why = f"The load is {self.load:.0f} requests at once"
-        if round(expected) != round(self.load):
-            why += f" and {expected:.0f} are expected"
+        if round(self.expected) != round(self.load):
+            why += f" and {self.expected:.0f} are expected"
         if bounds.target_queue_depth is not None:
             return why
-        why += f", which needs capacity for {math.ceil(plan.slots(self._slots))} when {target}"
-        if plan.margin:
-            why += f" (with less, recent traffic misses {plan.smaller_miss_share:.1%} when replayed)"
+        why += f", which needs capacity for {math.ceil(slots)} when {_target_of(bounds)}"
+        if slots > self._slots:
+            why += f" (with a margin of {math.ceil(slots - self._slots)} that the last hours needed)"
         return why
+
+
+def _target_of(bounds: Bounds) -> str:
+    return f"the target is {bounds.miss_share:.1%} later than {bounds.first_token_s:g} s"
 
 
 def fill_of(observation: Observation, bounds: Bounds) -> float | None:

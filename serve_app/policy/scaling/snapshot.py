@@ -16,7 +16,7 @@ class Bounds:
     reserve: bool
     idle_s: float  # silence before the last replica goes
     first_token_s: float = 3.0  # a longer wait is a miss
-    miss_share: float = 0.02  # of the requests, how many may miss
+    miss_share: float = 0.05  # of the requests, how many may miss
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,12 +12,11 @@ import numpy as np
 from serve_app.policy.scaling.workload import Workload
 
 SAMPLE_S = 3.0
-WINDOW_S, WINDOW_STARTUPS = 200.0, 2.0
-WINDOW_REQUESTS = 600  # sparse or bursty traffic gets a longer window, which holds as much evidence
-MISFIT_SIGMAS, MISFIT_EASING = 7.2, 0.16  # short spans are tested more often, so they need more
-LEAP, LEAP_SAMPLES, LEAP_EASING = 1.35, 3, 0.66  # a count that has nearly doubled, for 9 s, needs less
-SLOPE_SIGMAS = 2.7  # a slope within this much noise counts for nothing
-REACH = 0.5  # of its own length, how far ahead a line is trusted
+WINDOW_S, WINDOW_STARTUPS = 200.0, 1.5
+MISFIT_SIGMAS, MISFIT_EASING = 7.8, 0.16  # short spans are tested more often, so they need more
+LEAP, LEAP_SAMPLES, LEAP_EASING = 1.35, 3, 0.5  # a count that has nearly doubled, for 9 s, needs less
+SLOPE_SIGMAS = 3.3  # a slope within this much noise counts for nothing
+REACH = 0.3  # of its own length, how far ahead a line is trusted
 _MOST_SAMPLES = 1200
 _BIN_S, _CALM_REQUESTS = 12.0, 15
 
@@ -71,10 +70,8 @@ class Trend:
         self._finished = self._growth = 0
         return True
 
-    def fit(self, work: Workload, startup_s: float, burstiness: float, memory_s: float) -> None:
-        service_s = work.service_s
-        evidence_s = WINDOW_REQUESTS * burstiness * service_s / max(self.load, 1e-6)
-        window_s = max(WINDOW_S + WINDOW_STARTUPS * startup_s, min(evidence_s, memory_s))
+    def fit(self, work: Workload, startup_s: float, burstiness: float) -> None:
+        service_s, window_s = work.service_s, WINDOW_S + WINDOW_STARTUPS * startup_s
         running, finished, growth = self._samples[:, : int(window_s / SAMPLE_S)]
         # Where prefill is the limit, requests run long because replicas are few, so only their number counts.
         served = finished if work.limit == "prefill" else running / service_s

@@ -12,8 +12,6 @@ from load.trace import Arrival
 from serve_app.core.engine import Capacity
 from serve_app.core.status import Demand
 from serve_app.policy.scaling import Autoscaler, Bounds, Observation
-from serve_app.policy.scaling.budget import MissBudget
-from serve_app.policy.scaling.workload import Workload
 
 QUICK = Hardware(step_ms=20, prefill_ms_per_token=0.05, kv_tokens=14_000, startup_s=6)
 SLOW = Hardware(step_ms=60, startup_s=90)
@@ -127,9 +125,19 @@ def test_a_reserve_serves_recurring_spikes_and_goes_when_they_stop():
     assert any("replayed" in decision.reason for _, decision in with_reserve.changes)
 
 
+@pytest.mark.parametrize(("idle_s", "kept"), [(300, False), (900, True)])
+def test_silence_ends_a_reserve_whose_next_burst_is_not_yet_due_unless_idle_s_is_longer(idle_s, kept):
+    trace = poisson(lambda at_s: 12 if at_s % 450 > 435 else 0, 1350)
+
+    outcome = play(trace, replace(LARGE, idle_s=idle_s), SLOW, then_s=600)
+
+    assert ready_at(outcome, 1330) > 1
+    assert (outcome.timeline[-1].billed > 1) == kept
+
+
 @pytest.mark.parametrize("looser", [{"first_token_s": 30}, {"miss_share": 0.6}], ids=str)
 def test_a_looser_target_costs_less(looser):
-    trace = poisson(lambda at_s: 8 if at_s % 100 > 90 else 0, 400)
+    trace = poisson(lambda at_s: 8 if at_s % 100 > 90 else 0, 600)
 
     strict, loose = play(trace, LARGE, SLOW), play(trace, replace(LARGE, **looser), SLOW)
 
@@ -254,16 +262,3 @@ def test_a_passing_queue_orders_no_replica_while_the_load_falls(seed):
     later = [decision for at_s, decision in outcome.changes if at_s > 450]
     assert later
     assert not [decision for decision in later if decision.reason.startswith("The queue holds")]
-
-
-def test_misses_that_were_not_used_raise_the_aim_and_a_late_queue_brings_it_back():
-    budget, work = MissBudget(), Workload()
-    work.holds, work.stayed = 16, 5
-
-    def aim_after(seconds, queued):
-        for _ in range(seconds):
-            budget.observe(Observation(0, Demand(queued=queued), SLOW.capacity, 4, 0), LARGE, work, 1)
-        return budget.miss_share(LARGE)
-
-    assert aim_after(1800, queued=10) == pytest.approx(2 * LARGE.miss_share)
-    assert aim_after(60, queued=100) == LARGE.miss_share
