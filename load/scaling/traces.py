@@ -52,7 +52,7 @@ def make_trace(shape: str, seed: int, sizes: Sequence[Arrival] | None) -> list[A
     at_s = 0.0
     while (at_s := at_s + rng.expovariate(PEAK_PER_SECOND)) < DURATION_S:
         if rng.random() * PEAK_PER_SECOND < rate(at_s):
-            trace.append(rng.choice(sizes)._replace(at_s=at_s) if sizes else _chat(rng, at_s))
+            trace.append(rng.choice(sizes)._replace(at_s=at_s) if sizes else chat_request(rng, at_s))
     return trace
 
 
@@ -70,5 +70,5 @@ def make_day(trace: Sequence[Arrival], hours: float, seed: int) -> list[Arrival]
     return day
 
 
-def _chat(rng: random.Random, at_s: float) -> Arrival:
+def chat_request(rng: random.Random, at_s: float) -> Arrival:
     return Arrival(at_s, math.ceil(rng.gammavariate(1.5, 750)), math.ceil(rng.gammavariate(1.7, 124)))

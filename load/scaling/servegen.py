@@ -1,0 +1,85 @@
+"""`python -m load.scaling.servegen`: makes a trace from what ServeGen records of a production service.
+
+ServeGen has no single requests. For each client and each ten minutes it has a rate, and the distribution
+that fitted the gaps between requests.
+"""
+
+import csv
+import itertools
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
+
+import typer
+from msgspec import Meta, convert
+from typer import Argument, Option
+
+from load.scaling.traces import chat_request
+from load.trace import COLUMNS, TraceError
+
+WINDOW_S = 600
+
+
+class Window(NamedTuple):
+    """Ten minutes of one client."""
+
+    start_s: int
+    per_second: Annotated[float, Meta(ge=0, le=1e9)]
+    variation: float
+    gaps: Literal["Gamma", "Weibull"]
+    shape: Annotated[float, Meta(gt=0, le=1e9)]
+    scale: float
+
+
+def read_windows(folder: Path, from_s: float, until_s: float) -> list[Window]:
+    windows = []
+    for path in sorted(folder.glob("*-trace.csv")):
+        try:
+            rows = csv.reader(path.read_text("utf-8-sig").splitlines())
+            # A window with too few requests to fit names no distribution.
+            windows += [convert(row, Window, strict=False) for row in rows if row and row[3:4] != [""]]
+        except (OSError, ValueError) as error:
+            raise TraceError(f"{path} is not one of ServeGen's traces: {error}.") from None
+    if not windows:
+        raise TraceError(f"{folder} has no *-trace.csv with requests. Try ServeGen's data/language/m-mid.")
+    if not (chosen := [each for each in windows if from_s <= each.start_s < until_s and each.per_second]):
+        last_hour = max(each.start_s for each in windows) // 3600
+        raise TraceError(f"{folder} has no request in those hours. Its last hour is {last_hour}.")
+    return chosen
+
+
+def arrivals_s(window: Window, thinning: float, rng: random.Random) -> Iterator[float]:
+    count = int(window.per_second * thinning * WINDOW_S + rng.random())
+    draw = rng.gammavariate if window.gaps == "Gamma" else lambda k, scale: rng.weibullvariate(scale, k)
+    ends = list(itertools.accumulate(draw(window.shape, 1) + 1e-12 for _ in range(count)))
+    phase = rng.random()  # or every client would send as the window ends
+    return (window.start_s + (end / ends[-1] + phase) % 1 * WINDOW_S for end in ends)
+
+
+def main(
+    folder: Annotated[Path, Argument(help="One service's folder under ServeGen's data.")],
+    from_hour: Annotated[int, Option(min=0)] = 0,
+    hours: Annotated[int, Option(min=1, max=48)] = 24,
+    rate: Annotated[int, Option(min=1, max=50, help="The mean of requests a second.")] = 3,
+    seed: int = 0,
+) -> None:
+    """Print a CSV trace with the service's rises, falls and bursts, and the request sizes of a chat."""
+    from_s, rng = from_hour * 3600, random.Random(seed)
+    try:
+        windows = read_windows(folder, from_s, from_s + hours * 3600)
+    except TraceError as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None
+    thinning = rate * hours * 3600 / sum(window.per_second * WINDOW_S for window in windows)
+    times_s = sorted(at_s for window in windows for at_s in arrivals_s(window, thinning, rng))
+    requests = (chat_request(rng, at_s - from_s) for at_s in times_s)
+    rows = (f"{at_s:.3f},{prompt},{output}" for at_s, prompt, output in requests)
+    typer.echo("\n".join([",".join(COLUMNS), *rows]))
+
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command()(main)
+
+if __name__ == "__main__":
+    app(prog_name="python -m load.scaling.servegen")
