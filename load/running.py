@@ -3,8 +3,8 @@
 import json
 import resource
 import signal
-from collections.abc import Coroutine
-from contextlib import suppress
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,8 +17,18 @@ from load.trace import TraceError
 T = TypeVar("T")
 
 
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    """A command that cannot go on ends with one message and status 1."""
+    try:
+        yield
+    except (LoadError, TraceError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None
+
+
 def run(work: Coroutine[Any, Any, T]) -> T:
-    """Run `work`. A run that cannot go on ends with one message and status 1."""
+    """Run `work` under `exit_on_error`."""
     # Every stream is a socket, and servers started from here inherit the limit.
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -27,11 +37,8 @@ def run(work: Coroutine[Any, Any, T]) -> T:
     # with SIGINT ignored, which children would inherit.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    try:
+    with exit_on_error():
         return uvloop.run(work)
-    except (LoadError, TraceError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from None
 
 
 def make_folder(folder: Path) -> None:

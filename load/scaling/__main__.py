@@ -12,8 +12,7 @@ from rich.console import Console
 from rich.progress import track
 from typer import Argument, Option
 
-from load.client import LoadError
-from load.running import make_folder, write_json
+from load.running import exit_on_error, make_folder, write_json
 from load.scaling.comparison import Setting, grid_scores
 from load.scaling.fleet import Hardware
 from load.scaling.ray_policy import RaySettings
@@ -88,12 +87,9 @@ def main(
     )
     ray = RaySettings(ray_target, ray_upscale_delay_s, ray_downscale_delay_s, ray_look_back_s)
     read = partial(_read, model=model, from_s=from_s)
-    try:
+    with exit_on_error():
         traces = list(_traces(traffic, sizes, range(seed, seed + runs), read, day_hours))
         make_folder(out)
-    except (TraceError, LoadError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from None
 
     comparisons = []
     for name, drawn_with, trace in track(traces, "Simulating", console=Console(stderr=True), transient=True):

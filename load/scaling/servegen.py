@@ -15,6 +15,7 @@ import typer
 from msgspec import Meta, convert
 from typer import Argument, Option
 
+from load.running import exit_on_error
 from load.scaling.traces import chat_request
 from load.trace import COLUMNS, TraceError
 
@@ -66,11 +67,8 @@ def main(
 ) -> None:
     """Print a CSV trace with the service's rises, falls and bursts, and the request sizes of a chat."""
     from_s, rng = from_hour * 3600, random.Random(seed)
-    try:
+    with exit_on_error():
         windows = read_windows(folder, from_s, from_s + hours * 3600)
-    except TraceError as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from None
     thinning = rate * hours * 3600 / sum(window.per_second * WINDOW_S for window in windows)
     times_s = sorted(at_s for window in windows for at_s in arrivals_s(window, thinning, rng))
     requests = (chat_request(rng, at_s - from_s) for at_s in times_s)

@@ -7,7 +7,7 @@ from operator import attrgetter
 from serve_app.policy.scaling.queueing import slots_for_backlog
 from serve_app.policy.scaling.recent_peak import RecentPeak
 from serve_app.policy.scaling.reserve import memory_for
-from serve_app.policy.scaling.sizing import Need, Sizing, capacity_of, fill_of
+from serve_app.policy.scaling.sizing import Need, Sizing, capacity_of, fill_of, planned_holds
 from serve_app.policy.scaling.snapshot import Bounds, Decision, Observation
 from serve_app.policy.scaling.startups import Startups
 from serve_app.policy.scaling.workload import Workload
@@ -35,7 +35,7 @@ class Autoscaler:
         self._startups.record(startup_s)
 
     def inherit(self, replicas: int, now_s: float) -> None:
-        """Keep a fleet that an earlier controller chose, until as much traffic has been seen as it knew."""
+        """Keep a fleet that an earlier controller chose, while this one learns the traffic."""
         self._found, self._found_s = replicas, now_s
         self._busy_s = now_s
 
@@ -125,7 +125,7 @@ class Autoscaler:
             if not work.measured:
                 # There is no telling how long these take, and too few would mean a second cold start.
                 slots = min(max(slots, work.unhindered, starting and (ready + starting) * work.holds), depth)
-            return math.ceil(slots / (work.holds * min(fill_of(observation, bounds) or 1, 1)) - 1e-6)
+            return math.ceil(slots / planned_holds(observation, bounds, work) - 1e-6)
 
         replicas = replicas_for(startup_s, ready * startup_s + head_start_s)
         # Those on their way stay if the backlog will still be there for them.

@@ -52,7 +52,7 @@ class Sizing:
         if not self._trend.observe(demand.running, work, elapsed_s):
             return
         most = self._forecast(bounds, work, peak, startup_s)
-        holds = work.holds * min(fill_of(observation, bounds) or 1, 1)
+        holds = planned_holds(observation, bounds, work)
         self._choose(bounds, now_s, startup_s)
         self._imagine(bounds, holds, now_s, startup_s)
         margin = self._margin.chosen if bounds.target_queue_depth is None else 0
@@ -131,6 +131,11 @@ def fill_of(observation: Observation, bounds: Bounds) -> float | None:
     """The operator's target depth, as a share of a replica's slots."""
     target = bounds.target_queue_depth
     return None if target is None else target / observation.capacity.slots
+
+
+def planned_holds(observation: Observation, bounds: Bounds, work: Workload) -> float:
+    """The requests to plan for on one replica: what it holds, or less if the operator's target is lower."""
+    return work.holds * min(fill_of(observation, bounds) or 1, 1)
 
 
 def capacity_of(observation: Observation, bounds: Bounds, work: Workload) -> str:
