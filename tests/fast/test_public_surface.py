@@ -1,12 +1,12 @@
-"""What has been public stays public."""
+"""What has been public stays public, unless the changelog tells users of its going."""
 
-from tests.support.surface import stored, surface
+from tests.support.surface import announced, stored, surface
 
 
-async def test_the_public_surface_only_grows():
+async def test_a_public_name_goes_only_with_an_entry_in_the_changelog():
     now = await surface()
 
-    assert sorted(stored() - now) == [], (
-        "Programs depend on these. Bring them back, and keep them in the list."
+    assert sorted(line for line in stored() - now if not announced(line)) == [], (
+        "Programs depend on these. Bring them back, or name each in CHANGELOG.md with its upgrade step."
     )
-    assert sorted(now - stored()) == [], "Add these to the list: python -m tests.support.surface"
+    assert sorted(now ^ stored()) == [], "Bring the list up to date: python -m tests.support.surface"

@@ -1,4 +1,4 @@
-"""Forebay's public names, one a line. `python -m tests.support.surface` adds new ones to the stored list."""
+"""Forebay's public names, one a line. `python -m tests.support.surface` updates the stored list."""
 
 import asyncio
 import re
@@ -93,5 +93,12 @@ def stored():
     return set(STORED.read_text().splitlines())
 
 
+def announced(line):
+    """Whether the changelog has the line's name as code, alone or as the end of a path."""
+    name = re.escape(re.split(r"[ .]", line)[-1])
+    return re.search(rf"`([^`\n]*[ .])?{name}`", (ROOT / "CHANGELOG.md").read_text()) is not None
+
+
 if __name__ == "__main__":
-    STORED.write_text("".join(f"{name}\n" for name in sorted(stored() | asyncio.run(surface()))))
+    kept = {line for line in stored() if not announced(line)}
+    STORED.write_text("".join(f"{name}\n" for name in sorted(kept | asyncio.run(surface()))))
