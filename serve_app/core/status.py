@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct, field
 
 from serve_app.core.fleet_events import FleetEvent
+from serve_app.core.hooks import LostHook
 
 ReplicaState = Literal["starting", "running", "draining"]
 
@@ -53,6 +54,7 @@ class ReplicaStatus(Struct, kw_only=True):
     adapters: list[str] = []  # the digests of those that it has loaded
     adapter_loads: int = 0
     refused_adapters: dict[str, str] = {}  # why, by digest
+    lost_hooks: list[LostHook] = []
 
 
 class ScalingDecision(Struct, kw_only=True):
@@ -100,6 +102,7 @@ class Status(Struct, kw_only=True):
     adapters: list[AdapterStatus] = []
     gateways: int = 1
     gateway_pids: list[int] = []
+    lost_hooks: list[LostHook] = []  # of the gateway that answers
     rejected_settings: str | None = None  # why the last change of live settings was not applied
     stopped_rollout: str | None = None  # why the last change of `args` was not applied
     events: list[FleetEvent] = []  # oldest first

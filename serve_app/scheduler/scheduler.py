@@ -13,6 +13,7 @@ from serve_app.config.settings import Settings
 from serve_app.core.engine import Capacity
 from serve_app.core.errors import Unavailable
 from serve_app.core.events import Events, Result, Vector
+from serve_app.core.hooks import lost_hooks
 from serve_app.core.request import EmbedRequest, Request, Work
 from serve_app.core.status import Quota, Status
 from serve_app.metrics.recorder import Recorder
@@ -123,6 +124,7 @@ class Scheduler:
             models=models,
             gateways=self._gateways,
             gateway_pids=self._summary.gateway_pids,
+            lost_hooks=lost_hooks(),
             rejected_settings=self._rejected_settings,
             stopped_rollout=self._summary.stopped_rollout,
             events=self._summary.events,

@@ -13,6 +13,7 @@ from serve_app.config.model import ModelSettings
 from serve_app.core.engine import Cancel, Capacity, Engine
 from serve_app.core.errors import EngineDied, ForebayError, InvalidRequest
 from serve_app.core.events import Result
+from serve_app.core.hooks import lost_hooks
 from serve_app.core.request import Request, Work
 from serve_app.core.status import ReplicaStatus
 from serve_app.metrics.rate import Rate
@@ -128,6 +129,7 @@ class EngineRunner:
         status.tokens_per_second = round(self._rate.per_second, 1)
         status.prefix_queried_tokens = stats.prefix_queried_tokens
         status.prefix_hit_tokens = stats.prefix_hit_tokens
+        status.lost_hooks = lost_hooks()
         if self._adapters:
             self._adapters.describe(status)
 
