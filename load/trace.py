@@ -2,16 +2,22 @@
 
 import codecs
 import csv
+import re
 from collections import defaultdict
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct, convert
 from msgspec.json import decode
 
+from load.trace_times import UNITS_S, BadTime, seconds
+
 COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _Tokens = Annotated[int, Meta(ge=0, le=10**8)]
+_TIME_COLUMN = re.compile(f"timestamp({'|'.join(UNITS_S)})?")
+_TITLE_LINES = 20  # how far down the header may be
+_DECIMALS = re.compile(r"(\d+)[.,]0+")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.'\s]\d{3})+")
 
 
 class Arrival(NamedTuple):
@@ -22,6 +28,13 @@ class Arrival(NamedTuple):
 
 class TraceError(Exception):
     """The file is not a usable trace. The message says where and why."""
+
+
+class _Row(NamedTuple):
+    line: int
+    time: str
+    prompt_tokens: int
+    output_tokens: int
 
 
 class _MooncakeLine(Struct):
@@ -40,43 +53,87 @@ class _LogLine(Struct):
 def read_trace(path: Path | str, model: str | None = None) -> list[Arrival]:
     """Return the requests in order of arrival. `model` chooses among those of an access log."""
     text = _read_text(Path(path))
-    found = _from_json(path, text, model) if text.lstrip().startswith("{") else _from_csv(path, text)
-    if not found:
+    is_json = text.lstrip().startswith("{")
+    rows, unit = (_from_json(path, text, model), None) if is_json else _from_csv(path, text)
+    if not rows:
         raise TraceError(f"{path} holds no request.")
-    found.sort(key=lambda arrival: arrival.at_s)
-    return [arrival._replace(at_s=arrival.at_s - found[0].at_s) for arrival in found]
+    try:
+        times_s = seconds([row.time for row in rows], unit, usual_unit="ms" if is_json else "s")
+    except BadTime as error:
+        row = rows[error.position]
+        raise TraceError(f"{path}, line {row.line}, {row.time!r}: {error}.") from None
+    first_s = min(times_s)
+    found = [Arrival(at_s - first_s, *row[2:]) for at_s, row in zip(times_s, rows, strict=True)]
+    return sorted(found, key=lambda arrival: arrival.at_s)
 
 
-def _from_csv(path: Path | str, text: str) -> list[Arrival]:
-    rows = csv.reader(text.splitlines())
-    header = [name.strip().lower() for name in next(rows, [])]
-    if missing := [name for name in COLUMNS if name.lower() not in header]:
-        raise TraceError(f"{path} has no column {', '.join(missing)}. Its header needs {','.join(COLUMNS)}.")
-    places = [header.index(name.lower()) for name in COLUMNS]
-    found = []
-    for row in filter(any, rows):
-        try:
-            timestamp, prompt, output = (row[place].strip() for place in places)
-            found.append(Arrival(_seconds(timestamp), *(convert(int(n), _Tokens) for n in (prompt, output))))
-        except (IndexError, ValueError):
+def _from_csv(path: Path | str, text: str) -> tuple[list[_Row], str | None]:
+    """The rows, and the unit of their times if the header names one."""
+    lines = text.splitlines()
+    top, delimiter, names, unit = _header(path, lines)
+    reader = csv.reader(lines[top:], delimiter=delimiter, skipinitialspace=True)
+    try:
+        rows = [(top + reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    except csv.Error as error:
+        raise TraceError(f"{path}, line {top + reader.line_num}: {error}.") from None
+    table = {line: row for line, row in rows if any(row)}
+    named = max(place for place, name in enumerate(names, 1) if name)
+    widths = {len(row) for row in table.values()}
+    for line, row in table.items():
+        # Empty cells at the end are harmless where every row has them. Elsewhere the others may have shifted.
+        if len(row) < named or any(row[named:]) or (len(widths) > 1 and len(row) > len(names)):
             raise TraceError(
-                f"{path}, line {rows.line_num}: expected a time and two token counts, not {','.join(row)!r}."
-            ) from None
-    return found
+                f"{path}, line {line}: the header has {named} columns, and this row has {len(row)} cells: "
+                f"{delimiter.join(row)[:200]!r}."
+            )
+    times, prompts, outputs = (
+        {line: row[names.index(name.lower())] for line, row in table.items()} for name in COLUMNS
+    )
+    if delimiter == ";":  # a spreadsheet chooses it where the comma is the decimal mark
+        times = {line: re.sub(r"(?<=\d),(?=\d+$)", ".", time) for line, time in times.items()}
+    return list(map(_Row, table, times.values(), _counts(path, prompts), _counts(path, outputs))), unit
 
 
-def _from_json(path: Path | str, text: str, model: str | None) -> list[Arrival]:
-    found, logged = [], defaultdict[str, list[Arrival]](list)
+def _header(path: Path | str, lines: list[str]) -> tuple[int, str, list[str], str | None]:
+    """The header's line, the delimiter, the columns' plain names, and the unit in the time column's."""
+    for line, text in enumerate(lines[:_TITLE_LINES], 1):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([text[:10_000]], delimiter=delimiter), [])
+            written = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
+            names = ["timestamp" if _TIME_COLUMN.fullmatch(name) else name for name in written]
+            if all(names.count(name.lower()) == 1 for name in COLUMNS):
+                return line, delimiter, names, written[names.index("timestamp")][len("timestamp") :] or None
+    raise TraceError(f"{path} has no header with each of the columns {','.join(COLUMNS)} once.")
+
+
+def _counts(path: Path | str, cells: dict[int, str]) -> list[int]:
+    """Counts are whole, so `1,200` has a thousands mark. `1.000` has too, unless all cells have decimals."""
+    all_decimal, counts = all(map(_DECIMALS.fullmatch, cells.values())), []
+    for line, cell in cells.items():
+        if _THOUSANDS.fullmatch(cell) and not all_decimal:
+            digits = re.sub(r"\D", "", cell)
+        else:
+            digits = whole[1] if (whole := _DECIMALS.fullmatch(cell)) else cell
+        try:
+            counts.append(convert(int(digits), _Tokens))
+        except ValueError:
+            raise TraceError(f"{path}, line {line}: {cell[:200]!r} is not a count of tokens.") from None
+    return counts
+
+
+def _from_json(path: Path | str, text: str, model: str | None) -> list[_Row]:
+    found, logged = [], defaultdict[str, list[_Row]](list)
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
         try:
             if "time" not in (fields := decode(line, type=dict)):
-                row = convert(fields, _MooncakeLine)
-                found.append(Arrival(row.timestamp / 1000, row.input_length, row.output_length))
-            elif (entry := convert(fields, _LogLine)).prompt_tokens:  # the others never reached a model
-                arrival = Arrival(_seconds(entry.time), entry.prompt_tokens, entry.generated_tokens)
-                logged[entry.model or ""].append(arrival)
+                row = convert(fields, _MooncakeLine, strict=False)
+                found.append(_Row(number, f"{row.timestamp:f}", row.input_length, row.output_length))
+            elif (entry := convert(fields, _LogLine, strict=False)).prompt_tokens:  # others reached no model
+                logged[entry.model or ""].append(
+                    _Row(number, entry.time, entry.prompt_tokens, entry.generated_tokens)
+                )
         except ValueError as error:
             raise TraceError(
                 f"{path}, line {number}: {error}. Expected timestamp, input_length and output_length, "
@@ -100,11 +157,3 @@ def _read_text(path: Path) -> str:
         raise TraceError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise TraceError(f"{path} is not a text file.") from None
-
-
-def _seconds(timestamp: str) -> float:
-    if timestamp.replace(".", "", 1).isdecimal():
-        return float(timestamp)
-    moment = datetime.fromisoformat(timestamp)
-    # Local time would put a jump in a trace that spans a change of the clocks.
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -19,11 +19,20 @@ def test_a_trace_is_sorted_and_starts_at_zero(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "no column TIMESTAMP"),
+        ("", "no header with each of the columns TIMESTAMP"),
         (HEADER, "holds no request"),
         (HEADER + "0,1,1\nnoon,1,1\n", "line 3"),
         (HEADER + "0,1\n", "line 2"),
         (HEADER + "0,-1,1\n", "line 2"),
+        (HEADER + "0,1.5,1\n", "line 2: '1.5' is not a count"),
+        (HEADER + "0,1,1\n1,1,200,44\n", "line 3: the header has 3 columns, and this row has 4"),
+        (HEADER + "45355.41666,1,1\n45355.41671,1,1\n", "seconds, or days .*TIMESTAMP_days"),
+        (HEADER + "0,1,1\n3600000,1,1\n", "more than a month.*TIMESTAMP_ms"),
+        (HEADER + "3/4/2024 23:59:59,1,1\n3/5/2024 00:00:01,1,1\n", "line 3.*day could come first"),
+        (HEADER + "3/4/2024 10:00,1,1\n", "no seconds"),
+        (HEADER + "202403041000,1,1\n", "no seconds"),
+        (HEADER + "59:58.5,1,1\n", "line 2.*not a time"),
+        (HEADER + "2024-03-04 10:00:00 CST,1,1\n", "line 2.*not a time"),
         ('{"timestamp": 0, "input_length": 5}', "line 1: .*output_length"),
         ('{"timestamp": 0, "input_length": 5, "output_length": 1}\n{"times', "line 2"),
         ('{"time": "noon", "prompt_tokens": 5, "generated_tokens": 1}', "line 1"),
@@ -34,6 +43,26 @@ def test_a_bad_trace_names_its_fault(tmp_path, content, message):
 
     with pytest.raises(TraceError, match=message):
         read_trace(path)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        HEADER + "1709546399000,1200,44\n1709546403500,396,109",
+        HEADER + "1709546399000000000,1200,44\n1709546403500000000,396,109",
+        HEADER + "20240304095959,1200,44\n20240304100003.5,396,109",
+        HEADER + "20240304095959000,1200,44\n20240304100003500,396,109",
+        HEADER + "2024/03/04 09:59:59 UTC,1200.0,44.000\n2024/03/04 10:00:03.5 UTC,396.0,109.000",
+        HEADER + '3/4/2024 9:59:59 AM,"1,200",44,\n3/4/2024 10:00:03.5 AM,396,109,',
+        "Chat traffic;;\n;;\nTimestamp;Context Tokens;Generated Tokens\n0;1.200;44\n4,5;396;109",
+        "TIMESTAMP (days)\tContextTokens\tGeneratedTokens\n45355.5\t1200\t44\n45355.50005208333\t396\t109",
+        "TIMESTAMP_ms,ContextTokens,GeneratedTokens\n0,1200,44\n4500,396,109",
+    ],
+)
+def test_a_trace_as_people_save_it_reads_as_the_clean_one(tmp_path, content):
+    (path := tmp_path / "trace.csv").write_text(content)
+
+    assert read_trace(path) == [Arrival(0, 1200, 44), Arrival(pytest.approx(4.5, abs=1e-3), 396, 109)]
 
 
 def test_mooncakes_times_are_milliseconds(tmp_path):
