@@ -1,9 +1,18 @@
 """What all settings share."""
 
+from datetime import date
 from difflib import get_close_matches
 from typing import Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 
 class Section(BaseModel):
@@ -21,9 +30,32 @@ class Section(BaseModel):
                 raise ValueError(cls.explain_unknown(str(key)))
         return {key: value for key, value in data.items() if value is not None}
 
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _as_meant(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        """YAML guesses each value's type from its spelling, without knowing the setting."""
+        try:
+            result = validate(value)
+        except ValidationError as error:
+            wanted = {problem["type"] for problem in error.errors() if len(problem["loc"]) <= 1}
+            if "list_type" in wanted and isinstance(value, str | int) and "," not in str(value):
+                return cls._as_meant([value], validate)
+            if "string_type" in wanted:
+                return validate(list(map(_as_text, value)) if isinstance(value, list) else _as_text(value))
+            raise
+        if isinstance(value, bool) and type(result) in (int, float):
+            raise ValueError("this takes a number, not yes or no.")
+        return result
+
     @classmethod
     def explain_unknown(cls, key: str) -> str:
         return f"unknown key '{key}'. {suggest(key, list(cls.model_fields))}"
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, bool | float):  # `no` and `1.10` cannot be spelt again from False and 1.1
+        raise ValueError(f"this takes text, and YAML reads it as {value}. Put it in quotes.")
+    return str(value) if type(value) in (int, date) else value
 
 
 def suggest(word: str, known: list[str]) -> str:

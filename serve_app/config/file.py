@@ -1,6 +1,7 @@
 """Reading a Serve config file, and checking Forebay's part of it."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -35,6 +36,15 @@ class _StrictLoader(yaml.SafeLoader):
             if key.value in keys[:position]:
                 raise ConfigError(f"line {key.start_mark.line + 1}: '{key.value}' is set twice. Keep one.")
         return super().construct_mapping(node, deep)
+
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
+        # Refused and not mended, since `serve deploy` reads the same file by YAML's rule.
+        if node.tag.endswith((":int", ":float")) and re.fullmatch(r"[-+]?0[\d_]+|.*:.*", node.value):
+            raise ConfigError(
+                f"line {node.start_mark.line + 1}: YAML reads {node.value} in base "
+                f"{60 if ':' in node.value else 8}. Write a plain number, or put text in quotes."
+            )
+        return super().construct_scalar(node)
 
 
 def read_config(path: Path | str) -> ConfigFile:
@@ -76,6 +86,7 @@ def parse_config(document: Any) -> ConfigFile:
             f"applications: exactly one must have 'import_path: {IMPORT_PATHS[0]}'; {len(ours)} do."
         )
     application = ours[0]
+    _drop_empty_values(document)
     for key in ("autoscaling_policy", "external_scaler_enabled"):
         if application.get(key):
             raise ConfigError(f"{key}: it would replace Forebay's autoscaler. Remove it.")
@@ -84,6 +95,16 @@ def parse_config(document: Any) -> ConfigFile:
     gateways = gateway.get("num_replicas")
     live = parse_live(gateway.get("user_config"), settings)
     return ConfigFile(document, application, settings, live, gateways if isinstance(gateways, int) else 1)
+
+
+def _drop_empty_values(block: Any) -> None:
+    """An empty value means the default in Ray's part of the file too."""
+    for entry in block if isinstance(block, list) else [block]:
+        for key, value in list(entry.items()) if isinstance(entry, dict) else ():
+            if value is None:
+                del entry[key]
+            elif key in ("http_options", "applications", "deployments"):
+                _drop_empty_values(value)
 
 
 def parse_live(user_config: Any, settings: Settings) -> LiveSettings:

@@ -27,6 +27,26 @@ def test_card_and_engine_names_take_any_case(tmp_path):
     assert (model.engine, model.gpu) == ("vllm", "A10G")
 
 
+@pytest.mark.parametrize(
+    ("name", "written", "meant"),
+    [
+        ("revision", "1234567", "1234567"),
+        ("revision", "2024-05-13", "2024-05-13"),
+        ("aliases", "gpt-4o", ["gpt-4o"]),
+        ("aliases", "[4, o1]", ["4", "o1"]),
+        ("aliases", "4", ["4"]),
+    ],
+)
+def test_a_value_is_read_as_it_was_meant(tmp_path, name, written, meant):
+    model = read(tmp_path, SIM.replace("slots: 16", f"{name}: {written}")).settings.models[0]
+    assert getattr(model, name) == meant
+
+
+def test_an_empty_value_in_rays_part_means_the_default(tmp_path):
+    lines = [line for line in SIM.splitlines() if not line.startswith("proxy_location")]
+    assert read(tmp_path, "\n".join(["proxy_location:", *lines])) == read(tmp_path, "\n".join(lines))
+
+
 def test_vllms_names_for_shared_settings_are_honoured(tmp_path):
     assert read(tmp_path, SIM.replace("slots: 16", "vllm: {max-num-seqs: 9}")).settings.models[0].slots == 9
 
@@ -40,6 +60,12 @@ def test_vllms_names_for_shared_settings_are_honoured(tmp_path):
         ("slots: 16", "slots: many", r"slots: .*integer.*'many'"),
         ("slots: 16", "slots: 16\n          slots: 8", "'slots' is set twice"),
         ("slots: 16", "slots: 16\n          vllm: {max_num_seqs: 8}", "one setting and differ"),
+        ("slots: 16", "slots: yes", "slots: this takes a number"),
+        ("slots: 16", "vllm: {max_num_seqs: on}", "slots: this takes a number"),
+        ("slots: 16", "slots: 04000", r"line \d+: YAML reads 04000 in base 8"),
+        ("min_replicas: 1", "idle_s: 5:00", "5:00 in base 60"),
+        ("slots: 16", "revision: 1.10", "revision: .*quotes"),
+        ("slots: 16", "aliases: a, b", "aliases: .*list"),
         ("slots: 16", "gpu: H10", "Did you mean 'H100'"),
         ("min_replicas: 1", "min_replicas: 9", "above max_replicas"),
         ("            sim:", "            sym:", "no model is named 'sym'. Did you mean 'sim'"),
