@@ -14,7 +14,6 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from serve_app.api.app import create_app
-from serve_app.api.http.keys import keys_configured
 from serve_app.api.stored import open_stored
 from serve_app.cluster.channel import Inlet
 from serve_app.cluster.controller_actor import ON_HEAD, ControllerClient
@@ -27,6 +26,7 @@ from serve_app.cluster.replica_set import ReplicaSet
 from serve_app.cluster.rollout.gateways import first_live_settings, wait_for_turn
 from serve_app.cluster.rollout.serve_internals import leave_without_notice
 from serve_app.config.file import parse_live
+from serve_app.config.keys import check_keys, is_loopback
 from serve_app.config.settings import Settings
 from serve_app.core.errors import ConfigError, ForebayError
 from serve_app.core.fleet_events import record_event
@@ -76,7 +76,10 @@ class Gateway:
 
     async def reconfigure(self, user_config: Any) -> None:
         try:
-            self._scheduler.configure(parse_live(user_config, self._settings))
+            live = parse_live(user_config, self._settings)
+            if live.http != self._scheduler.live().http:  # a slip in the keys file holds up no other change
+                check_keys(live, self._host)
+            self._scheduler.configure(live)
             self._adapters.follow_settings()
         except ConfigError as error:
             # Raising would make Serve kill this gateway, and its streams with it.
@@ -89,6 +92,9 @@ class Gateway:
     async def _start(self, context: serve.context.ReplicaContext, workers: _Workers) -> None:
         settings = self._settings
         live = first_live_settings(context, settings)
+        client: Any = serve.context._get_global_client()
+        self._host = client.http_config.host
+        check_keys(live, self._host)
         address = ray.util.get_node_ip_address()
         inlet, orders = Inlet(context.replica_id.unique_id, address), OrderSender()
         self._scheduler = backend = Scheduler(
@@ -99,6 +105,7 @@ class Gateway:
             ask_controller=partial(self._controller.call, "post_key_entries"),
         )
         service = await Service.create(settings, backend.live, backend, backend.recorder)
+        service.keys.exposed = not is_loopback(self._host)
         self._adapters = service.adapters
         await wait_for_turn(context.app_name, self._controller)
         inlet.listen(backend.hear)
@@ -120,14 +127,6 @@ class Gateway:
             self._stored = await self._exits.enter_async_context(open_stored(service))
         self._app = create_app(service, self._stored)
         self._exits.push_async_callback(self._app.state.records.close)
-        client: Any = serve.context._get_global_client()
-        host = client.http_config.host
-        if not keys_configured(live) and host not in ("127.0.0.1", "localhost", "::1"):
-            logger.warning(
-                "NO API KEY IS SET, and Forebay listens on %s: anyone who can reach it can use it. "
-                "Set FOREBAY_API_KEYS.",
-                host or "all addresses",
-            )
 
     async def _post(self) -> None:
         summary: Summary | None = await self._controller.call("post_gateway", self._scheduler.heartbeat())

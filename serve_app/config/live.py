@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -14,6 +15,8 @@ from pydantic import (
 )
 
 from serve_app.config.base import Section, any_case
+
+DEFAULT_SHARE = "default"
 
 
 def _host(entry: str) -> str:
@@ -148,10 +151,12 @@ class Share(Section):
     """Prompt and generated tokens together. An open request counts with all that it may use."""
     models: list[str] | None = None
     """The only models and adapters that the key may use and list. By default, all."""
-    role: Annotated[Literal["operator", "client"], any_case] = "operator"
-    """A `client` cannot read `/status`, `/load` or `/metrics`, and so sees no other key's name."""
-    own_prefix_cache: bool = False
-    """Share no cached prefix with other keys, so that their timing tells nothing of this key's prompts."""
+    role: Annotated[Literal["operator", "client"] | None, any_case] = None
+    """Only an `operator` reads `/status`, `/load` and `/metrics`. By default, a server's only key is one."""
+    cache_group: str | None = Field(None, min_length=1)
+    """Keys in one group share cached prefixes, and so can test guesses at each other's prompts."""
+    own_prefix_cache: bool = True
+    """False puts a key with no `cache_group` in one group with all other such keys."""
 
 
 class Http(Section):
@@ -159,6 +164,10 @@ class Http(Section):
 
     keys_file: str | None = None
     """A file of API keys, read again when it changes. By default, `FOREBAY_API_KEYS_FILE`."""
+    allow_anonymous: bool = False
+    """With no keys, let anyone call: from beyond loopback, and by any host name."""
+    allowed_hosts: list[_Host] = []
+    """With no keys, the names that may be in `Host` besides this machine's own, such as a proxy's."""
     allowed_origins: list[str] = []
     """Sites whose pages may call the API, such as `https://chat.example.com`, or `*`."""
     image_hosts: list[_Host] = []
@@ -216,8 +225,8 @@ class LiveSettings(Section):
     """See `limits`."""
     recovery: Recovery = Recovery()
     """See `recovery`."""
-    shares: dict[str, Share] = {}
-    """By key name. A key that is left out has weight 1 and no limits."""
+    shares: dict[str, Annotated[Share, BeforeValidator(lambda entry: {} if entry is None else entry)]] = {}
+    """By key name. Once any is listed, a key that is left out gets the entry `default`, or else 403."""
     http: Http = Http()
     """See `http`."""
     dialects: Dialects = Dialects()
@@ -235,8 +244,11 @@ class LiveSettings(Section):
         return self.scaling.get(model, _DEFAULT_SCALING)
 
     def share_of(self, key_name: str) -> Share:
-        return self.shares.get(key_name, _DEFAULT_SHARE)
+        return self.shares.get(key_name) or self.shares.get(DEFAULT_SHARE, _UNLIMITED)
+
+    def has_share(self, key_name: str) -> bool:
+        return not self.shares or key_name in self.shares or DEFAULT_SHARE in self.shares
 
 
 _DEFAULT_SCALING = Scaling()
-_DEFAULT_SHARE = Share()
+_UNLIMITED = Share()

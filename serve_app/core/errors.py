@@ -73,6 +73,10 @@ class QueueTimeout(Unavailable):
     code = "queue_timeout"
 
 
+class SwitchedOff(Unavailable):
+    """A feature that stays off until the operator changes the config."""
+
+
 class GenerationFailed(ForebayError):
     """This request cannot go on, here or on any other replica."""
 

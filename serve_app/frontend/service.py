@@ -33,6 +33,7 @@ from serve_app.frontend.generation import Generation
 from serve_app.frontend.images.budget import with_image_budget
 from serve_app.frontend.images.pictures import P, with_pictures
 from serve_app.frontend.images.turns import TurnsByKey
+from serve_app.frontend.keys import Keyring
 from serve_app.frontend.merging import together
 from serve_app.frontend.names import Named, Names
 from serve_app.frontend.plan import plan_reply, with_switches
@@ -64,6 +65,7 @@ class Service:
         self.backend = backend
         self.recorder = recorder
         self._models = {model.settings.name: model for model in models}
+        self.keys = Keyring(live)
         self.names = Names(settings.models, live)
         self.adapters = Adapters(self.names, live, recorder)
         self._series = lru_cache(maxsize=1024)(partial(Series, recorder))

@@ -5,6 +5,7 @@ import hashlib
 from serve_app.config.live import LiveSettings
 from serve_app.core.adapters import Adapter
 from serve_app.core.errors import Forbidden
+from serve_app.core.request import ANONYMOUS
 from serve_app.frontend.names import Named
 
 
@@ -25,8 +26,13 @@ def check_access(live: LiveSettings, key_name: str, named: Named) -> None:
 def cache_salt(
     live: LiveSettings, key_name: str, client_salt: str | None, adapter: Adapter | None = None
 ) -> str | None:
-    """Hashed with its owner, so that no salt a client sends can lead into another key's own cache."""
-    owner = key_name if live.share_of(key_name).own_prefix_cache else None
+    """Hashed with its owner, so that no salt a client sends can lead into another key's cache."""
+    share = live.share_of(key_name)
+    owner: tuple[str, str] | None = None
+    if share.cache_group or not share.own_prefix_cache:
+        owner = "group", share.cache_group or ""
+    elif key_name != ANONYMOUS:
+        owner = "key", key_name
     if owner is None and client_salt is None:
         return adapter.digest if adapter else None
     return hashlib.sha256(repr((owner, client_salt, adapter and adapter.digest)).encode()).hexdigest()[:32]

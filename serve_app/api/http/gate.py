@@ -1,4 +1,4 @@
-"""What every request passes through: the origin check, the key check, error replies and the record."""
+"""What every request passes through: the checks of host, origin and key, error replies and the record."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -7,12 +7,10 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_app.api.http.errors import ClientLeft, ErrorForm, openai_form, plain_form, presentable
-from serve_app.api.http.keys import Keyring
-from serve_app.api.http.origins import RawHeaders, cors_headers, preflight_response
-from serve_app.api.http.rate_limits import rate_limit_headers
+from serve_app.api.http.origins import RawHeaders, check_host, cors_headers, preflight_response
 from serve_app.api.http.records import Records
 from serve_app.api.http.streaming import SERVER_SEND
-from serve_app.core.errors import Forbidden
+from serve_app.core.status import Quota
 from serve_app.core.trail import current_trail
 from serve_app.frontend.service import Service
 
@@ -42,6 +40,20 @@ def _drop_second_root(scope: Scope, routes: Sequence[str]) -> None:
         scope["path"] = path
 
 
+def _rate_limit_headers(quota: Quota) -> RawHeaders:
+    """OpenAI's `x-ratelimit-*` headers, for a key that has limits a minute."""
+    return [
+        (f"x-ratelimit-{figure}-{unit}".encode(), str(value).encode())
+        for unit, budget in (("requests", quota.requests), ("tokens", quota.tokens))
+        if budget is not None
+        for figure, value in (
+            ("limit", budget.limit),
+            ("remaining", budget.remaining),
+            ("reset", f"{round(budget.reset_s, 3):g}s"),
+        )
+    ]
+
+
 class Gate:
     """It stands before the router, so a route is closed without having to ask for it.
 
@@ -61,7 +73,7 @@ class Gate:
         self._records = records
         self._error_forms = error_forms
         self._routes = routes
-        self._keyring = Keyring(service.live)
+        self._keyring = service.keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -96,7 +108,10 @@ class Gate:
             return send(message)
 
         try:
-            extra_headers += (cors := cors_headers(headers, self._live().http.allowed_origins))
+            http = self._live().http
+            if not self._keyring.required and not http.allow_anonymous:
+                check_host(headers.get(b"host", b""), (scope.get("server") or [""])[0], http.allowed_hosts)
+            extra_headers += (cors := cors_headers(headers, http.allowed_origins))
             if cors and scope["method"] == "OPTIONS":
                 counted = False
                 await preflight_response(headers)(scope, receive, reply)
@@ -124,14 +139,12 @@ class Gate:
 
     def _identify(self, headers: Mapping[bytes, bytes], path: str) -> str:
         name = self._keyring.identify(headers.get(b"authorization"), headers.get(b"x-api-key"))
-        if path.rstrip("/") in _OPERATOR_PATHS and self._live().share_of(name).role == "client":
-            raise Forbidden(
-                f"The key '{name}' has 'role: client', and only an operator's key may read {path}."
-            )
+        if path.rstrip("/") in _OPERATOR_PATHS:
+            self._keyring.require_operator(name, f"read {path}")
         return name
 
     def _headers_about(self, state: Mapping[str, Any]) -> RawHeaders:
-        headers = rate_limit_headers(self._quota(state["key_name"])) if "key_name" in state else []
+        headers = _rate_limit_headers(self._quota(state["key_name"])) if "key_name" in state else []
         if ignored := state.get("ignored"):
             headers.append((b"x-forebay-ignored", ", ".join(ignored).encode()))
         return headers

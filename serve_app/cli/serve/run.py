@@ -6,11 +6,11 @@ from pathlib import Path
 
 import yaml
 
-from serve_app.api.http.keys import KEYS_VARIABLE
 from serve_app.cli.serve.command_line import read_command_line
 from serve_app.cli.serve.translate import Translation, translate
 from serve_app.cli.up.machine import has_cpu_vllm, nvidia_gpus
 from serve_app.config.file import ConfigFile
+from serve_app.config.keys import KEYS_VARIABLE
 from serve_app.core.errors import StartFailed
 
 

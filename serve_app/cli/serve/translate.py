@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from serve_app.api.http.keys import KEYS_VARIABLE
 from serve_app.cli.serve.adapters import read_lora_modules
 from serve_app.cli.serve.command_line import flag, known_flags
 from serve_app.cli.serve.support import ALWAYS, AS_IT_IS, IGNORED, REFUSED, TUNING
 from serve_app.config.file import ConfigFile, parse_config
+from serve_app.config.keys import KEYS_VARIABLE, is_guessable, name_for
 from serve_app.config.live import Limits
 from serve_app.config.model import SHARED_WITH_VLLM
 from serve_app.core.errors import ConfigError
@@ -172,16 +172,23 @@ def _take_secrets(flags: Flags, result: Translation) -> None:
         result.secrets["HF_TOKEN"] = token
     if keys := flags.pop("api_key", None):
         result.secrets[KEYS_VARIABLE] = ",".join(map(_key_entry, keys))
+        if len(set(map(is_guessable, keys))) > 1:
+            raise ConfigError(
+                f"--api-key: each word after it is a secret, and one is short enough to be a name. "
+                f"To name keys, set {KEYS_VARIABLE}=NAME:SECRET,NAME:SECRET."
+            )
 
 
 def _key_entry(key: str | None) -> str:
-    if not key or not re.fullmatch(r"[^\s,:]([^\s,]*[^\s,:])?", key):
+    if not key or not re.fullmatch(r"[^\s,]*[^\W_][^\s,]*", key) or key != key.strip(":'\""):
         raise ConfigError(
-            "--api-key: a key cannot be empty, hold a space or a comma, or begin or end with ':'."
+            "--api-key: a key cannot be empty, lack a letter or digit, hold a space or a comma, "
+            "or begin or end with a colon or a quote."
         )
-    # Bare, it would be read as NAME:SECRET or as a comment.
-    needs_name = ":" in key or key.startswith("#")
-    return f"key-{hashlib.sha256(key.encode()).hexdigest()[:8]}:{key}" if needs_name else key
+    # Stored work belongs to the name, so that of such a key must stay as it always was.
+    is_odd = ":" in key or key.startswith("#")
+    name = f"key-{hashlib.sha256(key.encode()).hexdigest()[:8]}" if is_odd else name_for(key)
+    return f'{name}:"{key}"'
 
 
 def _take_model(flags: Flags, result: Translation) -> None:

@@ -10,11 +10,11 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-from serve_app.api.http.keys import keys_configured
 from serve_app.cli.up.preflight import check_machine, prepare
 from serve_app.cli.up.terminal import Terminal
 from serve_app.cluster.launch.local_cluster import LocalCluster, local_cluster
 from serve_app.config.file import ConfigFile, read_config
+from serve_app.config.keys import keys_configured
 from serve_app.core.errors import ConfigError, StartFailed
 
 _POLL_S = 0.2

@@ -1,7 +1,7 @@
 import pytest
 import pytest_asyncio
 
-from serve_app.api.http.keys import FILE_VARIABLE, KEYS_VARIABLE
+from serve_app.config.keys import FILE_VARIABLE, KEYS_VARIABLE
 from tests.support.api import open_api
 
 

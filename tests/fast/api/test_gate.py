@@ -5,9 +5,10 @@ import re
 import httpx
 import pytest
 
-from serve_app.api.http.keys import REREAD_S, Keyring, keys_configured
+from serve_app.config.keys import keys_configured
 from serve_app.config.live import LiveSettings
 from serve_app.core.errors import Unauthorized
+from serve_app.frontend.keys import REREAD_S, Keyring
 from tests.support.api import COMPLETIONS, ROUTES, counted, open_api
 
 
@@ -59,14 +60,14 @@ def test_a_file_reads_as_people_save_it(keys, encoding):
     assert keys.names("Bearer a#1", "b", "bearer  c:2", "a") == ["alice", None, "carol", None]
 
 
-def test_the_variable_adds_to_the_file_and_bare_secrets_keep_their_names(keys, monkeypatch, caplog):
-    keys.path.write_text("alice:a\nnot a key\n")
-    monkeypatch.setenv("FOREBAY_API_KEYS", "first, bob:b,second")
-    alice, bob, first, second = keys.names("a", "b", "first", "second")
+def test_the_variable_adds_to_the_file_and_bare_secrets_keep_their_names(keys, monkeypatch):
+    one, two = "3f9a1c7e5b2d8046", "Zk4pQ9rT2mXw7bLc"
+    keys.path.write_text("alice:a\n")
+    monkeypatch.setenv("FOREBAY_API_KEYS", f"{one}, bob:b,{two}")
+    alice, bob, first, second = keys.names("a", "b", one, two)
     assert (alice, bob) == ("alice", "bob") and first != second and re.fullmatch("key-[0-9a-f]{8}", first)
-    monkeypatch.setenv("FOREBAY_API_KEYS", "second")
-    assert keys.names("first", "second") == [None, second]
-    assert "Line 2" in caplog.text and "not a key" not in caplog.text
+    monkeypatch.setenv("FOREBAY_API_KEYS", two)
+    assert keys.names(one, two) == [None, second]
 
 
 def test_keys_are_configured_once_a_source_is_named(monkeypatch):

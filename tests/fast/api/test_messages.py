@@ -2,7 +2,7 @@
 
 import pytest
 
-from serve_app.api.http.keys import KEYS_VARIABLE
+from serve_app.config.keys import KEYS_VARIABLE
 from serve_app.core.errors import GenerationFailed
 from tests.support.agents import WEATHER, agents_api, call_text, kinds, named_events, prompt_of
 from tests.support.api import HI, script

@@ -1,7 +1,7 @@
 import pytest
 import pytest_asyncio
 
-from serve_app.api.http.keys import KEYS_VARIABLE
+from serve_app.config.keys import KEYS_VARIABLE
 from tests.support.api import CHAT_STREAM, HI, events, open_api
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

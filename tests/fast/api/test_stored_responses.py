@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from serve_app.api.http.keys import KEYS_VARIABLE
 from serve_app.config.jobs import JobSettings
+from serve_app.config.keys import KEYS_VARIABLE
 from serve_app.core.errors import GenerationFailed, Unavailable
 from serve_app.core.events import Event
 from serve_app.core.simulated import EOS_ID

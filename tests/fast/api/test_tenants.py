@@ -20,7 +20,9 @@ def key(secret):
 
 
 async def test_a_key_uses_and_lists_only_its_models():
-    async with open_api(live={"shares": {"ada": {"models": ["second"]}}}, more_models=OTHER) as api:
+    async with open_api(
+        live={"shares": {"ada": {"models": ["second"]}, "bob": {}}}, more_models=OTHER
+    ) as api:
         for route in ROUTES:
             refused = await route.post(api, model="sim", headers=key("a"))
             assert refused.status_code == 403 and "second" in route.error(refused), route
@@ -39,7 +41,7 @@ def test_a_mistyped_model_in_a_keys_list_is_refused():
 
 
 async def test_a_plain_client_reads_neither_status_nor_metrics():
-    async with open_api(live={"shares": {"ada": {"role": "Client"}}}) as api:
+    async with open_api(live={"shares": {"ada": {"role": "Client"}, "bob": {"role": "operator"}}}) as api:
         for path in ("/status", "/metrics", "/load"):
             refused = await api.get(path, headers=key("a"))
             assert refused.status_code == 403 and "bob" not in refused.text
@@ -56,7 +58,7 @@ async def test_a_key_is_taken_from_either_header():
 
 async def test_replies_to_a_limited_key_say_what_is_left():
     limits = {"requests_per_minute": 2, "tokens_per_minute": 1000}
-    async with open_api(live={"shares": {"ada": limits}}) as api:
+    async with open_api(live={"shares": {"ada": limits, "bob": {}}}) as api:
         replies = [await COMPLETIONS.post(api, headers=key("a")) for _ in range(3)]
         free = await COMPLETIONS.post(api, headers=key("b"))
 
@@ -69,7 +71,7 @@ async def test_replies_to_a_limited_key_say_what_is_left():
 
 
 async def test_a_key_with_its_own_prefix_cache_shares_none():
-    async with open_api(live={"shares": {"ada": {"own_prefix_cache": True}}}) as api:
+    async with open_api(live={"shares": {"ada": {}, "default": {"own_prefix_cache": False}}}) as api:
 
         async def cached(secret, **fields):
             reply = await COMPLETIONS.post(api, "x" * 200, headers=key(secret), **fields)

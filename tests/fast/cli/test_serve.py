@@ -9,13 +9,13 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from serve_app.api.http.keys import Keyring
 from serve_app.cli.main import app
 from serve_app.cli.serve import support
 from serve_app.cli.serve.command_line import flag, known_flags
 from serve_app.config.file import parse_config
 from serve_app.config.live import LiveSettings
 from serve_app.core.errors import ConfigError
+from serve_app.frontend.keys import Keyring
 from tests.support.programs import ROOT
 from tests.support.vllm_lines import PUBLIC_LINES, SMALL, SPELLINGS, translated
 
@@ -224,7 +224,7 @@ def test_keys_go_to_the_environment_and_never_to_the_config(printed):
 def test_vllms_variable_for_a_key_closes_the_server_too(printed):
     os.environ["VLLM_API_KEY"] = "hush"
     printed()
-    assert os.environ["FOREBAY_API_KEYS"] == "hush"
+    assert Keyring(LiveSettings).identify(b"hush").startswith("key-")
 
 
 @pytest.mark.parametrize(
