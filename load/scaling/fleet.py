@@ -16,7 +16,7 @@ from serve_app.metrics.recorder import Recorder
 from serve_app.protocol.messages import Assignment, Cause
 from serve_app.scheduler.dispatcher import Dispatcher
 from serve_app.scheduler.request_state import RequestState
-from serve_app.scheduler.tally import Tally
+from serve_app.scheduler.stats import TrafficStats
 
 __all__ = ["Fleet", "Hardware"]
 
@@ -33,7 +33,7 @@ class _Call:
     def cancel(self) -> None: ...
 
 
-class _QuietTally(Tally):
+class _QuietStats(TrafficStats):
     def evacuated(self, replica_id: str, cause: Cause, requests: int) -> None:
         """A virtual fleet's events stay out of this process's log."""
 
@@ -49,9 +49,9 @@ class Fleet:
         self._sent: deque[tuple[Replica, Assignment]] = deque()
         self._events: list[tuple[float, int, Replica, Run, RequestState]] = []
         self._order = itertools.count()
-        tally = _QuietTally(MODEL, Recorder())
+        stats = _QuietStats(MODEL, Recorder())
         self._dispatcher = Dispatcher(
-            GATEWAY, self._call, lambda: _LIVE, tally, lambda: self._now_s, hardware.capacity, lambda _: None
+            GATEWAY, self._call, lambda: _LIVE, stats, lambda: self._now_s, hardware.capacity, lambda _: None
         )
         for _ in range(replicas):
             self._add_replica()

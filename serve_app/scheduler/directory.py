@@ -5,15 +5,15 @@ from random import Random
 
 from cachetools import LRUCache
 
+from serve_app.core.adapters import AdapterCapacity
 from serve_app.policy.prefix_index import PrefixIndex
 from serve_app.policy.ranking import Ranking
 from serve_app.protocol.messages import Report
-from serve_app.scheduler.adapter_index import AdapterIndex
 from serve_app.scheduler.placement import Placement
 
 _ROOM_STEPS = 4  # for each doubling of free KV cache, so that few reports change a replica's rank
-
 _IMAGES = 16_384
+_NO_ADAPTERS = AdapterCapacity(frozenset(), frozenset(), 0, 0)
 
 
 class Vacancies:
@@ -55,6 +55,40 @@ class Vacancies:
             self.bits ^= placement.bit
             self.by_load.discard(placement)
             self.by_room.discard(placement)
+
+
+class AdapterIndex:
+    """Which replicas have each adapter. A set of replicas is an int, with each one's `bit`."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[str, int] = {}  # by digest
+        self._running: dict[str, int] = {}
+        self._with_slot = self.with_place = 0
+        self._filed: dict[int, AdapterCapacity] = {}
+
+    def file(self, bit: int, now: AdapterCapacity | None) -> None:
+        """None forgets the replica."""
+        before = self._filed.pop(bit, _NO_ADAPTERS)
+        if now is not None:
+            self._filed[bit] = now
+        if (now := now or _NO_ADAPTERS) == before:
+            return
+        for index, changed in (
+            (self._loaded, before.loaded ^ now.loaded),
+            (self._running, before.running ^ now.running),
+        ):
+            for digest in changed:
+                if bits := index.pop(digest, 0) ^ bit:
+                    index[digest] = bits
+        self._with_slot = self._with_slot & ~bit | bit * (now.free_slots > 0)
+        self.with_place = self.with_place & ~bit | bit * (now.free_places > 0)
+
+    def loaded(self, digest: str) -> int:
+        return self._loaded.get(digest, 0)
+
+    def able(self, digest: str) -> int:
+        """Those that have a slot for it."""
+        return self._with_slot | self._running.get(digest, 0)
 
 
 class Directory:

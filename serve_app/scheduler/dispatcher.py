@@ -18,18 +18,17 @@ from serve_app.core.request import Request, Work
 from serve_app.core.status import Demand
 from serve_app.policy.capacity import Need
 from serve_app.policy.prefixes import prefix_keys
-from serve_app.policy.routing import Candidate, rule_named
+from serve_app.policy.routing import RULES, Candidate
 from serve_app.protocol.messages import FAULTS, Assignment, Cause, Ending, Report
-from serve_app.scheduler.adapter_search import AdapterSearch
-from serve_app.scheduler.adapter_turns import AdapterTurns
-from serve_app.scheduler.backlog import Backlog
+from serve_app.scheduler.candidates import FixedCandidates, candidates_for
 from serve_app.scheduler.directory import Directory
-from serve_app.scheduler.image_search import ImageSearch
 from serve_app.scheduler.placement import Attempt, Call, Placement
 from serve_app.scheduler.quarantine import Quarantine
+from serve_app.scheduler.queue import Backlog
 from serve_app.scheduler.request_state import RequestState
-from serve_app.scheduler.search import FleetSearch
-from serve_app.scheduler.tally import Tally
+from serve_app.scheduler.stats import TrafficStats
+
+_CLAIM_LOOKS = 4
 
 
 class Dispatcher:
@@ -38,21 +37,22 @@ class Dispatcher:
         gateway_id: str,
         call: Call,
         live: Callable[[], LiveSettings],
-        tally: Tally,
+        stats: TrafficStats,
         clock: Callable[[], float],
         capacity: Capacity,
         on_death: Callable[[str], None],
     ) -> None:
         self._gateway_id, self._call, self._live = gateway_id, call, live
-        self._tally, self._clock, self._on_death = tally, clock, on_death
+        self._stats, self._clock, self._on_death = stats, clock, on_death
         self.capacity = capacity  # of one replica; a guess until one has reported
         self.directory = Directory(Random(gateway_id))
         self.placements, self.offered = self.directory.placements, self.directory.offered
         self._backlog, self._quarantine = Backlog(), Quarantine()
         self._blocked: RequestState | None = None  # the head, when it last fitted nowhere
-        self._adapter_turns = AdapterTurns(self.directory, self._backlog)
         self._numbers = itertools.count()
         self._claimed = ""  # the replica that is saving capacity for this gateway
+        self._slot_claimant: RequestState | None = None  # the oldest whose adapter has no slot anywhere
+        self._slot_claimed = ""  # the replica that is freeing one for it
 
     def check_queue(self, model: str, key_name: str, share: Share) -> None:
         """Raises what `submit` would for a live request of any size."""
@@ -66,7 +66,7 @@ class Dispatcher:
             self._fail_queued(*displaced)
         may_be_cached = self.capacity.prefix_cache or not self.placements
         request = RequestState(work, lane, self._clock(), prefix_keys(work) if may_be_cached else [])
-        self._tally.arrived(request)
+        self._stats.arrived(request)
         if not self._backlog and (choice := self._choose(request)):
             queue.fair.pass_through(lane)
             self._send(request, self.offered[choice.id], choice.need)
@@ -82,7 +82,7 @@ class Dispatcher:
             self._backlog.queue_of(request.work).remove(request)
         elif request.state != "over":
             self._detach(request, "cancelled").call.cancel()
-        self._tally.left(request)
+        self._stats.left(request)
 
     def time_out(self, limit_s: float, error: ForebayError) -> None:
         since_s, queue = self._clock() - limit_s, self._backlog.live
@@ -99,7 +99,7 @@ class Dispatcher:
                 self._fail_queued(request, error)
 
     def pump(self, changed: Placement | None = None) -> None:
-        """Send what fits. When only one replica has changed, the others are not searched again."""
+        """Send what fits. When one replica has changed, a blocked head is routed only if it fits there."""
         if changed is not None and (changed.free.slots <= 0 or changed.id not in self.offered):
             return
         for queue in self._backlog.queues:  # a suspect that waits for its trial holds up nobody
@@ -110,26 +110,27 @@ class Dispatcher:
         # Nothing overtakes a head that does not fit, or long prompts would starve.
         while (request := self._backlog.head()) is not None:
             placed = self._place(request, changed, search=changed is None or request is not self._blocked)
-            if not (placed or (request.work.adapter and self._adapter_turns.set_aside(request))):
+            if not (placed or self._set_aside(request)):
                 break
         self._blocked = request
 
     def claim_capacity(self) -> None:
         """Offer the head to a full replica, which then keeps its next capacity from the other gateways."""
         queue = self._backlog.live
-        if self.offered and (request := next(iter(queue.suspects), queue.head())) is not None:
-            # Capacity for a long prompt takes a while to add up, so the claim stays with one replica.
-            if self._claimed not in self.offered:
-                self._claimed = self.directory.random.choice(list(self.offered))
-            queue.remove(request)
-            self._send(request, placement := self.offered[self._claimed], placement.need_of(request))
+        if (request := next(iter(queue.suspects), queue.head())) is not None:
+            self._claimed = self._claim(request, self._claimed)
 
     def claim_adapter_slot(self) -> None:
-        """Call every `HEARTBEAT_S`."""
-        if claim := self._adapter_turns.next_claim():
-            request, placement = claim
-            self._backlog.queue_of(request.work).remove(request)
-            self._send(request, placement, placement.need_of(request))
+        """Offer a request that was set aside to a replica, which refuses it and then frees a slot for it.
+
+        Call every `HEARTBEAT_S`.
+        """
+        if self._slot_claimant and self._slot_claimant.state == "sent":
+            return
+        live = self._backlog.live
+        suspects = [each for each in itertools.islice(live.suspects, 1) if self._lacks_adapter_slot(each)]
+        self._slot_claimant = request = next(iter(suspects or live.aside or self._backlog.due.aside), None)
+        self._slot_claimed = self._claim(request, self._slot_claimed) if request else ""
 
     def receive(self, report: Report) -> Placement:
         """Deliver a report's results and endings. Those of superseded attempts are dropped."""
@@ -159,7 +160,7 @@ class Dispatcher:
         for attempt in leaving:
             self._migrate(attempt.request, cause)
         if leaving:
-            self._tally.evacuated(replica_id, cause, sum(bool(each.accepted_s) for each in leaving))
+            self._stats.evacuated(replica_id, cause, sum(bool(each.accepted_s) for each in leaving))
             self.pump()
 
     def recall(self, replica_id: str) -> None:
@@ -187,27 +188,54 @@ class Dispatcher:
         live, due = self._backlog.live, self._backlog.due
         busy = [each for each in self.placements.values() if each.attempts]
         return replace(
-            self._tally.totals,
+            self._stats.totals,
             queued=len(live) + len(due),
             running=sum(attempt.request.is_demand for each in busy for attempt in each.attempts.values()),
             kv_tokens=self._backlog.kv_tokens(self.capacity) + sum(each.kv_held_tokens for each in busy),
             queued_prompt_tokens=live.prompt_tokens + due.prompt_tokens,
         )
 
-    def _choose(self, request: RequestState) -> Candidate | None:
+    def _choose(self, request: RequestState, known: Candidate | None = None) -> Candidate | None:
         request.common_tokens = self.directory.prefixes.common_tokens(request.prefix_keys, len(self.offered))
-        rule, adapter = rule_named(self._live().routing_rule), request.work.adapter
-        if adapter is None:
-            search = ImageSearch if request.work.images and not self.capacity.prefix_cache else FleetSearch
-            return rule(search(self.directory, request))
-        return rule(AdapterSearch(self.directory, request, adapter.digest))
+        return RULES[self._live().routing_rule](candidates_for(request, self.directory, known))
 
     def _place(self, request: RequestState, changed: Placement | None, *, search: bool) -> bool:
-        choice = (search and self._choose(request)) or (changed and changed.candidate(request))
-        if choice:
+        known = changed.candidate(request) if changed else None
+        if choice := self._choose(request, known) if search or known else None:
             self._backlog.queue_of(request.work).remove(request)
             self._send(request, self.offered[choice.id], choice.need)
         return bool(choice)
+
+    def _claim(self, request: RequestState, claimed_id: str) -> str:
+        """Send it to a replica that has no room for it, and return that replica's id.
+
+        Room takes a while to come free, so claims stay with one replica while the routing rule agrees.
+        """
+        ids = [claimed_id]
+        if claimed_id not in self.offered:
+            ids = self.directory.random.sample(list(self.offered), min(_CLAIM_LOOKS, len(self.offered)))
+        full = [
+            each.as_candidate(request, each.need_of(request)) for each in map(self.offered.__getitem__, ids)
+        ]
+        if (choice := RULES[self._live().routing_rule](FixedCandidates(full))) is None:
+            return ""
+        self._backlog.queue_of(request.work).remove(request)
+        self._send(request, self.offered[choice.id], choice.need)
+        return choice.id
+
+    def _set_aside(self, request: RequestState) -> bool:
+        """Let others pass it, if there are vacancies and only its adapter keeps it from them."""
+        return (
+            self._lacks_adapter_slot(request)
+            and bool(self.directory.vacancies(spare=request.work.origin.spare).bits)
+            and self._backlog.queue_of(request.work).set_aside(request)
+        )
+
+    def _lacks_adapter_slot(self, request: RequestState) -> bool:
+        if (adapter := request.work.adapter) is None:
+            return False
+        vacant = self.directory.vacancies(spare=request.work.origin.spare).bits
+        return not vacant & self.directory.adapters.able(adapter.digest)
 
     def _send(self, request: RequestState, placement: Placement, need: Need) -> None:
         number = next(self._numbers)
@@ -217,7 +245,7 @@ class Dispatcher:
         work = request.remaining_work()
         for image in work.images:
             self.directory.image_homes[image.digest] = placement.id
-        claims = request is self._adapter_turns.claimant
+        claims = request is self._slot_claimant
         call = self._call(placement.id, Assignment(self._gateway_id, number, need, work, claims, keys))
         placement.add(Attempt(request, need, call, len(request.output_ids)))
         self.directory.refile(placement)
@@ -233,7 +261,7 @@ class Dispatcher:
         if placement.id == self._claimed:
             self._claimed = ""
         if not request.started:
-            self._tally.started(request, self._clock() - request.waiting_since_s)
+            self._stats.started(request, self._clock() - request.waiting_since_s)
             request.lane.charge(len(request.work.prompt_ids))
         request.state, request.started = "running", True
 
@@ -243,7 +271,7 @@ class Dispatcher:
         request.lane.charge(len(result.token_ids))
         if not attempt.prefilled:
             attempt.prefilled = True
-            self._tally.prefilled(request)
+            self._stats.prefilled(request)
         if finished:
             self._detach(request, "finished")
             placement.remember_reply(request)
@@ -268,14 +296,14 @@ class Dispatcher:
             request.idle_yields = 0 if attempt.prefilled else request.idle_yields + 1
             request.waiting_since_s = self._clock()
         if why := request.suspicion.conviction:
-            self._tally.convicted(request)
+            self._stats.convicted(request)
             message = f"This request was running at {why}. It was stopped to protect the other replicas."
             request.fail(GenerationFailed(message))
         else:
             request.state = "queued"
             self._backlog.queue_of(request.work).put_back(request)
-            if request is self._adapter_turns.claimant:
-                self._adapter_turns.set_aside(request)
+            if request is self._slot_claimant:
+                self._set_aside(request)
 
     def _fail_queued(self, request: RequestState, error: ForebayError) -> None:
         self._backlog.queue_of(request.work).remove(request)
@@ -286,7 +314,7 @@ class Dispatcher:
         request.state = "over"
         self._backlog.queue_of(request.work).fair.release(request.lane, attempt.need.kv_tokens)
         if attempt.accepted_s:
-            self._tally.ended(attempt, outcome)
+            self._stats.ended(attempt, outcome)
         return attempt
 
 

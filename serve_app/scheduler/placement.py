@@ -63,6 +63,11 @@ class Placement:
             return None
         if (adapter := request.work.adapter) and not (self.adapters and self.adapters.fits(adapter.digest)):
             return None
+        return self.as_candidate(request, need)
+
+    def as_candidate(self, request: RequestState, need: Need) -> Candidate:
+        """Whether or not the request fits."""
+        free = self.free
         running = free.running + need.spare * free.spare_running
         cached_tokens = request.tokens - need.prefill_tokens
         pending_tokens = PREFILL_STEPS * self.capacity.prefill_tokens - free.prefill_tokens

@@ -4,11 +4,13 @@ from collections.abc import Callable, Set
 from dataclasses import dataclass
 from functools import partial
 
-from serve_app.config.live import LiveSettings, Recovery
+from msgspec.structs import replace
+
+from serve_app.config.live import LiveSettings, Recovery, Scaling
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import QueueTimeout, Unavailable
 from serve_app.core.fleet_events import record_event
-from serve_app.core.status import ReplicaState
+from serve_app.core.status import ModelStatus, ReplicaState, ReplicaStatus
 from serve_app.policy.scaling import Bounds
 from serve_app.protocol.heartbeats import ModelHeartbeat, ModelSummary
 from serve_app.protocol.messages import HEARTBEAT_S, Cause, Report
@@ -45,7 +47,7 @@ class ReplicaPool:
     def __init__(
         self, model: ModelSettings, dispatcher: Callable[[Callable[[str], None]], Dispatcher]
     ) -> None:
-        self._model, self.fingerprint = model.name, model.fingerprint
+        self._model, self.fingerprint = model, model.fingerprint
         self.dispatcher = dispatcher(partial(self._lose, cause="died"))
         self.replicas: dict[str, ReplicaView] = {}
         self.usable: dict[str, ReplicaView] = {}
@@ -112,7 +114,7 @@ class ReplicaPool:
             if self._serving_s > live.limits.queue_wait_s:  # time with no replica has its own limit
                 self._time_out(live.limits.queue_wait_s, "queue_wait_s")
         elif self._outdated_s > _OUTDATED_S:
-            message = f"An update has changed or removed '{self._model}'. Send the request again."
+            message = f"An update has changed or removed '{self._model.name}'. Send the request again."
             dispatcher.fail_waiting(Unavailable(message))
         else:
             self._time_out(live.limits.startup_wait_s, "startup_wait_s")
@@ -122,7 +124,7 @@ class ReplicaPool:
         faulty = [each for each in self.replicas.values() if each.fault and not each.leaving]
         return ModelHeartbeat(
             self.dispatcher.demand(),
-            Bounds(**live.scaling_of(self._model).model_dump()),
+            Bounds(**live.scaling_of(self._model.name).model_dump()),
             self.dispatcher.capacity,
             ready=list(self.usable),
             silent=[each.id for each in faulty if each.fault == "frozen" and each.silent_s >= kill_after_s],
@@ -130,11 +132,43 @@ class ReplicaPool:
             kill_after_s=kill_after_s,
         )
 
-    def states(self) -> dict[str, ReplicaState | None]:
-        """None is a replica that is gone."""
-        return {id: self._state(replica) for id, replica in self.replicas.items()}
+    def status(self, scaling: Scaling, summary: ModelSummary) -> ModelStatus:
+        """The controller's summary, corrected by what this gateway knows itself."""
+        model, replicas = self._model, []
+        for posted in summary.replicas:
+            view = self.replicas.get(posted.id)
+            if state := self.state(view.id) if view else "starting":
+                replicas.append(replace(posted, state=state, running=view.running if view else 0))
+        target = scaling.min_replicas if summary.target_replicas is None else summary.target_replicas
+        unplaced = target - len(replicas)
+        replicas += [
+            ReplicaStatus(id=f"ordered-{number + 1}", state="starting") for number in range(unplaced)
+        ]
+        demand, problem = self.dispatcher.demand(), None
+        if not self.usable:
+            if summary.failure and target:  # at rest, only a request can bring a new try
+                problem = summary.failure
+            elif scaling.min_replicas:
+                problem = "No replica is ready yet."
+        return ModelStatus(
+            name=model.name,
+            engine=model.engine,
+            task=model.task,
+            queued=demand.queued + summary.queued_elsewhere,
+            running=demand.running + summary.running_elsewhere,
+            tokens_per_second=summary.tokens_per_second,
+            recent=summary.recent,
+            min_replicas=scaling.min_replicas,
+            max_replicas=scaling.max_replicas,
+            target_replicas=target,
+            replicas=replicas,
+            decisions=summary.decisions,
+            problem=problem,
+        )
 
-    def _state(self, replica: ReplicaView) -> ReplicaState | None:
+    def state(self, replica_id: str) -> ReplicaState | None:
+        """None is a replica that is gone."""
+        replica = self.replicas[replica_id]
         if replica.id in self.usable:
             return "running"
         if replica.fault or replica.silent_s > _QUIET_S:
@@ -153,7 +187,9 @@ class ReplicaPool:
     def _lose(self, replica_id: str, cause: Cause, crashed: bool = False) -> None:
         replica = self.replicas[replica_id]
         if replica.fault is None and not replica.leaving:
-            record_event("replica_lost", _WHY_LOST[cause, crashed], model=self._model, replica=replica_id)
+            record_event(
+                "replica_lost", _WHY_LOST[cause, crashed], model=self._model.name, replica=replica_id
+            )
             self.dispatcher.note_loss(replica_id, cause, crashed=crashed)
         replica.fault, replica.faulty_s = cause, 0
         self._review(replica)
@@ -162,7 +198,7 @@ class ReplicaPool:
 
     def _time_out(self, limit_s: float, setting: str) -> None:
         message = (
-            f"No replica of '{self._model}' had capacity within {limit_s:g} s ({setting}). "
+            f"No replica of '{self._model.name}' had capacity within {limit_s:g} s ({setting}). "
             "Retry later, or see /status for why."
         )
         self.dispatcher.time_out(limit_s, QueueTimeout(message, retry_after_s=5))

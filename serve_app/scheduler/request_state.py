@@ -13,7 +13,7 @@ from serve_app.core.events import Event, Result
 from serve_app.core.request import Request, Work
 from serve_app.policy.capacity import HEADROOM_TOKENS, PATIENCE, PATIENCE_STEPS, Need
 from serve_app.policy.fair_queue import Lane
-from serve_app.scheduler.pacer import Pacer
+from serve_app.scheduler.coalescer import Coalescer
 from serve_app.scheduler.quarantine import Suspicion
 
 _arrivals = itertools.count()
@@ -44,7 +44,7 @@ class RequestState:
         self._inherited_tokens = len(self.output_ids)
         self._unread: Result | None = None
         self._error: ForebayError | None = None
-        self._pacer: Pacer | None = None
+        self._coalescer: Coalescer | None = None
         self._tap = work.origin.tap
         self._reader: asyncio.Future[None] | None = None
 
@@ -90,10 +90,10 @@ class RequestState:
         self.output_ids += result.token_ids
         if (unread := self._unread) is None:
             self._unread = result
-            if self._pacer is None or result.finish:
+            if self._coalescer is None or result.finish:
                 self._wake()
             else:
-                self._pacer.wake_in_turn(self._hand_over)
+                self._coalescer.wake_in_turn(self._hand_over)
             return
         assert isinstance(unread, Event) and isinstance(result, Event)
         unread.token_ids += result.token_ids
@@ -103,8 +103,8 @@ class RequestState:
         if result.finish:
             self._wake()
 
-    def pace(self, pacer: Pacer) -> None:
-        self._pacer = pacer
+    def pace(self, coalescer: Coalescer) -> None:
+        self._coalescer = coalescer
 
     def fail(self, error: ForebayError) -> None:
         self.state, self._error = "over", error
@@ -129,7 +129,7 @@ class RequestState:
                 self._unread = None
             else:
                 reader.set_result(None)
-        except Exception as error:  # it is this request's alone, and the pacer has others to serve
+        except Exception as error:  # it is this request's alone, and the coalescer has others to serve
             reader.set_exception(error)
 
     def _wake(self) -> None:

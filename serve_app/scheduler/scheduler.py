@@ -21,12 +21,11 @@ from serve_app.metrics.samples import render, samples_of
 from serve_app.protocol.heartbeats import Contact, GatewayHeartbeat, ModelSummary, Summary
 from serve_app.protocol.messages import Report
 from serve_app.scheduler.admission import Admission, AskController
+from serve_app.scheduler.coalescer import Coalescer
 from serve_app.scheduler.dispatcher import Dispatcher
-from serve_app.scheduler.pacer import Pacer
 from serve_app.scheduler.placement import Call
 from serve_app.scheduler.replica_pool import ReplicaPool
-from serve_app.scheduler.status import model_status
-from serve_app.scheduler.tally import Tally
+from serve_app.scheduler.stats import TrafficStats
 
 _CLAIM_EVERY_TICKS = 4
 _CLOSING = "The server is shutting down."
@@ -42,19 +41,19 @@ class Scheduler:
         clock: Callable[[], float] = time.monotonic,
         ask_controller: AskController | None = None,
     ) -> None:
-        self._models, self._contact, self._clock = settings.models, contact, clock
+        self._contact, self._clock = contact, clock
         self.configure(live)
         self.recorder = Recorder()
         self._summary = Summary()
         self._pools = {}
         for model in settings.models:
-            call, tally = call_for(model.name), Tally(model.name, self.recorder)
+            call, stats = call_for(model.name), TrafficStats(model.name, self.recorder)
             dispatcher = partial(
-                Dispatcher, contact.gateway_id, call, self.live, tally, clock, _guess_capacity(model)
+                Dispatcher, contact.gateway_id, call, self.live, stats, clock, _guess_capacity(model)
             )
             self._pools[model.name] = ReplicaPool(model, dispatcher)
         self._admission = Admission(contact.gateway_id, ask_controller, lambda: self._gateways, clock)
-        self._pacer = Pacer(lambda: self._live.http.frames_per_second)
+        self._coalescer = Coalescer(lambda: self._live.http.frames_per_second)
         self._ticks = itertools.count()
 
     def configure(self, live: LiveSettings) -> None:
@@ -90,9 +89,9 @@ class Scheduler:
                 await turn.wait()
             request = dispatcher.submit(work, share)
             if isinstance(work, Request) and not work.origin.spare:
-                self._pacer.count_request()
+                self._coalescer.count_request()
             result = await request.take()
-            request.pace(self._pacer)
+            request.pace(self._coalescer)
             while not result.finish:
                 yield result
                 result = await request.take()
@@ -112,10 +111,7 @@ class Scheduler:
 
     def status(self) -> Status:
         models = [
-            model_status(
-                model, self._live.scaling_of(model.name), self._pools[model.name], self._about(model.name)
-            )
-            for model in self._models
+            pool.status(self._live.scaling_of(name), self._about(name)) for name, pool in self._pools.items()
         ]
         if self._summary.closing:
             for model in models:

@@ -107,7 +107,7 @@ async def test_a_replica_that_must_go_hands_over_after_its_grace():
     await bench.add("b")
     bench.list({"b"})
     await bench.pass_time(2)
-    assert bench.pool().states()["a"] == "draining"
+    assert bench.pool().state("a") == "draining"
     assert bench.resumes("drained") == 0
     await bench.pass_time(2)
     await until(lambda: bench.running("a") == 0)

@@ -12,7 +12,7 @@ from serve_app.scheduler.placement import Attempt
 from serve_app.scheduler.request_state import RequestState
 
 
-class Tally:
+class TrafficStats:
     def __init__(self, model: str, recorder: Recorder) -> None:
         self._model = model
         self.totals = Demand()

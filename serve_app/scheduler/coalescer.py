@@ -9,7 +9,7 @@ _FRAMES_OF_A_REQUEST = 40  # what taking one in costs
 _LONGEST_YIELD_S = 0.1
 
 
-class Pacer:
+class Coalescer:
     """Below the limit nothing waits. Above it, a stream's tokens gather and share a frame."""
 
     def __init__(self, per_second: Callable[[], int | None]) -> None:
