@@ -17,8 +17,14 @@ def runpod_worker(
     os.environ.setdefault("RUNPOD_LOG_LEVEL", "INFO")
     if cache_folder := os.environ.get("MODEL_BASE_PATH", "").strip():
         os.environ["HF_HUB_CACHE"] = cache_folder
+    elif volume := os.environ.get("BASE_PATH", "").strip():
+        # Where RunPod's image keeps its models, so that a volume which it filled is used again.
+        os.environ.setdefault("HUGGINGFACE_HUB_CACHE", f"{volume}/huggingface-cache/hub")
 
-    from serve_app.cli.runpod_loop import serve_platform
     from serve_app.cli.runpod_settings import worker_settings
 
-    serve_platform(worker_settings(os.environ, config))
+    settings = worker_settings(os.environ, config)  # it may set variables of the hub's client
+
+    from serve_app.cli.runpod_loop import serve_platform
+
+    serve_platform(settings)

@@ -2,9 +2,9 @@
 
 from typing import ClassVar
 
+from serve_app.api.http.constraints import ResponseFormat, StructuredOutputs, sole_constraint
 from serve_app.api.http.fields import Body, Integer, Number, TokenIds
 from serve_app.api.http.sampling import SamplingFields
-from serve_app.api.openai.constraints import ResponseFormat, StructuredOutputs, sole_constraint
 from serve_app.config.live import Http
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import Constraint

@@ -1,9 +1,11 @@
 """The handler that RunPod's own worker loop calls."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 
@@ -15,6 +17,8 @@ from serve_app.core.errors import InvalidRequest
 from serve_app.core.request import ANONYMOUS
 from serve_app.frontend.service import Service
 
+_log = logging.getLogger("forebay")
+
 Yield = Output | dict[str, str]
 Handler = Callable[[dict[str, Any]], AsyncGenerator[Yield, None]]
 
@@ -25,6 +29,10 @@ def create_handler(service: Service, service_loop: asyncio.AbstractEventLoop, ba
     async def work(document: object, send: Callable[[Yield], object]) -> None:
         try:
             body = JobInput.read(_valid_unicode(document))
+            if body.ignored:  # the platform has no place in a reply for this
+                _log.warning(
+                    "Ignoring in a job's input: %s", ", ".join(quote(name)[:40] for name in body.ignored)
+                )
             model = served_name(service, body.model)
             async with aclosing(job_steps(service, body, model, ANONYMOUS, (), batch_size)) as steps:
                 async for step in steps:

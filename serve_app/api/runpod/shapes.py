@@ -6,7 +6,7 @@ from msgspec import Struct
 from pydantic import Field, SkipValidation
 
 from serve_app.api.http.fields import Body, LenientBody, ModelHint, Number
-from serve_app.api.runpod.job_input import JobInput
+from serve_app.api.runpod.job_input import JobInput, SamplingParams
 from serve_app.api.runpod.steps import Output
 from serve_app.core.errors import InvalidRequest
 from serve_app.jobs.job import JobStatus
@@ -39,6 +39,9 @@ class Submission(LenientBody):
         for name, instead in _REFUSED.items():
             if document.get(name):
                 raise InvalidRequest(f"'{name}' is not supported. {instead}", name)
+        for name in (JobInput.wire_names() | SamplingParams.wire_names()) - cls.wire_names():
+            if document.get(name) is not None:
+                raise InvalidRequest(f"'{name}' has no effect here. Put it inside 'input'.", name)
         if isinstance(policy := document.get("policy"), dict) and policy.get("lowPriority") is False:
             document = {**document, "policy": {**policy, "lowPriority": None}}
         return super().parse(document)

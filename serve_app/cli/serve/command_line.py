@@ -45,9 +45,9 @@ def flag(name: str) -> str:
 def read_command_line(words: list[str]) -> dict[str, Any]:
     """The values of the flags that were given, by their names with underscores."""
     # A script saved on Windows ends its line with a return, and a space after a backslash is a word.
-    given = _parse([word.removesuffix("\r") for word in words if not word.isspace()])
+    given = parse_words([word.removesuffix("\r") for word in words if not word.isspace()])
     if path := given.pop("config", None):
-        given = _parse(list(_words_of_file(path))) | given
+        given = parse_words(list(_words_of_file(path))) | given
     if not given.get("model"):
         raise ConfigError("Name a model first, such as: forebay serve HuggingFaceTB/SmolLM2-135M-Instruct")
     return {name: value for name, value in given.items() if value is not None}
@@ -89,7 +89,7 @@ def _convert(entry: dict[str, Any], text: str) -> Any:
     return value
 
 
-def _parse(words: list[str]) -> dict[str, Any]:
+def parse_words(words: list[str]) -> dict[str, Any]:
     namespace, unknown = _parser().parse_known_args(_join_dotted(list(_spell_out(words))))
     if unknown:
         raise ConfigError(_explain_unknown(unknown))
@@ -130,13 +130,13 @@ def _join_dotted(words: list[str]) -> list[str]:
         option = next(
             (flag(n) for n, each in known_flags().items() if option in each.get("also", ())), option
         )
-        blocks[option] = _merged(blocks.get(option), addition)
+        blocks[option] = merged(blocks.get(option), addition)
     return plain + [f"{option}={json.dumps(block)}" for option, block in blocks.items()]
 
 
-def _merged(old: Any, new: Any) -> Any:
+def merged(old: Any, new: Any) -> Any:
     if isinstance(old, dict) and isinstance(new, dict):
-        return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+        return old | {key: merged(old.get(key), value) for key, value in new.items()}
     return old + new if isinstance(old, list) and isinstance(new, list) else new
 
 

@@ -21,8 +21,8 @@ def run(words: list[str]) -> None:
     if "api_key" not in flags and (key := os.environ.get("VLLM_API_KEY")):
         flags["api_key"] = [key]
     line = translate(flags)
-    _export(line)
-    config = _fit_to_machine(line, engine, printing)
+    export(line)
+    config = fit_to_machine(line, engine, printing)
     if "host" not in flags:
         line.notes.append("Listening on 127.0.0.1 alone. For other machines, add --host 0.0.0.0 and a key.")
     if printing and Path(template := line.model.get("chat_template", "")).suffix in (".jinja", ".j2"):
@@ -42,7 +42,7 @@ def run(words: list[str]) -> None:
     serve_in_foreground(config, None, line.http_options, title if line.secrets else None)
 
 
-def _export(line: Translation) -> None:
+def export(line: Translation) -> None:
     """Call this before the hub's client is used, since it reads its variables once."""
     keys = [os.environ.get(KEYS_VARIABLE), line.secrets.get(KEYS_VARIABLE)]
     os.environ.update(line.variables | line.secrets)
@@ -50,15 +50,13 @@ def _export(line: Translation) -> None:
         os.environ[KEYS_VARIABLE] = "\n".join(map(str, keys))
 
 
-def _fit_to_machine(line: Translation, chosen: str | None, printing: bool) -> ConfigFile:
+def fit_to_machine(line: Translation, chosen: str | None, printing: bool = False) -> ConfigFile:
     has_gpu = bool(nvidia_gpus().names)
     # A config is often printed on one machine for another.
     engine = chosen or ("vllm" if has_gpu or (printing and line.needing_vllm) else "transformers")
     on_cpu = chosen == "vllm" and not has_gpu and line.gpus == 1 and has_cpu_vllm()
     if not chosen and engine != "vllm":
-        line.notes.append(
-            "No GPU is in sight, so the engine is Transformers, on the CPU. --engine overrides that."
-        )
+        line.notes.append("No GPU is in sight, so the engine is Transformers, on the CPU.")
     line.use_engine(engine, on_cpu=on_cpu)
     line.config()  # what is wrong with the line is told before the hub is asked
     line.model["task"] = _task(line, engine, printing)

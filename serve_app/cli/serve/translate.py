@@ -14,6 +14,7 @@ from serve_app.config.keys import KEYS_VARIABLE, is_guessable, name_for
 from serve_app.config.live import Limits
 from serve_app.config.model import SHARED_WITH_VLLM
 from serve_app.core.errors import ConfigError
+from serve_app.engines.vllm.refusals import refusal_of
 
 Flags = dict[str, Any]
 
@@ -37,7 +38,8 @@ _OF_LIVE = {
     "max_num_queued_tokens": ("limits", "queue_tokens"),
 }
 _OF_LISTENER = ("host", "port", "ssl_keyfile", "ssl_certfile", "root_path")
-_SPREADS = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size")
+OF_HTTP = {*_OF_LISTENER, *_OF_LIVE, "api_server_count", "api_key", "print_config"}
+SPREADS = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size")
 _CPU_DTYPES = {"half": "float16", "float": "float32"}
 _LIMITING_IMAGES = {"language_model_only", "limit_mm_per_prompt"}
 _DEFAULTS = ("auto", "hf")
@@ -69,7 +71,7 @@ class Translation:
     @property
     def gpus(self) -> int:
         count = 1
-        for name in _SPREADS:
+        for name in SPREADS:
             count *= self.engine_flags.get(name, 1)
         return count
 
@@ -103,7 +105,7 @@ class Translation:
         if names := self.needing_vllm:
             raise ConfigError(
                 f"{', '.join(map(flag, names))}: the {engine} engine cannot honour this. "
-                "Remove it, or serve with --engine vllm, which needs vLLM and a GPU."
+                "Remove it, or use the vllm engine, which needs vLLM and a GPU."
             )
         if names := [name for name in self.engine_flags if name in TUNING - _LIMITING_IMAGES]:
             self.notes.append(f"Ignoring {', '.join(map(flag, names))}: the engine is {engine}, not vLLM.")
@@ -146,12 +148,11 @@ def _in_flags(message: str) -> str:
 
 def _refuse(flags: Flags, result: Translation) -> None:
     refused: dict[str, list[str]] = {}
-    for name in [name for name in flags if name in REFUSED]:
-        value, is_ours = flags[name], known_flags()[name].get("server")
-        if not (value is False or value in AS_IT_IS.get(name, ())):
-            refused.setdefault(REFUSED[name], []).append(flag(name))
-        elif is_ours:
+    for name, value in list(flags.items()):
+        if name in REFUSED and (value is False or value in AS_IT_IS.get(name, ())):
             del flags[name]
+        elif remedy := REFUSED.get(name) or refusal_of(name, value):
+            refused.setdefault(remedy, []).append(flag(name))
     if flags.get("data_parallel_size", 1) > 1 and flags.get("enable_expert_parallel"):
         remedy = "Replicas share no experts. Spread one replica over the GPUs with --tensor-parallel-size."
         refused[remedy] = ["--data-parallel-size with --enable-expert-parallel"]
@@ -213,7 +214,7 @@ def _take_model(flags: Flags, result: Translation) -> None:
         result.notes.append(
             "--tokenizer-mode reaches vLLM alone: the gateway reads the Hugging Face tokenizer."
         )
-    for name in _SPREADS:
+    for name in SPREADS:
         if flags.get(name, 1) < 1:
             raise ConfigError(f"{flag(name)}: expected 1 or more, not {flags[name]}.")
 

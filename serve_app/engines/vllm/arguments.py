@@ -9,24 +9,31 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError
+from serve_app.engines.vllm.refusals import refusal_of
 from serve_app.models.hub import tokenizer_revision
 
 WORKER_EXTENSION = "serve_app.engines.vllm.worker.InputEmbeddings"
 # Left to itself, the CPU build takes most of the host's memory for each replica.
 _CPU_KV_BYTES = 2 * 2**30
 
-_RESERVED = {
-    "model": "Set the model's own 'model' key.",
-    "scheduler_cls": "Forebay's scheduler is what lets a constrained request migrate. Remove it.",
+# vLLM's own server acts on these and its engine does not, so each has a setting of Forebay's instead.
+_SET_ELSEWHERE = {
+    "model": "the model's own 'model' key",
+    "served_model_name": "the model's 'name' and 'aliases'",
+    "generation_config": "the model's own 'generation_config' key",
+    "override_generation_config": "the model's 'sampling_defaults'",
+    "allowed_media_domains": "'http.image_hosts'",
+    "max_num_queued_reqs": "'limits.queue_requests'",
+    "max_num_queued_tokens": "'limits.queue_tokens'",
 }
 
 
 def engine_arguments(model: ModelSettings) -> dict[str, Any]:
     """The keyword arguments of `AsyncEngineArgs`. The `vllm` block overrides Forebay's defaults."""
     given = {key: value for key, value in model.vllm.items() if value is not None}
-    for key, remedy in _RESERVED.items():
-        if key in given:
-            raise ConfigError(f"vllm.{key} of '{model.name}' cannot be set. {remedy}")
+    for key, value in given.items():
+        if remedy := f"Use {_SET_ELSEWHERE[key]}." if key in _SET_ELSEWHERE else refusal_of(key, value):
+            raise ConfigError(f"vllm.{key} of '{model.name}' is refused. {remedy}")
     if given.get("data_parallel_size", 1) != 1:
         raise ConfigError(
             f"vllm.data_parallel_size of '{model.name}' would need GPUs that its replica does not hold. "

@@ -84,10 +84,14 @@ def test_an_unknown_failure_keeps_its_own_first_words():
 def capacity(kinds, *, blocks, block_size=16, concurrency=1.0):
     config = SimpleNamespace(
         cache_config=SimpleNamespace(
-            num_gpu_blocks=blocks, enable_prefix_caching=True, kv_cache_max_concurrency=concurrency
+            num_gpu_blocks=blocks,
+            enable_prefix_caching=True,
+            kv_cache_max_concurrency=concurrency,
+            use_replayssm=False,
         ),
         scheduler_config=SimpleNamespace(max_num_seqs=256, max_num_batched_tokens=512),
         model_config=SimpleNamespace(max_model_len=4096),
+        num_speculative_tokens=0,
     )
     return capacity_of(config, [{"kind": kind, "block_size": block_size} for kind in kinds])
 

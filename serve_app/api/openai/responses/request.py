@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from serve_app.api.http.constraints import StructuredOutputs, sole_constraint
 from serve_app.api.http.fields import FIRST_ERROR, Body, Integer, Schema, Strings
 from serve_app.api.http.sampling import ReplyFields
-from serve_app.api.openai.constraints import StructuredOutputs, sole_constraint
 from serve_app.api.openai.responses.items import Input, Item, messages_of
 from serve_app.api.openai.responses.tools import GivenChoice, NamedTool, Tool, Toolbox
 from serve_app.core.errors import InvalidRequest
