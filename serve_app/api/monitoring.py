@@ -1,12 +1,14 @@
 """The routes for probes, scrapers and operators. None of them wakes a model."""
 
-from fastapi import APIRouter
+from contextlib import suppress
+
+from fastapi import APIRouter, Request
 from msgspec import Struct
 from starlette.responses import Response
 
 from serve_app.api.http.exchange import json_reply
 from serve_app.api.http.openapi import describe
-from serve_app.core.errors import Unavailable
+from serve_app.core.errors import Forbidden, Unauthorized, Unavailable
 from serve_app.core.status import Status
 from serve_app.frontend.service import Service
 
@@ -28,13 +30,17 @@ def router(service: Service, version: str) -> APIRouter:
     @routes.head("/health", include_in_schema=False)
     @routes.get("/ping", openapi_extra=describe(), name="ping")  # SageMaker's name for it
     @routes.get("/health", openapi_extra=describe())
-    async def health() -> Response:
-        """An empty 200 while requests can be served, else 503 with the cause."""
-        if problems := [
-            f"{model.name}: {model.problem}" for model in backend.status().models if model.problem
-        ]:
-            raise Unavailable("\n".join(problems))
-        return Response()
+    async def health(request: Request) -> Response:
+        """An empty 200 while requests can be served, else 503. Only an operator is told the cause."""
+        problems = [f"{model.name}: {model.problem}" for model in backend.status().models if model.problem]
+        if not problems:
+            return Response()
+        headers = dict(request.scope["headers"])
+        with suppress(Unauthorized, Forbidden):
+            name = service.keys.identify(headers.get(b"authorization"), headers.get(b"x-api-key"))
+            if service.keys.is_operator(name):
+                raise Unavailable("\n".join(problems))
+        raise Unavailable("The server is not ready. /status tells an operator why.")
 
     @routes.get("/status", openapi_extra=describe(reply=Status))
     async def status() -> Response:

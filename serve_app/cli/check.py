@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from serve_app.config.file import read_config
+from serve_app.config.file import ConfigFile, read_config
+from serve_app.config.keys import share_mismatches
 from serve_app.config.live import AdapterSettings
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import AdapterRefused, ConfigError, StartFailed
@@ -48,7 +49,27 @@ def check(config: Annotated[Path, typer.Argument(help="A Ray Serve config file."
         for name, adapter in file.live.adapters.items():
             if adapter.model in model.names:
                 print(f"  adapter {name}: {_verdict(adapter, model)}")
+    for warning in _access_warnings(file):
+        print(f"warning: {warning}")
     print("The config is valid.")
+
+
+def _access_warnings(file: ConfigFile) -> list[str]:
+    """Keys that are wrong are an error. Keys that are absent may be on the cluster alone."""
+    from serve_app.cli.up.preflight import check_access
+
+    host = (file.document.get("http_options") or {}).get("host", "0.0.0.0")  # the default of `serve deploy`
+    keys = check_access(file, "localhost")
+    if keys.sources.unreadable:
+        return [f"{keys.sources.unreadable} The names under 'shares' were not checked."]
+    warnings = share_mismatches(file.live, keys)
+    try:
+        check_access(file, host)
+    except ConfigError as error:
+        if keys.sources.required and "host" in (file.document.get("http_options") or {}):
+            raise
+        warnings.append(f"Under `serve deploy`, it would not start with this machine's keys. {error}")
+    return warnings
 
 
 def _verdict(adapter: AdapterSettings, model: ModelSettings) -> str:

@@ -4,10 +4,11 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 from pathlib import Path
+from typing import NamedTuple
 
 from serve_app.config.base import suggest
 from serve_app.config.live import DEFAULT_SHARE, LiveSettings
@@ -22,6 +23,7 @@ _MAKE_ONE = "`openssl rand -hex 24` makes a good secret."
 _NAME = r"""(?P<q>["']?)(?P<name>[\w.@-]{1,64})(?P=q)"""
 _SECRET = r"""(?P<quote>["']?)(?P<secret>[^\s:"'](?:[^\s,]*[^\s,:"'])?)(?P=quote)"""
 _BARE = re.compile(rf"(?!.*:){_SECRET}")
+_TOKEN = re.compile(r"[\w.~+/-]+=*")  # what RFC 6750 allows in a bearer token
 _NAMED = re.compile(rf"{_NAME}\s*:(?P<gap>\s*)(?!//){_SECRET}")
 _PAIR = re.compile(rf"(?!.*:){_NAME}\s*[=,;\t]\s*(?![=;]|.*;){_SECRET}")
 _HEADER = re.compile(
@@ -29,22 +31,25 @@ _HEADER = re.compile(
 )
 
 
+class Sources(NamedTuple):
+    variable: str
+    path: str | None
+    file_text: str = ""
+    unreadable: str | None = None  # why the file cannot be read
+
+    @property
+    def required(self) -> bool:
+        """Whether requests need a key. They do once a source is named, even one that yields no key."""
+        return bool(self.variable or self.path)
+
+
 @dataclass
 class Keys:
     """What the variable and the file hold. A line that has a problem yields no key."""
 
+    sources: Sources
     names: dict[bytes, str] = field(default_factory=dict)  # by the secret's digest
     problems: list[str] = field(default_factory=list)
-    unreadable: str | None = None
-
-
-def keys_file(live: LiveSettings) -> str | None:
-    return live.http.keys_file or os.environ.get(FILE_VARIABLE) or None
-
-
-def keys_configured(live: LiveSettings) -> bool:
-    """Whether requests need a key. They do once a source is named, even one that yields no key."""
-    return bool(os.environ.get(KEYS_VARIABLE) or keys_file(live))
 
 
 def digest(secret: bytes | str) -> bytes:
@@ -68,21 +73,21 @@ def is_guessable(secret: str) -> bool:
     return len(secret) < MIN_SECRET_CHARS or len(set(secret)) < 5
 
 
-def read_sources(live: LiveSettings) -> tuple[str, str | None, str, str | None]:
-    """The variable, the file's path, its text, and why it cannot be read: the arguments of `parse_keys`."""
-    variable, path = os.environ.get(KEYS_VARIABLE, ""), keys_file(live)
+def read_sources(live: LiveSettings, variables: Mapping[str, str] = os.environ) -> Sources:
+    variable, path = variables.get(KEYS_VARIABLE, ""), live.http.keys_file or variables.get(FILE_VARIABLE)
     try:
         raw = Path(path).expanduser().read_bytes() if path else b""
-        return variable, path, raw.decode(json.detect_encoding(raw)), None
+        return Sources(variable, path, raw.decode(json.detect_encoding(raw)))
     except (OSError, UnicodeDecodeError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is neither UTF-8 nor UTF-16"
-        return variable, path, "", f"The keys file {path} cannot be read: {cause}."
+        return Sources(variable, path, unreadable=f"The keys file {path} cannot be read: {cause}.")
 
 
-def parse_keys(variable: str, path: str | None, text: str, unreadable: str | None, *, exposed: bool) -> Keys:
+def parse_keys(sources: Sources, *, exposed: bool) -> Keys:
     """`exposed` says that the server listens beyond loopback."""
-    keys = Keys(unreadable=unreadable)
-    for source, content in ((KEYS_VARIABLE, variable), (f"the keys file {path}", text)):
+    keys = Keys(sources)
+    texts = {KEYS_VARIABLE: sources.variable, f"the keys file {sources.path}": sources.file_text}
+    for source, content in texts.items():
         for number, entry in _entries(content, in_file=source != KEYS_VARIABLE):
             if entry is None:
                 problem = f"is not NAME:SECRET. Give each key a name, and start a comment with #. {_MAKE_ONE}"
@@ -99,15 +104,15 @@ def parse_keys(variable: str, path: str | None, text: str, unreadable: str | Non
     return keys
 
 
-def check_keys(live: LiveSettings, host: str | None) -> Keys:
+def check_keys(live: LiveSettings, host: str | None, variables: Mapping[str, str] = os.environ) -> Keys:
     """The keys, or `ConfigError` if a server that listens on `host` must not run with them."""
-    if not is_loopback(host) and not keys_configured(live) and not live.http.allow_anonymous:
+    keys = parse_keys(read_sources(live, variables), exposed=not is_loopback(host))
+    if not is_loopback(host) and not keys.sources.required and not live.http.allow_anonymous:
         raise ConfigError(
             f"No API key is set, so anyone who can reach {host or 'this machine'} could use this server. "
             f"Set {KEYS_VARIABLE}=NAME:SECRET, or listen on 127.0.0.1. If anyone may call it, pass "
             "--allow-anonymous, or set 'allow_anonymous: true' under 'http' in the Gateway's user_config."
         )
-    keys = parse_keys(*read_sources(live), exposed=not is_loopback(host))
     if keys.problems:
         raise ConfigError("\n".join(list(dict.fromkeys(keys.problems))[:10]))
     return keys
@@ -115,18 +120,19 @@ def check_keys(live: LiveSettings, host: str | None) -> Keys:
 
 def share_mismatches(live: LiveSettings, keys: Keys) -> list[str]:
     """A sentence for each entry of `shares` that matches no key, and for each key that it shuts out."""
-    names = sorted(set(keys.names.values())) if keys_configured(live) else [ANONYMOUS]
-    advice = suggest if keys.names else lambda *_: "No API key is set here."
+    names = sorted(set(keys.names.values())) if keys.sources.required else [ANONYMOUS]
+    shut_out = [name for name in names if not live.has_share(name)]
     return [
         *(
-            f"user_config.shares.{entry}: no key has this name. {advice(entry, names)}"
+            f"user_config.shares.{entry}: no key has this name. {suggest(entry, names[:100])}"
+            if keys.names
+            else f"user_config.shares.{entry}: no key has this name, since no API key is set here."
             for entry in live.shares
             if entry not in (*names, DEFAULT_SHARE)
         ),
         *(
             f"The key '{name}' gets 403: user_config.shares lists neither it nor '{DEFAULT_SHARE}'."
-            for name in names
-            if not live.has_share(name)
+            for name in shut_out
         ),
     ]
 
@@ -152,7 +158,7 @@ def _entries(text: str, *, in_file: bool) -> Iterator[tuple[int, tuple[str, str]
                     continue
                 secret = bare["secret"] if (bare := _BARE.fullmatch(part)) else ""
                 if in_file:  # One of several cells may be a customer's id, however random it looks.
-                    is_key = len(parts) == 1 and not pair and _looks_generated(secret)
+                    is_key = len(parts) == 1 and _TOKEN.fullmatch(secret) and _looks_generated(secret)
                 else:
                     is_all = len(numbered) == len(parts) == 1
                     is_key = _looks_generated(secret) or (is_all and any(map(str.isalnum, secret)))

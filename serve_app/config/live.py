@@ -1,16 +1,17 @@
 """The settings that change in place: the Gateway deployment's `user_config`."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -225,7 +226,7 @@ class LiveSettings(Section):
     """See `limits`."""
     recovery: Recovery = Recovery()
     """See `recovery`."""
-    shares: dict[str, Annotated[Share, BeforeValidator(lambda entry: {} if entry is None else entry)]] = {}
+    shares: dict[str, Share] = {}
     """By key name. Once any is listed, a key that is left out gets the entry `default`, or else 403."""
     http: Http = Http()
     """See `http`."""
@@ -240,11 +241,23 @@ class LiveSettings(Section):
     def routing_rule(self) -> str:
         return self.routing if self.prefix_routing else "lighter_of_two"
 
+    @field_validator("shares", mode="before")
+    @classmethod
+    def _empty_entries(cls, shares: Any) -> Any:
+        """`default:` with nothing under it is an entry with no limits."""
+        if not isinstance(shares, dict):
+            return shares
+        return {name: {} if entry is None else entry for name, entry in shares.items()}
+
     def scaling_of(self, model: str) -> Scaling:
         return self.scaling.get(model, _DEFAULT_SCALING)
 
     def share_of(self, key_name: str) -> Share:
         return self.shares.get(key_name) or self.shares.get(DEFAULT_SHARE, _UNLIMITED)
+
+    def is_open_to_all(self, names: Sequence[str]) -> bool:
+        """Whether every key may use the model of these names, so that an error may name it to any."""
+        return all(share.models is None or set(names) & set(share.models) for share in self.shares.values())
 
     def has_share(self, key_name: str) -> bool:
         return not self.shares or key_name in self.shares or DEFAULT_SHARE in self.shares

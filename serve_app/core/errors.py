@@ -5,6 +5,7 @@ class ForebayError(Exception):
     """A failure whose message is safe to show: it never quotes a prompt or a key."""
 
     code = "internal_error"
+    should_retry = True  # False where the same request would fail again, though its status suggests otherwise
 
 
 class InvalidRequest(ForebayError):
@@ -76,11 +77,20 @@ class QueueTimeout(Unavailable):
 class SwitchedOff(Unavailable):
     """A feature that stays off until the operator changes the config."""
 
+    should_retry = False
+
 
 class GenerationFailed(ForebayError):
     """This request cannot go on, here or on any other replica."""
 
     code = "generation_failed"
+    should_retry = False
+
+
+class TransientFailure(GenerationFailed):
+    """This request cannot go on, but the same one may succeed if it is sent again."""
+
+    should_retry = True
 
 
 class EngineDied(ForebayError):

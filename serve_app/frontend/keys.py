@@ -8,15 +8,7 @@ from typing import Literal
 
 from cachetools import LRUCache
 
-from serve_app.config.keys import (
-    Keys,
-    digest,
-    keys_configured,
-    keys_file,
-    parse_keys,
-    read_sources,
-    share_mismatches,
-)
+from serve_app.config.keys import Keys, Sources, digest, parse_keys, read_sources, share_mismatches
 from serve_app.config.live import DEFAULT_SHARE, LiveSettings
 from serve_app.core.errors import Forbidden, Unauthorized
 from serve_app.core.request import ANONYMOUS
@@ -35,8 +27,7 @@ class Keyring:
     def __init__(self, live: Callable[[], LiveSettings], clock: Callable[[], float] = time.monotonic) -> None:
         self.exposed = False  # whether the server listens beyond loopback
         self._live, self._clock = live, clock
-        self._required = True
-        self._keys, self._file_is_empty = Keys(), False
+        self._keys = Keys(Sources("", None))
         self._names: set[str] = set()
         self._seen: LRUCache[str, None] = LRUCache(2**16)
         self._missing_since: LRUCache[str, float] = LRUCache(2**16)
@@ -47,12 +38,12 @@ class Keyring:
     @property
     def required(self) -> bool:
         self._refresh()
-        return self._required
+        return self._keys.sources.required
 
     def identify(self, authorization: bytes | None, api_key: bytes | None = None) -> str:
         """The name of the key in an Authorization header (`Bearer KEY` or bare), or else in `x-api-key`."""
         live = self._refresh()
-        if self._required:
+        if self._keys.sources.required:
             name = self._name_in(authorization, api_key)
         elif self.exposed and not live.http.allow_anonymous:
             raise Forbidden("This server has no API keys, and http.allow_anonymous is not set.")
@@ -70,7 +61,7 @@ class Keyring:
         role = live.share_of(name).role
         if name == OPERATOR and name not in live.shares:
             role = "operator"
-        if role or not self._required:
+        if role or not self._keys.sources.required:
             return role != "client"
         # A customer's key does not become the operator's because the others cannot be read, or are gone.
         has_operator = any(share.role == "operator" for share in live.shares.values())
@@ -86,18 +77,22 @@ class Keyring:
     def standing(self, name: str) -> Literal["valid", "paused", "revoked"]:
         """For stored work. While a key is paused, its work should neither run nor be given up."""
         live = self._refresh()
-        if not self._required or name in self._names:
-            return "valid" if not self._required or live.has_share(name) else "paused"
+        if not self._keys.sources.required:
+            return "valid"
+        if name in self._names:
+            return "valid" if live.has_share(name) else "paused"
         if self._in_doubt():
             return "paused"
-        if not keys_file(live):
+        if not self._keys.sources.path:
             return "revoked"
         missing_s = self._read_at - self._missing_since.setdefault(name, self._read_at)
         patience_s = REVOKED_AFTER_S if name in self._seen else UNSEEN_REVOKED_AFTER_S
         return "revoked" if missing_s >= patience_s else "paused"
 
     def _in_doubt(self) -> bool:
-        return bool(self._keys.problems or self._keys.unreadable or self._file_is_empty)
+        """An empty file is like one that cannot be read: it may be about to be written."""
+        sources = self._keys.sources
+        return bool(self._keys.problems or (sources.path and not sources.file_text))
 
     def _name_in(self, *headers: bytes | None) -> str:
         if not any(headers):
@@ -113,11 +108,10 @@ class Keyring:
     def _refresh(self) -> LiveSettings:
         live, now = self._live(), self._clock()
         if live is not self._read_under or now - self._read_at >= REREAD_S:
-            _, path, text, _ = sources = read_sources(live)
+            sources = read_sources(live)
             if (sources, self.exposed, live) != self._read_from:
-                self._read_from, self._required = (sources, self.exposed, live), keys_configured(live)
-                self._file_is_empty = bool(path) and not text
-                self._take(parse_keys(*sources, exposed=self.exposed), live)
+                self._read_from = sources, self.exposed, live
+                self._take(parse_keys(sources, exposed=self.exposed), live)
             self._read_under, self._read_at = live, now
         return live
 
@@ -126,9 +120,9 @@ class Keyring:
             # A key that was removed stops at once, and the others' users see no outage.
             keys.names = dict(keys.names.items() & self._keys.names.items())
             logger.error("%s Until that is mended, every new key is refused.", keys.problems[0])
-        elif keys.unreadable:
-            logger.error("%s Its keys are refused until it can be.", keys.unreadable)
-        elif self._required and not keys.names:
+        elif keys.sources.unreadable:
+            logger.error("%s Its keys are refused until it can be.", keys.sources.unreadable)
+        elif keys.sources.required and not keys.names:
             logger.error("API keys are on and none is listed, so every request is refused.")
         elif mismatches := share_mismatches(live, keys):
             logger.warning("\n".join(mismatches[:10]))

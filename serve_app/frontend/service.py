@@ -95,10 +95,13 @@ class Service:
             return Named(able[0])
         named = self.names.require(name)
         if (model := named.model).task != task:
-            others = f" Use one of: {', '.join(model.name for model in able)}." if able else ""
-            raise InvalidRequest(
-                f"The model '{named.name}' serves {_KINDS[model.task]}, not {_KINDS[task]}.{others}", "model"
-            )
+            is_open = self.live().is_open_to_all
+            listed = ", ".join(each.name for each in able if is_open(each.names))
+            advice = f"Use one of: {listed}." if listed else "/v1/models lists each model's task."
+            fault = f"That model does not serve {_KINDS[task]}."
+            if is_open([named.adapter] if named.adapter else model.names):
+                fault = f"The model '{named.name}' serves {_KINDS[model.task]}, not {_KINDS[task]}."
+            raise InvalidRequest(f"{fault} {advice}", "model")
         return named
 
     def served(self, name: str | None, key_name: str, task: str | None = "generate") -> ServedModel:
@@ -135,6 +138,7 @@ class Service:
             model.constraints.compile,
             max_bytes=limits.constraint_bytes,
             timeout_s=limits.constraint_compile_s,
+            salt=salt,
         )
         grammar = branches = None
         if plan.constraint is not None:

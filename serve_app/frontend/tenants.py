@@ -19,8 +19,9 @@ def may_use(live: LiveSettings, key_name: str, named: Named) -> bool:
 
 def check_access(live: LiveSettings, key_name: str, named: Named) -> None:
     if not may_use(live, key_name, named):
+        # Its name stays out: the request may have reached it by an alias, or as the default.
         allowed = ", ".join(live.share_of(key_name).models or ["none"])
-        raise Forbidden(f"The key '{key_name}' may not use the model '{named.name}'. Its models: {allowed}.")
+        raise Forbidden(f"The key '{key_name}' may not use that model. Its models: {allowed}.")
 
 
 def cache_salt(

@@ -13,7 +13,7 @@ from cachetools import LRUCache
 from serve_app.config.model import ModelSettings
 from serve_app.core.adapters import Adapter, AdapterCapacity
 from serve_app.core.engine import Cancel, Engine, Listener
-from serve_app.core.errors import AdapterRefused, GenerationFailed
+from serve_app.core.errors import AdapterRefused, GenerationFailed, TransientFailure
 from serve_app.core.request import Work
 from serve_app.core.status import ReplicaStatus
 from serve_app.protocol.messages import Assignment
@@ -156,5 +156,5 @@ def _naming(adapter: Adapter, error: Exception) -> Exception:
     if isinstance(error, AdapterRefused):
         return AdapterRefused(f"The adapter '{adapter.name}' is refused: {error}", "model")
     if isinstance(error, GenerationFailed):
-        return GenerationFailed(f"The adapter '{adapter.name}' cannot be loaded: {error}")
+        return TransientFailure(f"The adapter '{adapter.name}' cannot be loaded: {error}")
     return error

@@ -210,11 +210,11 @@ class EngineRunner:
         if isinstance(error, InvalidRequest):
             return Ending(number, "invalid", str(error), error.param)
         if isinstance(error, ForebayError):
-            return Ending(number, "failed", str(error))
+            return Ending(number, "transient" if error.should_retry else "failed", str(error))
         # Only the type: an unknown error's message may quote the prompt.
         message = f"The engine failed on this request ({type(error).__name__})."
         logger.error(message)
-        return Ending(number, "failed", message)
+        return Ending(number, "transient", message)
 
     def _adjusted(self, work: Work) -> Work:
         if not isinstance(work, Request):

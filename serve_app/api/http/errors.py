@@ -90,7 +90,10 @@ def error_response(
     """Wrap an API format's error body in the status and the headers that the error calls for."""
     status = status or status_of(error)
     headers = {}
-    if status in (429, 503):
+    if not error.should_retry:
+        # OpenAI's and Anthropic's SDKs obey this header, and without it retry every 408, 429 and 5xx.
+        headers["x-should-retry"] = "false"
+    elif status in (429, 503):
         wait_s = error.retry_after_s if isinstance(error, errors.TryLater) else 1
         headers["retry-after"] = str(max(1, math.ceil(wait_s)))
     if status == 401:

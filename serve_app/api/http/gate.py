@@ -15,6 +15,7 @@ from serve_app.core.trail import current_trail
 from serve_app.frontend.service import Service
 
 PUBLIC_PATHS = frozenset({"/", "/health", "/ping", "/ui"})
+ANTHROPIC_HEADER = b"anthropic-version"  # tells Anthropic's clients from OpenAI's on a path that both use
 _PUBLIC_FOLDER = "/ui/"
 _OPERATOR_PATHS = frozenset({"/load", "/metrics", "/status"})
 # Probes and scrapes would drown the share of failed requests.
@@ -128,13 +129,15 @@ class Gate:
             error = presentable(error)
             state["outcome"] = error.code
             if not status:
-                await self._error_form(path)(error)(scope, receive, reply)
+                await self._error_form(path, headers)(error)(scope, receive, reply)
         finally:
             current_trail.reset(outer_trail)
             if counted:
                 self._records.end(scope, self._route(scope, path), status, record)
 
-    def _error_form(self, path: str) -> ErrorForm:
+    def _error_form(self, path: str, headers: Mapping[bytes, bytes]) -> ErrorForm:
+        if ANTHROPIC_HEADER in headers and path.startswith(("/v1/models", "/v1/messages")):
+            path = "/v1/messages"
         return self._error_forms.get(path) or (openai_form if path.startswith("/v1/") else plain_form)
 
     def _identify(self, headers: Mapping[bytes, bytes], path: str) -> str:

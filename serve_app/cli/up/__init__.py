@@ -24,6 +24,9 @@ def up(
     ] = None,
     ssl_keyfile: Annotated[Path | None, typer.Option(help="Serve HTTPS with this private key.")] = None,
     ssl_certfile: Annotated[Path | None, typer.Option(help="The certificate for --ssl-keyfile.")] = None,
+    allow_anonymous: Annotated[
+        bool, typer.Option("--allow-anonymous", help="With no API keys, let anyone who can reach it call.")
+    ] = False,
 ) -> None:
     """Serve a config or a model on this machine. Ctrl-C drains; SIGHUP applies the config file again."""
     from serve_app.config.file import read_config
@@ -46,7 +49,7 @@ def up(
     }
     from serve_app.cli.up.foreground import serve_in_foreground
 
-    serve_in_foreground(file, config, http_options)
+    serve_in_foreground(file, config, http_options, allow_anonymous=allow_anonymous)
 
 
 def _use_hub_variables(application: dict[str, Any]) -> None:

@@ -10,11 +10,10 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-from serve_app.cli.up.preflight import check_machine, prepare
+from serve_app.cli.up.preflight import check_access, check_machine, prepare
 from serve_app.cli.up.terminal import Terminal
 from serve_app.cluster.launch.local_cluster import LocalCluster, local_cluster
-from serve_app.config.file import ConfigFile, read_config
-from serve_app.config.keys import keys_configured
+from serve_app.config.file import GATEWAY, ConfigFile, parse_config, read_config
 from serve_app.core.errors import ConfigError, StartFailed
 
 _POLL_S = 0.2
@@ -24,10 +23,17 @@ _DRAIN_TIMEOUT_S = 600
 
 
 def serve_in_foreground(
-    config: ConfigFile, path: Path | None, http_options: dict[str, Any], title: str | None = None
+    config: ConfigFile,
+    path: Path | None,
+    http_options: dict[str, Any],
+    title: str | None = None,
+    *,
+    allow_anonymous: bool = False,
 ) -> None:
     """`title` takes the place of a command line that holds a secret."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler would wait for the downloads
+    config = _open_to_anyone(config) if allow_anonymous else config
+    keys = check_access(config, http_options["host"])
     resources = prepare(config, http_options)
     terminal, url = Terminal(), _url(config, http_options)
     terminal.say("Starting Ray")
@@ -37,14 +43,22 @@ def serve_in_foreground(
         terminal.say(f"Loading and warming up. Ray's logs are in {cluster.log_folder}")
         if not _wait_until_ready(cluster, url, terminal):
             return
-        terminal.say(_announcement(config, url))
+        terminal.say(_announcement(config, url, needs_key=keys.sources.required))
         while not terminal.wants_stop:
             if terminal.reloads:
                 terminal.reloads = 0
-                _reload(cluster, path, terminal)
+                _reload(cluster, path, terminal, http_options["host"], allow_anonymous)
             terminal.say(cluster.new_log_text(), end="")
             time.sleep(_POLL_S)
         _drain(cluster, terminal)
+
+
+def _open_to_anyone(config: ConfigFile) -> ConfigFile:
+    config.application["deployments"] = config.application.get("deployments") or [{"name": GATEWAY}]
+    gateway = config.application["deployments"][0]
+    live = gateway.get("user_config") or {}
+    gateway["user_config"] = live | {"http": (live.get("http") or {}) | {"allow_anonymous": True}}
+    return parse_config(config.document)
 
 
 def _wait_until_ready(cluster: LocalCluster, url: str, terminal: Terminal) -> bool:
@@ -66,12 +80,15 @@ def _wait_until_ready(cluster: LocalCluster, url: str, terminal: Terminal) -> bo
     return False
 
 
-def _reload(cluster: LocalCluster, path: Path | None, terminal: Terminal) -> None:
+def _reload(
+    cluster: LocalCluster, path: Path | None, terminal: Terminal, host: str, allow_anonymous: bool
+) -> None:
     if path is None:
         terminal.say("There is no config file to read again.")
         return
     try:
-        config = read_config(path)
+        config = _open_to_anyone(read_config(path)) if allow_anonymous else read_config(path)
+        check_access(config, host)
         check_machine(config)
         cluster.apply(config)
     except (ConfigError, StartFailed) as error:
@@ -114,7 +131,7 @@ def _healthy(url: str) -> bool:
         return False
 
 
-def _announcement(config: ConfigFile, url: str) -> str:
+def _announcement(config: ConfigFile, url: str, *, needs_key: bool) -> str:
     model = config.settings.models[0]
     route, body = (
         "completions",
@@ -124,7 +141,7 @@ def _announcement(config: ConfigFile, url: str) -> str:
         route, body = "embeddings", {"model": model.name, "input": "A forebay"}
     elif model.task == "rerank":
         route, body = "rerank", {"model": model.name, "query": "A forebay", "documents": ["A pool", "A cat"]}
-    key = ' -H "Authorization: Bearer $YOUR_KEY"' if keys_configured(config.live) else ""
+    key = ' -H "Authorization: Bearer $YOUR_KEY"' if needs_key else ""
     return (
         f"\nForebay is ready at {url}\n\n"
         f"  curl -N {url}/v1/{route}{key} -d {shlex.quote(json.dumps(body))}\n\n"

@@ -8,11 +8,13 @@ import ssl
 import sys
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from serve_app.cli.up.machine import memory_bytes, nvidia_gpus
 from serve_app.config.file import ConfigFile
+from serve_app.config.keys import Keys, check_keys
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError, StartFailed
 from serve_app.engines import require_installed
@@ -40,6 +42,18 @@ def prepare(config: ConfigFile, http_options: dict[str, Any]) -> dict[str, Any]:
             print(f"Fetching {model.model}", flush=True)
             download_weights(model)
     return resources
+
+
+def check_access(config: ConfigFile, host: str) -> Keys:
+    """The gateway's own check of its keys, with the variables that the config will give it."""
+    variables = dict(os.environ)
+    gateway = (config.application.get("deployments") or [{}])[0]
+    for holder in (config.application, gateway.get("ray_actor_options")):
+        with suppress(KeyError, TypeError, ValueError):  # Ray names what is wrong with the block
+            variables.update(
+                {name: str(value) for name, value in dict(holder["runtime_env"]["env_vars"]).items()}
+            )
+    return check_keys(config.live, host, variables)
 
 
 def check_machine(config: ConfigFile) -> dict[str, Any]:

@@ -51,9 +51,15 @@ class Constraints:
         self._reply_turns = asyncio.Semaphore(_CHECKS_AT_ONCE)
 
     async def compile(
-        self, constraint: Constraint | ReplyShape, *, max_bytes: int, timeout_s: float
+        self,
+        constraint: Constraint | ReplyShape,
+        *,
+        max_bytes: int,
+        timeout_s: float,
+        salt: str | None = None,
     ) -> Grammar:
-        key = _checked_key(constraint, max_bytes)
+        """Only requests with the same salt share a compiled grammar, here or in an engine."""
+        key = _checked_key(constraint, max_bytes) + (salt or "").encode()
         if key in self._cache:
             return self._cache[key]
         try:
@@ -66,7 +72,7 @@ class Constraints:
         if key in self._cache:  # a request ahead of this one had the same constraint
             self._compile_turns.release()
             return self._cache[key]
-        work = partial(self._compile, constraint, timeout_s)
+        work = partial(self._compile, constraint, timeout_s, salt)
         grammar = self._cache[key] = await _in_turn(self._compile_turns, work)
         return grammar
 
@@ -75,26 +81,35 @@ class Constraints:
         await self._reply_turns.acquire()
         return await _in_turn(self._reply_turns, partial(_satisfies, grammar, answer, calls))
 
-    def _compile(self, constraint: Constraint | ReplyShape, timeout_s: float) -> Grammar:
+    def _compile(self, constraint: Constraint | ReplyShape, timeout_s: float, salt: str | None) -> Grammar:
         if not isinstance(constraint, ReplyShape):
-            grammar = _checked(partial(write_grammar, constraint), kind_of(constraint), timeout_s)
+            grammar = _checked(partial(write_grammar, constraint), kind_of(constraint), timeout_s, salt)
             return Grammar(grammar, grammar, _original(constraint))
         shape = constraint
-        answer = self._compile(shape.answer, timeout_s) if shape.answer else Grammar("")
+        answer = self._compile(shape.answer, timeout_s, salt) if shape.answer else Grammar("")
         # The checker's tokens are bytes, so it is given the formats' tags as text.
-        _checked(partial(write_shape, shape, {}, ()), "tools", timeout_s)
+        _checked(partial(write_shape, shape, {}, ()), "tools", timeout_s, salt)
         held = (function for function in shape.functions if function["name"] in shape.held)
         return replace(
             answer,
-            for_engine=write_shape(shape, self._special_ids, self._tokenizer.eos_ids[1:]),
+            for_engine=_salted(write_shape(shape, self._special_ids, self._tokenizer.eos_ids[1:]), salt),
             arguments={function["name"]: final_check(parameters_of(function)) for function in held},
             needs_call=shape.required,
         )
 
 
-def _checked(write: Callable[[], str], kind: str, timeout_s: float) -> str:
+def _salted(grammar: str, salt: str | None) -> str:
+    """The checker and the engines cache a grammar by its text, and a quick answer would reveal a hit."""
+    if salt is None:
+        return grammar
+    document = json.loads(grammar)
+    document["grammars"][0]["name"] = f"salt_{salt}"  # nothing refers to the first by its name
+    return json.dumps(document, ensure_ascii=False)
+
+
+def _checked(write: Callable[[], str], kind: str, timeout_s: float, salt: str | None) -> str:
     try:
-        grammar = write()
+        grammar = _salted(write(), salt)
     except RecursionError:
         raise InvalidRequest(f"The {kind} is nested too deeply.", kind) from None
     check_unicode(grammar, kind)

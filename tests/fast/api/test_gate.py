@@ -5,7 +5,7 @@ import re
 import httpx
 import pytest
 
-from serve_app.config.keys import keys_configured
+from serve_app.config.keys import read_sources
 from serve_app.config.live import LiveSettings
 from serve_app.core.errors import Unauthorized
 from serve_app.frontend.keys import REREAD_S, Keyring
@@ -71,10 +71,10 @@ def test_the_variable_adds_to_the_file_and_bare_secrets_keep_their_names(keys, m
 
 
 def test_keys_are_configured_once_a_source_is_named(monkeypatch):
-    assert not keys_configured(LiveSettings())
-    assert keys_configured(LiveSettings(http={"keys_file": "absent"}))
+    assert not read_sources(LiveSettings()).required
+    assert read_sources(LiveSettings(http={"keys_file": "absent"})).required
     monkeypatch.setenv("FOREBAY_API_KEYS_FILE", "absent")
-    assert keys_configured(LiveSettings())
+    assert read_sources(LiveSettings()).required
 
 
 async def test_with_keys_on_every_route_is_closed_but_a_short_list(monkeypatch):
