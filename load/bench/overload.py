@@ -64,7 +64,9 @@ async def fair_shares(rounds: Rounds = 3, window_s: Seconds = 8) -> Result:
     """The tokens of two busy keys weighted 3:1, on one replica of sim.yaml."""
     config = Config("sim.yaml")
     config.scale(1)
-    config.live["shares"] = {name: {"weight": weight} for name, weight in _WEIGHTS.items()}
+    config.live["shares"] = {
+        name: {"weight": weight, "role": "operator"} for name, weight in _WEIGHTS.items()
+    }
     keys = {name: secrets.token_urlsafe() for name in _WEIGHTS}
     # Both keys always have a backlog, so that only the weights decide.
     clients = 2 * config.model["slots"]

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from serve_app.config.live import LiveSettings, Share
 from serve_app.core.engine import Capacity
-from serve_app.core.errors import ForebayError, GenerationFailed, InvalidRequest
+from serve_app.core.errors import ForebayError, GenerationFailed, InvalidRequest, TransientFailure
 from serve_app.core.events import Result
 from serve_app.core.request import Request, Work
 from serve_app.core.status import Demand
@@ -281,10 +281,11 @@ class Dispatcher:
             self._migrate(request, "yielded", cancel=False)
             return
         self._detach(request, "failed")
-        invalid = ending.kind == "invalid"
-        request.fail(
-            InvalidRequest(ending.message, ending.param) if invalid else GenerationFailed(ending.message)
-        )
+        if ending.kind == "invalid":
+            request.fail(InvalidRequest(ending.message, ending.param))
+        else:
+            failure = TransientFailure if ending.kind == "transient" else GenerationFailed
+            request.fail(failure(ending.message))
 
     def _migrate(self, request: RequestState, cause: Cause, *, cancel: bool = True) -> None:
         attempt = self._detach(request, cause)

@@ -147,7 +147,7 @@ def test_ctrl_c_hands_a_running_job_back_and_the_next_start_resumes_it(home, int
 
 def test_silent_and_half_sent_connections_beyond_the_cap_go_and_others_are_served(server):
     address = ("127.0.0.1", server.http.base_url.port)
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\n"
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
     streams = start_streams(server, 2, max_tokens=400)
     with ExitStack() as stack:
         clients = [stack.enter_context(socket.create_connection(address, 60)) for _ in range(150)]

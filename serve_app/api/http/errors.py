@@ -93,7 +93,7 @@ def error_response(
     if not error.should_retry:
         # OpenAI's and Anthropic's SDKs obey this header, and without it retry every 408, 429 and 5xx.
         headers["x-should-retry"] = "false"
-    elif status in (429, 503):
+    if status in (429, 503):
         wait_s = error.retry_after_s if isinstance(error, errors.TryLater) else 1
         headers["retry-after"] = str(max(1, math.ceil(wait_s)))
     if status == 401:

@@ -23,8 +23,9 @@ def serve(
     --max-replicas N   The most replicas. By default, the same as the fewest.
     --engine NAME      vllm, transformers or simulated. By default vllm with a GPU, else transformers.
     --print-config     Write the equivalent Serve config, and start nothing.
+    --allow-anonymous  With no API key, let anyone who can reach the server call it.
 
-    It listens on 127.0.0.1 unless --host says otherwise.
+    It listens on 127.0.0.1 unless --host says otherwise. Beyond that, it needs a key or --allow-anonymous.
     """
     from serve_app.cli.serve.run import run
 

@@ -24,6 +24,7 @@ _MORE_FLAGS: dict[str, dict[str, Any]] = {
     "max_replicas": {"type": "int"},
     "engine": {"type": "name", "choices": ["vllm", "transformers", "simulated"]},
     "print_config": {"type": "true"},
+    "allow_anonymous": {"type": "true"},
     # Older vLLMs had these, and they ask for nothing that Forebay would have to do.
     "disable_log_requests": {"type": "true"},
     "disable_frontend_multiprocessing": {"type": "true"},

@@ -29,6 +29,7 @@ _OF_MODEL = {
     "reasoning_parser": "reasoning_format",
 }
 _OF_LIVE = {
+    "allow_anonymous": ("http", "allow_anonymous"),
     "allowed_origins": ("http", "allowed_origins"),
     "sse_keep_alive_interval": ("http", "keepalive_s"),
     "enable_force_include_usage": ("http", "force_include_usage"),

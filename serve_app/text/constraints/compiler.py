@@ -102,6 +102,8 @@ def _salted(grammar: str, salt: str | None) -> str:
     """The checker and the engines cache a grammar by its text, and a quick answer would reveal a hit."""
     if salt is None:
         return grammar
+    if not grammar.startswith("{"):
+        return f"{grammar}\n// {salt}\n"  # a comment, in Lark
     document = json.loads(grammar)
     document["grammars"][0]["name"] = f"salt_{salt}"  # nothing refers to the first by its name
     return json.dumps(document, ensure_ascii=False)

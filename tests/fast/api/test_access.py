@@ -8,7 +8,7 @@ from serve_app.config.keys import check_keys
 from serve_app.config.live import LiveSettings
 from serve_app.core.errors import ConfigError
 from serve_app.frontend.keys import REREAD_S, REVOKED_AFTER_S, UNSEEN_REVOKED_AFTER_S, Keyring
-from tests.support.api import COMPLETIONS, ROUTES, open_api, script
+from tests.support.api import CHAT, COMPLETIONS, ROUTES, open_api, script
 
 ANN, BOB = "3f9a1c7e5b2d80461a2b", "sk-Zk4pQ9rT2mXw7bLc"
 
@@ -161,6 +161,12 @@ async def test_keys_share_cached_prompts_and_grammars_only_in_a_group(keys_file,
 
         shaped = await COMPLETIONS.post(api, headers=key(ANN), structured_outputs={"regex": "yes"})
         assert COMPLETIONS.text(shaped, "") == "yes"
+        shaped = await COMPLETIONS.post(api, headers=key(ANN), structured_outputs={"json": {"const": 7}})
+        assert COMPLETIONS.text(shaped, "").strip() == "7"
+        tool = {"type": "function", "function": {"name": "wave"}}
+        forced = {"tools": [tool], "tool_choice": "required"}
+        called = (await CHAT.post(api, tokens=200, headers=key(ANN), **forced)).json()
+        assert called["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "wave"
         requests = script(api, "yes")
         for secret in (ANN, BOB):
             await COMPLETIONS.post(api, headers=key(secret), structured_outputs={"regex": "yes"})

@@ -117,7 +117,9 @@ async def test_a_client_that_stops_reading_is_not_buffered_for(monkeypatch, writ
         with socket.socket() as client:
             client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
             client.connect(("127.0.0.1", api.base_url.port))
-            head = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n" % len(body)
+            head = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n" % len(
+                body
+            )
             client.sendall(head + body)
             await until(lambda: counted(api))
     assert counted(api, outcome="slow_reader") == 1
