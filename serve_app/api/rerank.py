@@ -17,8 +17,8 @@ from serve_app.api.http.exchange import json_reply
 from serve_app.api.http.fields import FIRST_ERROR, Body, Integer, LenientBody, Strings, described_as
 from serve_app.api.http.openapi import describe
 from serve_app.core.errors import InvalidRequest
-from serve_app.frontend.checks import check_prompt_count
-from serve_app.frontend.reranking import Cuts
+from serve_app.frontend.checks import check_document_count
+from serve_app.frontend.reranking import ScoreOptions
 from serve_app.frontend.service import Service
 from serve_app.frontend.task import Scores
 
@@ -35,7 +35,6 @@ class ScoringFields(Body):
     unsupported: ClassVar[dict[str, str]] = {
         "rank_fields": "Send each document as one string.",
         "max_chunks_per_doc": "Split long documents before you send them.",
-        "instruction": "Put it in the query.",
         "truncation_side": "A long text always loses its end.",
     }
 
@@ -46,26 +45,24 @@ class ScoringFields(Body):
     max_tokens_per_doc: Integer = Field(0, ge=0)
     truncate_prompt_tokens: Integer = Field(-1, ge=-1)
     """The most tokens in a pair. -1 is the context."""
+    instruction: str | None = None
+    """For a model whose template takes one."""
     use_activation: bool = True
     """If false, a score is the model's logit."""
     cache_salt: str | None = None
 
     async def scores(self, service: Service, request: Request, pairs: Sequence[tuple[str, str]]) -> Scores:
         request.state.model = name = service.model(self.model or None, "rerank").name
-        cuts = Cuts(
+        options = ScoreOptions(
             query_tokens=self.max_tokens_per_query,
             document_tokens=self.max_tokens_per_doc,
             pair_tokens=max(self.truncate_prompt_tokens, 0),
+            instruction=self.instruction,
+            activated=self.use_activation,
+            salt=self.cache_salt,
         )
         async with WhileConnected(request.receive):
-            return await service.score(
-                pairs,
-                cuts,
-                model=name,
-                key_name=request.state.key_name,
-                activated=self.use_activation,
-                salt=self.cache_salt,
-            )
+            return await service.score(pairs, options, model=name, key_name=request.state.key_name)
 
 
 class RerankRequest(ScoringFields):
@@ -101,10 +98,15 @@ class Document(Struct):
     text: str
 
 
-class Ranked(Struct):
+class Ranked(Struct, omit_defaults=True):
     index: int
     relevance_score: float
     document: Document | UnsetType
+    truncated: bool = False  # the model read only part of this pair
+
+
+class Meta(Struct):
+    warnings: list[str]
 
 
 class ScoreUsage(Struct):
@@ -117,12 +119,14 @@ class RerankReply(Struct):
     model: str
     results: list[Ranked]
     usage: ScoreUsage
+    meta: Meta | UnsetType
 
 
-class Score(Struct):
+class Score(Struct, omit_defaults=True):
     index: int
     object: Literal["score"]
     score: float
+    truncated: bool = False
 
 
 class ScoreReply(Struct):
@@ -134,6 +138,13 @@ class ScoreReply(Struct):
     usage: ScoreUsage
 
 
+def _meta(scores: Scores) -> Meta | UnsetType:
+    """Cohere's place for warnings. It also tells of documents that `top_n` leaves out."""
+    if not (cut := [str(at) for at, truncated in enumerate(scores.truncated) if truncated]):
+        return UNSET
+    return Meta([f"Too long, and truncated before they were scored: the pairs with index {', '.join(cut)}."])
+
+
 def router(service: Service) -> APIRouter:
     routes = APIRouter(tags=["Reranking"], default_response_class=Response)
 
@@ -141,23 +152,28 @@ def router(service: Service) -> APIRouter:
         """Order documents by how well each answers the query, best first."""
         body = await read_body(request, service.live().limits, RerankRequest.parse)
         given = [body.documents] if isinstance(body.documents, str) else body.documents
-        check_prompt_count(len(given), 1, service.live().limits, "documents")
+        check_document_count(len(given), service.live().limits)
         texts = [each if isinstance(each, str) else each.text for each in given]
         scores = await body.scores(service, request, [(body.query, text) for text in texts])
         best = sorted(range(len(texts)), key=scores.values.__getitem__, reverse=True)[: body.top_n or None]
         results = [
-            Ranked(at, scores.values[at], Document(texts[at]) if body.return_documents else UNSET)
+            Ranked(
+                at,
+                scores.values[at],
+                Document(texts[at]) if body.return_documents else UNSET,
+                scores.truncated[at],
+            )
             for at in best
         ]
         usage = ScoreUsage(scores.prompt_tokens, scores.prompt_tokens)
-        return json_reply(RerankReply(f"rerank-{token_hex(12)}", scores.model, results, usage))
+        return json_reply(RerankReply(f"rerank-{token_hex(12)}", scores.model, results, usage, _meta(scores)))
 
     async def score(request: Request) -> Response:
         """Score pairs of texts, in the order given."""
         body = await read_body(request, service.live().limits, ScoreRequest.parse)
         queries = body.side("queries", "text_1", "data_1")
         documents = body.side("documents", "items", "text_2", "data_2")
-        check_prompt_count(len(documents), 1, service.live().limits, "documents")
+        check_document_count(len(documents), service.live().limits)
         if len(queries) not in (1, len(documents)):
             raise InvalidRequest(
                 f"There are {len(queries)} queries for {len(documents)} documents. Give one, or as many.",
@@ -165,7 +181,9 @@ def router(service: Service) -> APIRouter:
             )
         pairs = [(queries[at % len(queries)], document) for at, document in enumerate(documents)]
         scores = await body.scores(service, request, pairs)
-        data = [Score(index, "score", value) for index, value in enumerate(scores.values)]
+        data = [
+            Score(index, "score", value, scores.truncated[index]) for index, value in enumerate(scores.values)
+        ]
         usage = ScoreUsage(scores.prompt_tokens, scores.prompt_tokens)
         return json_reply(
             ScoreReply(f"score-{token_hex(12)}", "list", int(time.time()), scores.model, data, usage)

@@ -66,23 +66,25 @@ class Scaling(Section):
 class Limits(Section):
     """What a request may ask for. Each refusal names its limit."""
 
-    body_bytes: PositiveInt = 20 * 2**20
+    body_bytes: PositiveInt = 50 * 2**20
     """The size of a request body."""
     body_timeout_s: PositiveFloat = 60
     """How long a body may pause, or lag behind a pace of 500 bytes a second."""
     json_depth: int = Field(128, ge=1, le=512)
     """How deep a body may nest."""
-    choices: PositiveInt = 32
+    choices: PositiveInt = 128
     """`n` and `best_of`."""
-    prompts: PositiveInt = 256
-    """Prompts, texts to embed or documents to rank in one request."""
+    prompts: PositiveInt = 2048
+    """Prompts or texts to embed in one request."""
+    documents: PositiveInt = 10_000
+    """Documents to rank in one request."""
     counted_tokens: PositiveInt = 2**20
     """The longest prompt that the routes for counting tokens will count."""
     stop_strings: PositiveInt = 64
     """Stop strings in one request."""
     stop_string_chars: PositiveInt = 1024
     """The length of one stop string."""
-    bad_words: int = Field(32, ge=1, le=64)
+    bad_words: int = Field(64, ge=1, le=64)
     """Entries of `bad_words` in one request."""
     logprobs: PositiveInt = 2**22
     """Alternatives for all tokens of a request together, if it asks for more than 20 with each."""
@@ -96,9 +98,9 @@ class Limits(Section):
     """The size of a schema or regex."""
     constraint_compile_s: PositiveFloat = 2
     """The time to compile a schema or regex."""
-    images: NonNegativeInt = 64
+    images: NonNegativeInt = 1500
     """Images in one request."""
-    image_bytes: PositiveInt = 32 * 2**20
+    image_bytes: PositiveInt = 50 * 2**20
     """The files of one request's images, together. Those in the body also count towards `body_bytes`."""
     image_pixels: int = Field(2**26, ge=1, le=170_000_000)
     """The pixels of one image."""

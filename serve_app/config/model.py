@@ -102,8 +102,8 @@ class ModelSettings(Section):
     """A Jinja template, or the path of a file that holds one, in place of the tokenizer's."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as `enable_thinking`. A request's own win."""
-    generation_config: str = Field("none", min_length=1)
-    """Take sampling defaults from a `generation_config.json`: `auto` for the model's, or a folder."""
+    generation_config: str = Field("auto", min_length=1)
+    """The `generation_config.json` that gives sampling defaults: the model's, a folder's, or `none`."""
     sampling_defaults: SamplingDefaults = SamplingDefaults()
     """See the `sampling_defaults` block."""
     trust_remote_code: bool = False
@@ -122,6 +122,9 @@ class ModelSettings(Section):
     """Images in one request, if fewer than `limits.images`. 0 serves a vision model's text alone."""
     image_processor: dict[str, Any] = {}
     """The [settings of the model's image processor](images.md#an-images-cost) that decide an image's size."""
+    matryoshka: bool | None = None
+    """Whether the start of a vector is a vector too, so that a request may ask for fewer `dimensions`.
+    By default, the model's files or its family tell."""
     lora: bool = False
     """Take the [adapters](adapters.md) that the live settings give it."""
     max_loras: PositiveInt = _MAX_LORAS
@@ -136,8 +139,9 @@ class ModelSettings(Section):
     [declaration](tools.md#adding-a-format). `auto` tells from the chat template."""
     reasoning_format: ReasoningFormatSetting = "auto"
     """The same for its reasoning, or `none`. Naming or declaring one turns on the next two settings."""
-    split_reasoning: bool = False
-    """Return a chat's reasoning apart from its answer. Always so where special tokens mark it."""
+    split_reasoning: bool | None = None
+    """Return a chat's reasoning apart from its answer. By default, where the model's format is known.
+    Always so where special tokens mark it."""
     reason_before_constraint: bool = False
     """With reasoning split, let the model reason before a forced call or a constrained answer. Otherwise it
     does only when a request asks for reasoning."""

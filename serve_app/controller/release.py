@@ -26,6 +26,7 @@ _OF_THE_GATEWAY = {
     "reason_before_constraint",
     "strict_tools",
     "hold_call_tokens",
+    "matryoshka",
 }
 
 

@@ -93,6 +93,14 @@ class TransientFailure(GenerationFailed):
     should_retry = True
 
 
+class NotANumber(GenerationFailed):
+    def __init__(self) -> None:
+        super().__init__(
+            "The model's output is not a finite number, as happens when float16 overflows. "
+            "Serve it with 'dtype: bfloat16' or 'dtype: float32'."
+        )
+
+
 class EngineDied(ForebayError):
     """The engine can serve nobody any more. Its requests may continue elsewhere."""
 

@@ -67,15 +67,23 @@ def check_salt(salt: str | None) -> None:
 
 
 def check_prompt_count(prompts: int, n: int, limits: Limits, param: str) -> None:
-    if prompts == 0:
-        raise InvalidRequest(f"'{param}' is an empty list. Give at least one text.", param)
-    _check_count(param, prompts, "texts", limits.prompts, " (limits.prompts)")
+    check_text_count(prompts, limits.prompts, "prompts", param)
     if prompts * n > limits.queue_requests:
         raise InvalidRequest(
             f"The request needs {prompts * n} places in the queue, which has {limits.queue_requests} "
             "(limits.queue_requests). Split it into smaller requests.",
             param,
         )
+
+
+def check_document_count(documents: int, limits: Limits) -> None:
+    check_text_count(documents, limits.documents, "documents", "documents")
+
+
+def check_text_count(texts: int, limit: int, setting: str, param: str) -> None:
+    if texts == 0:
+        raise InvalidRequest(f"'{param}' is an empty list. Give at least one text.", param)
+    _check_count(param, texts, "texts", limit, f" (limits.{setting})")
 
 
 def checked_sampling(sampling: Sampling, vocab_size: int) -> Sampling:

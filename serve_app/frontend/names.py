@@ -1,6 +1,8 @@
 """Which model or adapter a client means."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -13,6 +15,8 @@ from serve_app.core.errors import ModelNotFound
 _LONGEST_NAME = 1024
 _RETIRED_NAMES = 4096
 _JOINT = "\x1f"  # no adapter's name can hold it
+# The names that programs made for a hosted API send, whatever the server has.
+_HOSTED_NAME = re.compile(r"(.*/)?(gpt-|chatgpt-|codex-|o\d\b|claude-|gemini-|text-embedding-)")
 
 
 class Named(NamedTuple):
@@ -39,7 +43,10 @@ class Names:
         self._exact = {name: Named(model) for model in models for name in model.names}
         self._retired: FIFOCache[str, None] = FIFOCache(_RETIRED_NAMES)
         # Also with no adapter at the moment: the last one may just have been removed.
-        self.strict = any(model.lora for model in models)
+        self.has_adapters = any(model.lora for model in models)
+        self.strict = self.has_adapters or len({model.task for model in models}) < len(models)
+        self._by_pattern: FIFOCache[str, Named | None] = FIFOCache(_RETIRED_NAMES)
+        self._adapters_seen: object = None  # those for which `_by_pattern` holds
 
     def find(self, name: str) -> Named | None:
         """By its name or an alias; failing that in another letter case, and last by an alias with a `*`."""
@@ -54,19 +61,40 @@ class Names:
         alike += [Named(self.base_of(each), each) for each in adapters if each.lower() == name]
         if alike or joint or name in self._retired:
             return alike[0] if len(alike) == 1 else None
+        if adapters is not self._adapters_seen:
+            self._adapters_seen = adapters
+            self._by_pattern.clear()
+        if name not in self._by_pattern:
+            self._by_pattern[name] = self._match_pattern(name, [each.lower() for each in adapters])
+        return self._by_pattern[name]
+
+    def _match_pattern(self, name: str, adapters: list[str]) -> Named | None:
+        """A pattern takes no name that may be an adapter's or another model's, mistyped."""
         for model in self._models:
-            if any("*" in alias and fnmatchcase(name, alias.lower()) for alias in model.aliases):
-                return Named(model)
+            for pattern in (alias.lower() for alias in model.aliases if "*" in alias):
+                fits_adapters = self.has_adapters and (
+                    not pattern.strip("*") or any(fnmatchcase(each, pattern) for each in adapters)
+                )
+                if fnmatchcase(name, pattern) and (not fits_adapters or _HOSTED_NAME.match(name)):
+                    others = [*adapters, *(other.name for other in self._models if other is not model)]
+                    return None if _resembles(name, others, 0.8) else Named(model)
         return None
+
+    def may_be_mistyped(self, label: str) -> bool:
+        """Whether a label that need not be a name at all, as a RunPod endpoint's id, was meant as one."""
+        return self.has_adapters or (len(self._models) > 1 and _resembles(label, self._exact, 0.6))
 
     def require(self, name: str) -> Named:
         if named := self.find(name):
             return named
         shown = name.rpartition(_JOINT)[2][:100].encode(errors="replace").decode()
         # Adapters are not listed: a key may have no right to know of them.
-        adapters = ", or an adapter that /v1/models lists" * self.strict
-        models = ", ".join(model.name for model in self._models)
-        raise ModelNotFound(f"The model '{shown}' is not served here. Choose from: {models}{adapters}.")
+        adapters = ", or an adapter that /v1/models lists" * self.has_adapters
+        listed = [model.name for model in self._models if self._live().is_open_to_all(model.names)]
+        remedy = f"Choose from: {', '.join(listed)}{adapters}."
+        if len(listed) < len(self._models):
+            remedy = "/v1/models lists those that your key may use."
+        raise ModelNotFound(f"The model '{shown}' is not served here. {remedy}")
 
     def base_of(self, adapter: str) -> ModelSettings:
         return self._exact[self._live().adapters[adapter].model].model
@@ -74,3 +102,9 @@ class Names:
     def retire(self, adapter: str) -> None:
         """Keep an alias with a `*` from answering for an adapter that is gone."""
         self._retired[adapter.lower()] = None
+
+
+def _resembles(name: str, others: Iterable[str], cutoff: float) -> bool:
+    """With or without the owner's part of a hub id."""
+    spellings = [spelling.lower() for other in others for spelling in {other, other.rpartition("/")[2]}]
+    return bool(get_close_matches(name[:_LONGEST_NAME].lower(), spellings, 1, cutoff))

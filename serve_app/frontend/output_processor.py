@@ -1,7 +1,9 @@
 """One choice's events as deltas of text."""
 
+import math
 from collections.abc import Sequence
 
+from serve_app.core.errors import NotANumber
 from serve_app.core.events import Event, Logprob
 from serve_app.frontend.task import Delta, Task, TokenText
 from serve_app.text.tokenizer.detokenizer import Detokenizer
@@ -70,6 +72,8 @@ def token_texts(
         token_id: int, logprob: float | None, top: Sequence[TokenText] = (), rank: int | None = None
     ) -> TokenText:
         raw = tokenizer.token_bytes[token_id]
+        if logprob is not None and not logprob < math.inf:
+            raise NotANumber
         # JSON cannot carry minus infinity. OpenAI writes this number for it.
         finite = logprob if logprob is None or logprob > -9999 else -9999.0
         return TokenText(raw.decode(errors="replace"), raw, finite, top, token_id, rank)

@@ -55,7 +55,9 @@ def plan_reply(task: Task, model: ServedModel, prompt: str) -> ReplyPlan:
     held = [one["name"] for one in functions if forced or settings.strict_tools or one.get("strict") is True]
     tools = {one["name"]: one.get("parameters") or {} for one in functions}
     opted_in = task.thinking.split or settings.reasoning_format not in ("auto", "none")
-    wants_parts = functions or opted_in or settings.split_reasoning or settings.tool_format == SHIPPED
+    known = family.reasons or bool(family.shipped)
+    splits = known if settings.split_reasoning is None else settings.split_reasoning
+    wants_parts = functions or opted_in or splits or settings.tool_format == SHIPPED
     if family.shipped and wants_parts and not forced:
         if held or task.thinking.max_tokens is not None:
             raise InvalidRequest(
@@ -72,7 +74,7 @@ def plan_reply(task: Task, model: ServedModel, prompt: str) -> ReplyPlan:
     drafts = functions and answer is not None and not framed and place != "reasoning"
     # Without its marks, which the client never sees, such reasoning would run into the answer.
     unmarked = reasoning is not None and any(mark in reasoning.close for mark in model.marks.values())
-    split = framed or unmarked or opted_in or settings.split_reasoning
+    split = framed or unmarked or opted_in or splits
     first = opted_in or settings.reason_before_constraint or _asks_to_reason(task, chat)
     if forced and not framed and not (split and first and (family.reasons or place == "reasoning")):
         reasoning, place = None, "answer"

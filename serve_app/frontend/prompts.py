@@ -29,6 +29,7 @@ class EncodedPrompt:
     text: str | None  # None if the client sent ids
     max_tokens: int
     images: tuple[Image, ...] = ()
+    truncated: bool = False  # whether it lost tokens that the client did not ask to cut
 
 
 async def off_loop_if_large(work: Callable[[], T], material: Any) -> T:
@@ -69,12 +70,14 @@ def encode_prompt(prompt: Prompt, task: Task, model: ServedModel) -> EncodedProm
 
     given, placed = chat_text(prompt, model) if isinstance(prompt, Chat) else (prompt, None)
     special = task.add_special_tokens and not isinstance(prompt, Chat)
-    text = given if isinstance(given, str) else None
+    text, truncated = given if isinstance(given, str) else None, False
     if placed:
         ids = _encode_placed(placed, model, keep)
     elif keep is not None and keep > 0:
-        ids = _cut(given, keep, model, special=special, start=task.keep_prompt_start, param=param)
-        if len(ids) == keep and not task.truncate_prompt:
+        cut = partial(_cut, given, model=model, special=special, start=task.keep_prompt_start, param=param)
+        if len(ids := cut(keep)) == keep and task.truncate_prompt:
+            truncated = len(cut(keep + 1)) > keep
+        elif len(ids) == keep:
             text = model.text.tokenizer.decode(ids)  # an echo shows what the model read
     else:
         ids = encode_whole(given, model, special=special, param=param) if isinstance(given, str) else given
@@ -88,7 +91,7 @@ def encode_prompt(prompt: Prompt, task: Task, model: ServedModel) -> EncodedProm
             f"min_tokens ({task.sampling.min_tokens}) is above the {max_tokens} tokens left for the reply.",
             "min_tokens",
         )
-    return EncodedPrompt(ids, text, max_tokens, locate(placed, ids, model) if placed else ())
+    return EncodedPrompt(ids, text, max_tokens, locate(placed, ids, model) if placed else (), truncated)
 
 
 def _encode_placed(placed: Placed, model: ServedModel, keep: int | None) -> list[int]:

@@ -28,6 +28,8 @@ _NEUTRAL = Sampling()
 
 def load_sampling_defaults(settings: ModelSettings, text: ModelText) -> dict[str, Any]:
     """Like vLLM, this reads the numbers of a `generation_config.json` and not its `do_sample`."""
+    if settings.task != "generate":
+        return {}
     if (source := settings.generation_config).lower() == "auto":
         stored = text.description.generation if text.description else {}
     elif source.lower() in ("none", "vllm"):
@@ -57,6 +59,8 @@ def settle_sampling(task: Task, model: "ServedModel", limits: Limits) -> Task:
     if task.max_tokens == NO_LIMIT:
         changes["max_tokens"] = None
     for name, value in model.sampling_defaults.items():
+        if not task.uses_generation_config and getattr(model.settings.sampling_defaults, name) is None:
+            continue
         if name == "max_tokens":
             if task.max_tokens is None:
                 changes |= {"max_tokens": value, "fit_max_tokens": True}

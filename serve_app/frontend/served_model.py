@@ -1,12 +1,11 @@
 """A model as the front of the gateway sees it."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from serve_app.config.model import ModelSettings
-from serve_app.frontend.reranking import load_activation
+from serve_app.frontend.reranking import Reranker
 from serve_app.frontend.sampling import load_sampling_defaults
 from serve_app.images.vision import Vision, describe_vision
 from serve_app.text.constraints.compiler import Constraints
@@ -25,7 +24,7 @@ class ServedModel:
     marks: dict[int, str]  # the special tokens that its reply parser must see, and clients must not
     constraints: Constraints
     sampling_defaults: dict[str, Any]
-    activation: Callable[[float], float]  # from a reranking model's logit to its score
+    reranker: Reranker | None
 
 
 def load_served_model(settings: ModelSettings) -> ServedModel:
@@ -36,12 +35,13 @@ def load_served_model(settings: ModelSettings) -> ServedModel:
         logging.getLogger(__name__).warning(family.warning)
     patterns, tokenizer = family.patterns(), text.tokenizer
     special = {token_id: tokenizer.token_text(token_id) for token_id in tokenizer.special_ids}
+    context_tokens = settings.context_tokens or text.context_tokens
     return ServedModel(
         settings=settings,
         text=text,
-        context_tokens=settings.context_tokens or text.context_tokens,
+        context_tokens=context_tokens,
         sampling_defaults=load_sampling_defaults(settings, text),
-        activation=load_activation(settings, text) if settings.task == "rerank" else float,
+        reranker=Reranker(settings, text, context_tokens) if settings.task == "rerank" else None,
         family=family,
         vision=describe_vision(settings, text.description.folder if text.description else None),
         marks={token_id: mark for token_id, mark in special.items() if family.shipped or mark in patterns},

@@ -2,11 +2,13 @@
 
 import asyncio
 import dataclasses
+import math
 import secrets
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from itertools import islice
 from time import monotonic
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -14,7 +16,7 @@ from serve_app.config.live import LiveSettings
 from serve_app.config.model import ModelSettings
 from serve_app.config.settings import Settings
 from serve_app.core.backend import Backend
-from serve_app.core.errors import InvalidRequest, ModelNotFound
+from serve_app.core.errors import InvalidRequest, ModelNotFound, NotANumber
 from serve_app.core.prompt import Chat
 from serve_app.core.request import EmbedRequest, Origin
 from serve_app.core.trail import current_trail
@@ -23,12 +25,12 @@ from serve_app.frontend.beams import check_beam_steps, check_beams
 from serve_app.frontend.checks import (
     check_beside_constraint,
     check_logprob_total,
-    check_prompt_count,
     check_salt,
     check_task,
+    check_text_count,
 )
 from serve_app.frontend.draft import Branches
-from serve_app.frontend.embedding import encode_input, unit_vectors
+from serve_app.frontend.embedding import EmbedOptions, check_pooling, encode_input, finished
 from serve_app.frontend.generation import Generation
 from serve_app.frontend.images.budget import with_image_budget
 from serve_app.frontend.images.pictures import P, with_pictures
@@ -38,7 +40,7 @@ from serve_app.frontend.merging import together
 from serve_app.frontend.names import Named, Names
 from serve_app.frontend.plan import plan_reply, with_switches
 from serve_app.frontend.prompts import encode_prompts, off_loop_if_large
-from serve_app.frontend.reranking import Cuts, encode_pair
+from serve_app.frontend.reranking import ScoreOptions
 from serve_app.frontend.sampling import settle_sampling
 from serve_app.frontend.served_model import ServedModel, load_served_model
 from serve_app.frontend.task import Embeddings, Scores, Task
@@ -46,6 +48,9 @@ from serve_app.frontend.tenants import cache_salt, check_access
 from serve_app.frontend.usage import AdapterSeries, Series
 from serve_app.metrics.recorder import Recorder
 
+T = TypeVar("T")
+
+_PART_TEXTS = 2048  # to embed or score at once
 _KINDS = {"generate": "text generation", "embed": "embeddings", "rerank": "reranking"}
 
 
@@ -173,50 +178,40 @@ class Service:
     async def embed(
         self,
         inputs: Sequence[str | list[int] | Chat],
+        options: EmbedOptions,
         *,
         model: str | None,
         key_name: str,
         method: Literal["pooled", "input_mean"],
-        keep_tokens: int | None = None,
-        salt: str | None = None,
-        special: bool = True,
-        unit_length: bool | None = None,
     ) -> Embeddings:
-        """With no `unit_length`, the model's own files decide whether its vectors have it."""
         served = self.served(model, key_name, "embed" if method == "pooled" else "generate")
-        check_prompt_count(len(inputs), 1, self.live().limits, "input")
-        self.backend.check_queue(served.settings.name, key_name)
-        encoded = await off_loop_if_large(
-            lambda: [encode_input(one, served, keep_tokens, special=special) for one in inputs], inputs
-        )
-        blank = self._blank_request(served, key_name, salt)
-        blank = replace(blank, method=method, normalizes=unit_length is not False)
-        result = await self._run_all([replace(blank, prompt_ids=ids) for ids in encoded])
-        return dataclasses.replace(result, vectors=unit_vectors(result.vectors)) if unit_length else result
+        check_text_count(len(inputs), self.live().limits.prompts, "prompts", "input")
+        check_pooling(served, options)
+        blank = self._blank_request(served, key_name, options.salt)
+        blank = replace(blank, method=method, normalizes=options.unit_length is not False)
+
+        def encode(given: str | list[int] | Chat) -> tuple[EmbedRequest, bool]:
+            ids, truncated = encode_input(given, served, options)
+            return replace(blank, prompt_ids=ids), truncated
+
+        result = await self._run_all(served, key_name, inputs, encode)
+        return dataclasses.replace(result, vectors=finished(result.vectors, served, options))
 
     async def score(
-        self,
-        pairs: Sequence[tuple[str, str]],
-        cuts: Cuts,
-        *,
-        model: str | None,
-        key_name: str,
-        activated: bool = True,
-        salt: str | None = None,
+        self, pairs: Sequence[tuple[str, str]], options: ScoreOptions, *, model: str | None, key_name: str
     ) -> Scores:
         """How well each (query, document) goes together, by a cross-encoder."""
         served = self.served(model, key_name, "rerank")
-        check_prompt_count(len(pairs), 1, self.live().limits, "documents")
-        self.backend.check_queue(served.settings.name, key_name)
-        encoded = await off_loop_if_large(
-            lambda: [encode_pair(pair, cuts, served.text, served.context_tokens) for pair in pairs], pairs
-        )
-        blank = self._blank_request(served, key_name, salt)
-        logits = await self._run_all(
-            [replace(blank, prompt_ids=ids, method="score", second_text_at=at) for ids, at in encoded]
-        )
-        activation = served.activation if activated else float
-        return Scores(logits.model, [activation(row[0]) for row in logits.vectors], logits.prompt_tokens)
+        blank, reranker = self._blank_request(served, key_name, options.salt), served.reranker
+        assert reranker is not None
+
+        def encode(pair: tuple[str, str]) -> tuple[EmbedRequest, bool]:
+            ids, truncated, at = reranker.encode(pair, options)
+            return replace(blank, prompt_ids=ids, method="score", second_text_at=at), truncated
+
+        logits = await self._run_all(served, key_name, pairs, encode)
+        values = [reranker.activation(row[0]) if options.activated else row[0] for row in logits.vectors]
+        return Scores(logits.model, values, logits.prompt_tokens, logits.truncated)
 
     def _blank_request(self, served: ServedModel, key_name: str, salt: str | None) -> EmbedRequest:
         check_salt(salt)
@@ -227,8 +222,32 @@ class Service:
             cache_salt=cache_salt(self.live(), key_name, salt),
         )
 
-    async def _run_all(self, requests: Sequence[EmbedRequest]) -> Embeddings:
-        vectors = await together(map(self.backend.embed, requests))
-        name, prompt_tokens = requests[0].model, sum(len(request.prompt_ids) for request in requests)
-        self._series(name, requests[0].origin.key_name).count_prompt(prompt_tokens)
-        return Embeddings(name, vectors, prompt_tokens)
+    async def _run_all(
+        self,
+        served: ServedModel,
+        key_name: str,
+        inputs: Sequence[T],
+        encode: Callable[[T], tuple[EmbedRequest, bool]],
+    ) -> Embeddings:
+        """In parts that fit the queue, which also bounds the memory that a long query, repeated, takes."""
+        name, limits, waiting = served.settings.name, self.live().limits, iter(inputs)
+        vectors, truncated, prompt_tokens = list[list[float]](), list[bool](), 0
+
+        def next_part() -> list[EmbedRequest]:
+            part, room = [], limits.queue_tokens // 2
+            for request, cut in map(encode, islice(waiting, min(limits.queue_requests, _PART_TEXTS))):
+                part.append(request)
+                truncated.append(cut)
+                if (room := room - len(request.prompt_ids)) <= 0:
+                    break
+            return part
+
+        while len(vectors) < len(inputs):
+            self.backend.check_queue(name, key_name)
+            part = await off_loop_if_large(next_part, inputs)
+            vectors += await together(map(self.backend.embed, part))
+            self._series(name, key_name).count_prompt(tokens := sum(len(each.prompt_ids) for each in part))
+            prompt_tokens += tokens
+        if not all(math.isfinite(sum(vector)) for vector in vectors):
+            raise NotANumber
+        return Embeddings(name, vectors, prompt_tokens, truncated)

@@ -48,6 +48,7 @@ class Task:
     sampling: Sampling = field(default_factory=Sampling)
     # The fields of `sampling` that the client set. The rest take the model's defaults.
     given: Collection[str] | None = None  # None is those that differ from a plain `Sampling()`
+    uses_generation_config: bool = True  # an older wire format has defaults of its own
     bad_words: Sequence[str] = ()
     cache_salt: str | None = None
     constraint: Constraint | None = None
@@ -102,6 +103,7 @@ class Embeddings:
     model: str
     vectors: list[list[float]]
     prompt_tokens: int
+    truncated: list[bool]  # for each input, whether the model read only its start
 
 
 @dataclass(frozen=True)
@@ -109,3 +111,4 @@ class Scores:
     model: str
     values: list[float]
     prompt_tokens: int
+    truncated: list[bool]  # for each pair, whether the model read only part of it

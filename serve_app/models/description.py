@@ -27,8 +27,14 @@ class ModelDescription:
     folder: Path  # holds the small files, and maybe no weights
     config: Config  # of the text model, with the overrides
     generation: Config
+    sentence: Config  # what sentence-transformers saved with it, if anything
     context_tokens: int  # as served
     longest_context_tokens: int
+
+    @property
+    def default_prompt(self) -> str:
+        """What sentence-transformers puts before every text, unless another prompt is named."""
+        return (self.sentence.get("prompts") or {}).get(self.sentence.get("default_prompt_name")) or ""
 
     def token_ids(self, kind: str, tokenizers_own: int | None) -> list[int]:
         """The `eos` or `bos` ids."""
@@ -57,6 +63,7 @@ def describe_model(model: ModelSettings) -> ModelDescription:
         folder=folder,
         config={**config, **_text_config(config)},
         generation=read_json(folder / "generation_config.json"),
+        sentence=sentence | read_json(folder / "config_sentence_transformers.json"),
         context_tokens=context_tokens,
         longest_context_tokens=longest or context_tokens,
     )

@@ -22,6 +22,8 @@ _SMALL_FILES += [
     "tekken.json",
     "preprocessor_config.json",
     "processor_config.json",
+    "modules.json",
+    "*_Pooling/config.json",
 ]
 
 

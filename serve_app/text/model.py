@@ -29,8 +29,6 @@ class ModelText:
     tokenizer_class: str = "PreTrainedTokenizerFast"  # as its files name it
     response_template: dict[str, Any] | None = None  # how Transformers reads its replies
     description: ModelDescription | None = None  # None for the simulated engine
-    cuts_input: bool = False  # whether sentence-transformers cuts a long input for this model
-    lowercase: bool = False  # whether sentence-transformers lowers it first
 
 
 def load_model_text(model: ModelSettings) -> ModelText:
@@ -62,7 +60,6 @@ def load_model_text(model: ModelSettings) -> ModelText:
         if ids and name not in options and (token := backend.id_to_token(ids[0])):
             named.setdefault(name, token)
     loaded = Tokenizer(backend, eos_ids=eos_ids, bos_id=bos_ids[0] if bos_ids else None)
-    sentence = read_json(description.folder / "sentence_bert_config.json")
     return ModelText(
         tokenizer=loaded,
         vocab_size=description.config.get("vocab_size") or loaded.size,
@@ -72,8 +69,6 @@ def load_model_text(model: ModelSettings) -> ModelText:
         tokenizer_class=str(options.get("tokenizer_class") or ModelText.tokenizer_class),
         response_template=options.get("response_template"),
         description=description,
-        cuts_input=bool(sentence),
-        lowercase=bool(sentence.get("do_lower_case")),
     )
 
 

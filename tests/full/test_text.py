@@ -19,7 +19,7 @@ from serve_app.core.errors import InvalidRequest, StartFailed
 from serve_app.core.prompt import Chat
 from serve_app.core.request import Sampling
 from serve_app.engines import create_engine
-from serve_app.frontend.embedding import encode_input
+from serve_app.frontend.embedding import EmbedOptions, encode_input
 from serve_app.frontend.prompts import encode_prompt
 from serve_app.frontend.served_model import load_served_model
 from serve_app.frontend.task import Task, ToolChoice
@@ -122,7 +122,8 @@ def test_every_token_streams_as_transformers_decodes_it(reference):
 def test_embedding_inputs_are_cut_where_sentence_transformers_cuts_them(text):
     expected = AutoTokenizer.from_pretrained(MINILM).encode(text, truncation=True, max_length=256)
 
-    assert encode_input(text, load_served_model(ModelSettings(model=MINILM, task="embed"))) == expected
+    model = load_served_model(ModelSettings(model=MINILM, task="embed"))
+    assert encode_input(text, model, EmbedOptions(keep_tokens=-1)) == (expected, len(expected) == 256)
 
 
 async def test_a_model_whose_template_has_no_tools_makes_a_required_call():

@@ -7,7 +7,7 @@ import pytest
 from serve_app.config.live import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.engines import create_engine
-from serve_app.frontend.reranking import Cuts
+from serve_app.frontend.reranking import ScoreOptions
 from serve_app.local import local_service
 
 CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -23,5 +23,5 @@ async def rerank_service(model):
 
 
 async def assert_scores(service, expected, tolerance=1e-3):
-    scores = await service.score(PAIRS, Cuts(), model=None, key_name="ana")
+    scores = await service.score(PAIRS, ScoreOptions(), model=None, key_name="ana")
     assert scores.values == pytest.approx(expected, abs=tolerance)

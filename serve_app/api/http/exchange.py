@@ -4,32 +4,33 @@ import asyncio
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Literal
 
 from msgspec.json import encode
 from starlette.requests import Request
 from starlette.responses import Response
 
 from serve_app.api.http.connection import WhileConnected
-from serve_app.config.model import ModelSettings
 from serve_app.core.errors import InvalidRequest
 from serve_app.frontend.generation import Generation
 from serve_app.frontend.names import Named
 from serve_app.frontend.output_processor import INLINE_LOGPROBS
 from serve_app.frontend.service import Service
-from serve_app.frontend.task import Delta, Embeddings, Task
+from serve_app.frontend.task import Delta, Task
 
 
 def served_model(service: Service, hint: object) -> Named | None:
-    """What `hint` names. Older API formats' clients send other names too, which mean the default model.
+    """What `hint` names. Older API formats' clients send any name, which on a server of one model means it.
 
-    Where there may be adapters, such a name is more likely one of those, mistyped or removed.
+    Where there is a choice, such a name is more likely one of those, mistyped or removed.
     """
     if service.names.strict and not isinstance(hint, str | None):
         raise InvalidRequest("'model' must be a string.", "model")
     if not isinstance(hint, str) or not hint:
         return None
-    return service.names.require(hint) if service.names.strict else service.names.find(hint)
+    names = service.names
+    if (named := names.find(hint)) is None and (names.strict or names.may_be_mistyped(hint)):
+        return names.require(hint)
+    return named
 
 
 def served_name(service: Service, hint: object) -> str | None:
@@ -59,19 +60,6 @@ async def prepare(service: Service, request: Request, task: Task, *, runs_now: b
 async def collect(request: Request, run: Generation) -> list[Delta]:
     async with WhileConnected(request.receive):
         return await run.collect()
-
-
-async def embed(
-    service: Service,
-    request: Request,
-    inputs: Sequence[str | list[int]],
-    model: ModelSettings,
-) -> Embeddings:
-    """An embedding model gives its own vectors, and a language model the mean of its input embeddings."""
-    request.state.model = model.name
-    method: Literal["pooled", "input_mean"] = "pooled" if model.task == "embed" else "input_mean"
-    async with WhileConnected(request.receive):
-        return await service.embed(inputs, model=model.name, key_name=request.state.key_name, method=method)
 
 
 def json_reply(content: object) -> Response:

@@ -150,7 +150,12 @@ class OutlinesSampling(SamplingFields):
         unbounded = constraint is not None and "max_tokens" not in self.model_fields_set
         max_tokens = None if unbounded else self.max_tokens
         task = self.build_task(
-            prompts, model=model, key_name=key_name, max_tokens=max_tokens, constraint=constraint
+            prompts,
+            model=model,
+            key_name=key_name,
+            max_tokens=max_tokens,
+            constraint=constraint,
+            uses_generation_config=False,
         )
         return with_best_of(task, self.best_of, limits, stream=stream)
 

@@ -6,10 +6,10 @@ from msgspec.json import encode
 from starlette.responses import Response
 
 from serve_app.api.http.body import read_body
+from serve_app.api.http.connection import WhileConnected
 from serve_app.api.http.errors import error_response, plain_form
 from serve_app.api.http.exchange import (
     collect,
-    embed,
     fields_named,
     json_reply,
     prepare,
@@ -23,14 +23,15 @@ from serve_app.api.legacy.cumulative import CumulativeFraming
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ForebayError, InvalidRequest
 from serve_app.core.request import GREEDY_BELOW, Sampling
+from serve_app.frontend.embedding import EmbedOptions
 from serve_app.frontend.generation import Generation
 from serve_app.frontend.service import Service
-from serve_app.frontend.task import Task
+from serve_app.frontend.task import NO_LIMIT, Task
 
 _FRAMES = (
     "application/octet-stream",
     'Frames of {"text": echo and completion so far, "error_code": 0}, each ended by a zero byte. '
-    "A failure has error_code 1 and its message in text.",
+    "A failure has error_code 1 and its message in text. A prompt that was cut adds truncated: true.",
 )
 
 
@@ -42,8 +43,9 @@ class FastChatRequest(LenientBody):
     model: ModelHint = None
 
 
-class FastChatReply(Struct):
+class FastChatReply(Struct, omit_defaults=True):
     response: str
+    truncated: bool = False  # the prompt lost its oldest tokens
 
 
 class EmbeddingRequest(LenientBody):
@@ -51,8 +53,9 @@ class EmbeddingRequest(LenientBody):
     model: ModelHint = None
 
 
-class EmbeddingReply(Struct):
+class EmbeddingReply(Struct, omit_defaults=True):
     response: list[float]
+    truncated: bool = False  # the text lost its end
 
 
 class FastChatFraming(CumulativeFraming):
@@ -61,6 +64,10 @@ class FastChatFraming(CumulativeFraming):
 
     def failure(self, error: ForebayError) -> bytes:
         return _error_frame(error)
+
+
+class TruncatedFraming(FastChatFraming):
+    form = b'{"text": "%b", "error_code": 0, "truncated": true}\0'
 
 
 def _error_frame(error: ForebayError) -> bytes:
@@ -76,8 +83,8 @@ ERROR_FORMS = {"/generate_stream": error_form, "/embedding": plain_form}
 
 async def generate(service: Service, request: Request, body: FastChatRequest) -> Response:
     """This API format's side of `/generate`."""
-    [choice] = await collect(request, await _prepare(service, request, body))
-    return json_reply(FastChatReply(choice.text))
+    [choice] = await collect(request, run := await _prepare(service, request, body))
+    return json_reply(FastChatReply(choice.text, run.prompts[0].truncated))
 
 
 async def _prepare(service: Service, request: Request, body: FastChatRequest) -> Generation:
@@ -88,6 +95,7 @@ async def _prepare(service: Service, request: Request, body: FastChatRequest) ->
         max_tokens=body.max_new_tokens,
         sampling=Sampling(temperature=0.0 if body.temperature < GREEDY_BELOW else body.temperature),
         given=body.model_fields_set,
+        uses_generation_config=False,
         stop=stop_strings(body.stop),
         truncate_prompt=True,
     )
@@ -115,16 +123,27 @@ def router(service: Service) -> APIRouter:
         """Stream a completion after an echo of the prompt. A long prompt loses its oldest tokens."""
         live = service.live()
         body = await read_body(request, live.limits, FastChatRequest.parse)
+        run = await _prepare(service, request, body)
+        framing = TruncatedFraming if run.prompts[0].truncated else FastChatFraming
         # Clients skip len(prompt) + 1 - 3 * prompt.count("</s>") characters, which fixes the echo's length.
-        framing = FastChatFraming(body.prompt.replace("</s>", " "), spaced=True)
-        return StreamedReply(await _prepare(service, request, body), framing, live)
+        return StreamedReply(run, framing(body.prompt.replace("</s>", " "), spaced=True), live)
 
     @routes.post("/embedding", openapi_extra=describe(EmbeddingRequest, EmbeddingReply))
     async def embedding(request: Request) -> Response:
         """The mean of the model's input embeddings, or the vector of `dialects.embedding_model`."""
         body = await read_body(request, service.live().limits, EmbeddingRequest.parse)
+        request.state.model = (model := _embedder(service, body.model)).name
+        pooled = model.task == "embed"
+        options = EmbedOptions(keep_tokens=NO_LIMIT if pooled else None)
         with fields_named({"input": "prompt"}):
-            embeddings = await embed(service, request, [body.prompt], _embedder(service, body.model))
-        return json_reply(EmbeddingReply(embeddings.vectors[0]))
+            async with WhileConnected(request.receive):
+                result = await service.embed(
+                    [body.prompt],
+                    options,
+                    model=model.name,
+                    key_name=request.state.key_name,
+                    method="pooled" if pooled else "input_mean",
+                )
+        return json_reply(EmbeddingReply(result.vectors[0], result.truncated[0]))
 
     return routes

@@ -61,6 +61,7 @@ def router(service: Service) -> APIRouter:
             max_tokens=settings.predict_max_tokens,
             sampling=Sampling(temperature=settings.predict_temperature, top_p=settings.predict_top_p),
             given=("temperature", "top_p"),
+            uses_generation_config=False,
         )
         return StreamedReply(await prepare(service, request, task), PredictFraming(), live)
 

@@ -67,6 +67,7 @@ def router(service: Service) -> APIRouter:
             max_tokens=body.max_tokens,
             sampling=Sampling(temperature=body.temperature),
             given=body.model_fields_set,
+            uses_generation_config=False,
         )
         return StreamedReply(await prepare(service, request, task), SseFraming(), live)
 

@@ -23,6 +23,7 @@ from serve_app.api.openai.replies import new_id
 from serve_app.api.openai.vectors import ByteOrder, NumberType, packed
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import Chat
+from serve_app.frontend.embedding import EmbedOptions
 from serve_app.frontend.service import Service
 from serve_app.frontend.task import Embeddings
 
@@ -37,9 +38,7 @@ class EmbeddingsRequest(Body):
     hints: ClassVar[frozenset[str]] = frozenset({"user"})
     # To ignore one of these would give other vectors than the client asked for.
     unsupported: ClassVar[dict[str, str]] = {
-        **dict.fromkeys(
-            ("input_type", "instruction", "prompt_name"), "Put the model's prefix in each input."
-        ),
+        **dict.fromkeys(("input_type", "instruction"), "Use 'prompt_name', or put a prefix in each input."),
         "output_dtype": "Use 'embed_dtype'.",
         "normalize": "Use 'use_activation'.",
         "chat_template": "Set it in the server's config.",
@@ -55,8 +54,10 @@ class EmbeddingsRequest(Body):
     """`bytes` describes the reply in a `metadata` header."""
     embed_dtype: NumberType = "float32"
     endianness: ByteOrder = "little"
-    dimensions: Integer | None = None
-    """Only the model's own size."""
+    prompt_name: str | None = None
+    """The model's prompt that goes before each text. By default its `default_prompt_name`; "" is none."""
+    dimensions: Integer | None = Field(None, ge=1, le=2**31 - 1)
+    """The size of each vector. Only a Matryoshka model gives fewer than its own."""
     use_activation: bool | None = None
     """Whether vectors are scaled to length 1. By default the model's own files decide."""
     truncate_prompt_tokens: Integer | None = Field(None, ge=-1)
@@ -76,6 +77,8 @@ class EmbeddingsRequest(Body):
         unused = {"embed_dtype", "endianness"} if self.encoding_format == "float" else set()
         if self.messages is None:
             unused |= {"add_generation_prompt", "continue_final_message", "chat_template_kwargs"}
+        if self.input is None or not all(isinstance(each, str) for each in each_text(self.input)[:1]):
+            unused.add("prompt_name")
         return [*super().ignored, *sorted(unused & self.model_fields_set)]
 
     @property
@@ -123,22 +126,15 @@ async def _embed(service: Service, body: EmbeddingsRequest, key_name: str) -> Em
             f"A 'bytes' reply's header lists {_MOST_IN_HEADER} vectors. Send fewer, or use 'bytes_only'.",
             "input",
         )
-    result = await service.embed(
-        inputs,
-        model=body.model or None,
-        key_name=key_name,
-        method="pooled",
+    options = EmbedOptions(
         keep_tokens=body.truncate_prompt_tokens,
-        salt=body.cache_salt,
         special=body.messages is None if body.add_special_tokens is None else body.add_special_tokens,
+        prompt_name=body.prompt_name if isinstance(inputs[0] if inputs else "", str) else "",
+        dimensions=body.dimensions,
         unit_length=body.use_activation,
+        salt=body.cache_salt,
     )
-    if body.dimensions not in (None, size := len(result.vectors[0])):
-        raise InvalidRequest(
-            f"'dimensions' is {body.dimensions}, but this model's vectors have {size}. Leave it out.",
-            "dimensions",
-        )
-    return result
+    return await service.embed(inputs, options, model=body.model or None, key_name=key_name, method="pooled")
 
 
 def _as_json(body: EmbeddingsRequest, result: Embeddings) -> EmbeddingsReply:

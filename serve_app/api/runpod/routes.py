@@ -142,8 +142,8 @@ async def _submit(service: Service, jobs: Jobs, request: Request, endpoint: str)
 def _chosen(service: Service, endpoint: str, *hints: object) -> Named:
     """The first that the endpoint id or the body names. An adapter is never passed over."""
     in_body = [found for hint in hints if (found := served_model(service, hint))]
-    names_adapter = any(each.adapter for each in in_body)
-    by_id = service.names.find(endpoint) if names_adapter else served_model(service, endpoint)
+    must_be_name = not any(each.adapter for each in in_body) and service.names.may_be_mistyped(endpoint)
+    by_id = service.names.require(endpoint) if must_be_name else service.names.find(endpoint)
     named = [by_id, *in_body] if by_id else in_body
     if (adapter := next((each for each in named if each.adapter), None)) is None:
         return named[0] if named else service.named(None)

@@ -7,7 +7,7 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from serve_app.core.errors import GenerationFailed
+from serve_app.core.errors import GenerationFailed, NotANumber
 from serve_app.core.events import Event, Finish, Logprob
 from serve_app.core.request import GREEDY_BELOW, Request
 
@@ -48,7 +48,7 @@ class Sampler:
         if logits[token_id] == -np.inf:
             raise GenerationFailed("The constraint and 'bad_words' together leave no token to write.")
         if not np.isfinite(logits[token_id]):
-            raise GenerationFailed("The model's output is not a number. Try 'dtype: float32'.")
+            raise NotANumber
         self._counts[token_id] += 1
         self._made += 1
         self._output_ids.append(token_id)
@@ -116,7 +116,9 @@ class Sampler:
 
 
 def logprob_of(token_id: int, logits: Logits, alternatives: int, listed: Sequence[int] = ()) -> Logprob:
-    shifted = logits - logits.max()
+    if not np.isfinite(highest := logits.max()):
+        raise NotANumber
+    shifted = logits - highest
     logprobs = shifted - np.log(np.exp(shifted).sum())
     if listed:
         top = [(other, max(float(logprobs[other]), _LOWEST_LOGPROB)) for other in {token_id, *listed}]

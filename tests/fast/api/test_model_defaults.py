@@ -51,7 +51,7 @@ async def test_a_requests_template_variables_win_over_the_models():
     assert bytes(reply.json()["tokens"]) == b"xz"
 
 
-def test_a_generation_config_is_opt_in_and_the_settings_win_over_it(tmp_path):
+def test_a_generation_config_is_read_and_the_settings_win_over_it(tmp_path):
     write_llama_style_model(tmp_path)
     stored = {"temperature": 9, "top_p": 0.8, "max_new_tokens": 7, "do_sample": False}
     (tmp_path / "generation_config.json").write_text(json.dumps(stored))
@@ -59,12 +59,12 @@ def test_a_generation_config_is_opt_in_and_the_settings_win_over_it(tmp_path):
     def defaults(**settings):
         return load_served_model(ModelSettings(model=str(tmp_path), **settings)).sampling_defaults
 
-    assert defaults() == {}
+    assert defaults(generation_config="none") == {}
     for source in ("auto", str(tmp_path)):
         merged = defaults(generation_config=source, sampling_defaults={"temperature": 0})
         assert merged == {"temperature": 0, "top_p": 0.8, "max_tokens": 7}
     with pytest.raises(StartFailed, match=r"'temperature'.*sampling_defaults"):
-        defaults(generation_config="auto")
+        defaults()
     with pytest.raises(StartFailed, match="does not exist"):
         defaults(generation_config=str(tmp_path / "missing"))
 

@@ -37,7 +37,7 @@ def assert_mistake(route, response, *words):
         ({"logit_bias": {"river": 1}}, "logit_bias"),
         ({"stop_token_ids": [-1]}, "stop_token_ids"),
         ({"seed": 2**63}, "seed"),
-        ({"n": 512}, "32"),
+        ({"n": 512}, "128"),
         ({"n": 0}, "n"),
         ({"n": True}, "'n' should be a number"),
         ({"top_p": 2}, "top_p"),

@@ -44,7 +44,7 @@ async def test_a_long_document_is_cut(api, cut, tokens):
     ("path", "body", "words"),
     [
         ("/rerank", {"query": "q", "documents": []}, "empty"),
-        ("/rerank", {"query": "q", "documents": ["d"] * 257}, "limits.prompts"),
+        ("/rerank", {"query": "q", "documents": ["d"] * 10_001}, "limits.documents"),
         ("/rerank", {"query": "q", "documents": [{"image": "x"}]}, "a list of strings"),
         ("/rerank", {"query": "q", "documents": ["d"], "model": "sim"}, "not reranking"),
         ("/score", {"queries": ["a", "b"], "documents": DOCUMENTS}, "2 queries for 3 documents"),

@@ -35,7 +35,7 @@ async def test_a_batch_answers_each_conversation_as_chat_does(api):
         ({"messages": HI}, "'messages[0]' should be a valid list"),
         ({"messages": []}, "empty list"),
         ({"messages": [HI, [{"content": "Hi"}]]}, "Conversation 1: "),
-        ({"messages": [HI] * 257}, "limits.prompts"),
+        ({"messages": [HI] * 2049}, "limits.prompts"),
         ({"stream": True}, "'stream'"),
         ({"n": 2}, "'n'"),
     ],

@@ -4,6 +4,7 @@ from serve_app.core.errors import ContextExceeded, InvalidRequest, ModelNotFound
 from serve_app.core.prompt import Chat, Regex
 from serve_app.core.request import Sampling
 from serve_app.core.simulated import VOCAB_SIZE
+from serve_app.frontend.embedding import EmbedOptions
 from serve_app.frontend.task import Task
 from tests.support.text import scripted_service, write_llama_style_model
 
@@ -55,10 +56,10 @@ async def test_sampling_out_of_range_is_refused_by_name(name, value):
         ({"prompts": [[1, "2"]]}, "must be integers"),
         ({"prompts": ["a\ud83d"]}, "not valid Unicode"),
         ({"prompts": [Chat([{"role": "user", "content": "\ud83d"}])]}, "'messages' is not valid Unicode"),
-        ({"prompts": ["a"] * 257}, "257 texts.*256"),
+        ({"prompts": ["a"] * 2049}, "2049 texts.*2048"),
         ({"prompts": ["a"] * 200, "n": 32}, "6400 places.*4096"),
-        ({"n": 512}, "1 to 32.*512"),
-        ({"n": 0}, "1 to 32"),
+        ({"n": 512}, "1 to 128.*512"),
+        ({"n": 0}, "1 to 128"),
         ({"max_tokens": -2}, "max_tokens"),
         ({"stop": ["a"] * 65}, "65 strings.*64"),
         ({"stop": ["a" * 1025]}, "1025 characters.*1024"),
@@ -165,7 +166,7 @@ async def test_models_are_found_by_name_and_task():
         service.model("vectors")
 
 
-async def test_only_a_sentence_model_cuts_a_long_input(tmp_path):
+async def test_a_long_input_is_cut_only_on_request(tmp_path):
     write_llama_style_model(tmp_path / "plain")
     backend = write_llama_style_model(tmp_path / "sentence")
     (tmp_path / "sentence/sentence_bert_config.json").write_text(
@@ -175,12 +176,14 @@ async def test_only_a_sentence_model_cuts_a_long_input(tmp_path):
         *({"model": str(tmp_path / name), "name": name, "task": "embed"} for name in ("sentence", "plain"))
     )
     options = {"key_name": "ana", "method": "pooled"}
-    cut = await service.embed(["HI " * 2000, [1, 6]], model="sentence", **options)
+    cut = await service.embed(
+        ["HI " * 2000, [1, 6]], EmbedOptions(keep_tokens=-1), model="sentence", **options
+    )
 
     assert cut.vectors == [backend.encode("hi " * 9).ids[:8], [1, 6]]
     assert cut.prompt_tokens == 10
     with pytest.raises(ContextExceeded):
-        await service.embed(["hi " * 1100], model="plain", **options)
+        await service.embed(["hi " * 1100], EmbedOptions(), model="plain", **options)
     for foreign_ids in ([1, 9999], [5, 6]):
         with pytest.raises(InvalidRequest, match="check_embedding_ctx_length=False"):
-            await service.embed([foreign_ids], model="plain", **options)
+            await service.embed([foreign_ids], EmbedOptions(), model="plain", **options)
