@@ -1,12 +1,16 @@
 """The contract between a replica and its engine."""
 
-from collections.abc import Callable
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, cast
 
 from msgspec import Struct
 
-from serve_app.core.events import Events, Result
+from serve_app.core.errors import AdapterRefused
+from serve_app.core.events import Events, Result, Vector
 from serve_app.core.request import EmbedRequest, Request, Work
 
 
@@ -41,31 +45,84 @@ Cancel = Callable[[], object]
 """Stops the work, whose listener hears no more. It does nothing once the work is over."""
 
 
-class Engine(Protocol):
-    """No method may block the event loop: it carries the replica's heartbeat.
+class Engine(ABC):
+    """An engine writes `start`, `submit`, `stats` and `close`, and is made from a `ModelSettings`.
 
-    One request's failure is `InvalidRequest` or `GenerationFailed`, and `EngineDied` says that the
-    engine is gone. `generate` and `embed` are `submit` for a caller that waits.
+    No method may block the event loop: it carries the replica's heartbeat. One request's failure is
+    `InvalidRequest` or `GenerationFailed`, and `EngineDied` says that the engine is gone.
     """
 
+    @abstractmethod
     async def start(self) -> Capacity:
         """Load the model and warm it up, or raise `StartFailed`."""
 
+    @abstractmethod
     def submit(self, work: Work, listener: Listener, /) -> Cancel:
-        """Start the work. A failure is either raised here or told to the listener."""
+        """Start the work. A failure is either raised here or told to the listener.
 
-    def generate(self, request: Request, /) -> Events: ...
+        A `Request` gets events until one has a `finish`, and an `EmbedRequest` gets one `Vector`.
+        """
 
-    async def embed(self, request: EmbedRequest, /) -> list[float]: ...
-
-    async def load_adapter(self, digest: str, folder: Path, /) -> None:
-        """Before any request names it. Raises `AdapterRefused`. The folder stays until it is unloaded."""
-
-    async def unload_adapter(self, digest: str, /) -> None:
-        """Once no request names it."""
-
+    @abstractmethod
     def stats(self) -> EngineStats:
         """Cheap enough to call at every step."""
 
+    @abstractmethod
     async def close(self) -> None:
         """Stop every thread and process of the engine."""
+
+    async def load_adapter(self, digest: str, folder: Path, /) -> None:
+        """Before any request names it. Raises `AdapterRefused`. The folder stays until it is unloaded."""
+        raise AdapterRefused("this engine runs no adapters.")
+
+    async def unload_adapter(self, digest: str, /) -> None:  # noqa: B027
+        """Once no request names it."""
+
+    def generate(self, request: Request, /) -> Events:
+        """`submit`, for a caller that waits. A replica never calls it, so to override it changes nothing."""
+        return cast(Events, listen(self.submit, request))
+
+    async def embed(self, request: EmbedRequest, /) -> list[float]:
+        """The same for a vector."""
+        (vector,) = [result async for result in listen(self.submit, request)]
+        return cast(Vector, vector).values
+
+
+_relays: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
+
+
+class _Inbox(asyncio.Queue[Result | Exception]):
+    take = fail = asyncio.Queue.put_nowait
+
+
+async def listen(submit: Callable[[Work, Listener], Cancel], work: Work) -> AsyncGenerator[Result, None]:
+    """Closing the generator cancels the work."""
+    inbox = _Inbox()
+    cancel = submit(work, cast(Listener, inbox))
+    try:
+        while not isinstance(result := await inbox.get(), Exception):
+            yield result
+            if result.finish:
+                return
+        raise result
+    finally:
+        cancel()
+
+
+def relay(results: AsyncGenerator[Result, None], listener: Listener) -> Cancel:
+    """Makes a `submit` of a generator, which runs in a task of its own."""
+
+    async def run() -> None:
+        try:
+            async with aclosing(results):
+                async for result in results:
+                    listener.take(result)
+                    if result.finish:
+                        return
+        except Exception as error:
+            listener.fail(error)
+
+    task = asyncio.create_task(run())
+    _relays.add(task)
+    task.add_done_callback(_relays.discard)
+    return task.cancel

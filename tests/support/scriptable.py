@@ -1,9 +1,9 @@
 """A simulated engine whose `generate` or `embed` a test may replace or override."""
 
+from serve_app.core.engine import listen, relay
 from serve_app.core.events import Vector
 from serve_app.core.request import Request
 from serve_app.engines import create_engine
-from serve_app.engines.listening import listen, relay
 from serve_app.engines.simulated import SimulatedEngine
 
 

@@ -7,7 +7,7 @@ import torch
 
 from serve_app.core.engine import Capacity
 from serve_app.core.request import EmbedRequest
-from serve_app.engines.transformers.loop import Results, Work
+from serve_app.engines.transformers.loop import Results, Ticket
 from serve_app.engines.transformers.pooling import Stage, normalize
 
 
@@ -20,26 +20,28 @@ class EmbeddingBatch:
         self._network = network
         self._stages = stages  # None for a cross-encoder, which has its own head
         self._capacity = capacity
-        self._waiting: deque[Work] = deque()
+        self._waiting: deque[Ticket] = deque()
 
     @property
     def idle(self) -> bool:
         return not self._waiting
 
-    def add(self, work: Work) -> None:
-        self._waiting.append(work)
+    def add(self, ticket: Ticket) -> None:
+        self._waiting.append(ticket)
 
     def step(self) -> Results:
         if not (works := self._take()):
             return []
-        texts = [work.request.prompt_ids for work in works]
+        texts = [ticket.request.prompt_ids for ticket in works]
         width = max(map(len, texts))
         padding = getattr(self._network.config, "pad_token_id", None) or 0
         inputs = {
             "input_ids": [text + [padding] * (width - len(text)) for text in texts],
             "attention_mask": [[1] * len(text) + [0] * (width - len(text)) for text in texts],
         }
-        starts = [work.request.second_text_at for work in works if isinstance(work.request, EmbedRequest)]
+        starts = [
+            ticket.request.second_text_at for ticket in works if isinstance(ticket.request, EmbedRequest)
+        ]
         if any(starts):
             inputs["token_type_ids"] = [
                 [int(at >= (start or width)) for at in range(width)] for start in starts
@@ -50,12 +52,13 @@ class EmbeddingBatch:
                 return list(zip(works, output.logits.float().tolist(), strict=True))
             states = output.last_hidden_state.float()
             return [
-                (work, self._pool(work, states[row, : len(texts[row])])) for row, work in enumerate(works)
+                (ticket, self._pool(ticket, states[row, : len(texts[row])]))
+                for row, ticket in enumerate(works)
             ]
 
-    def _take(self) -> list[Work]:
-        self._waiting = deque(work for work in self._waiting if not work.cancelled)
-        works: list[Work] = []
+    def _take(self) -> list[Ticket]:
+        self._waiting = deque(ticket for ticket in self._waiting if not ticket.cancelled)
+        works: list[Ticket] = []
         width = 0
         while self._waiting and len(works) < self._capacity.slots:
             width = max(width, len(self._waiting[0].request.prompt_ids))
@@ -64,9 +67,9 @@ class EmbeddingBatch:
             works.append(self._waiting.popleft())
         return works
 
-    def _pool(self, work: Work, value: Any) -> list[float]:
-        assert isinstance(work.request, EmbedRequest)
+    def _pool(self, ticket: Ticket, value: Any) -> list[float]:
+        assert isinstance(ticket.request, EmbedRequest)
         for stage in self._stages or ():
-            if work.request.normalizes or stage is not normalize:
+            if ticket.request.normalizes or stage is not normalize:
                 value = stage(value)
         return list(value.tolist())

@@ -1,6 +1,7 @@
 """The `transformers` engine, as the event loop sees it."""
 
 import asyncio
+from collections.abc import AsyncGenerator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,14 +9,13 @@ from typing import TYPE_CHECKING
 from llguidance import LLMatcher
 
 from serve_app.config.model import ModelSettings
-from serve_app.core.engine import Capacity, EngineStats
+from serve_app.core.engine import Cancel, Capacity, Engine, EngineStats, Listener, relay
 from serve_app.core.errors import InvalidRequest
-from serve_app.core.events import Event, Events
-from serve_app.core.request import EmbedRequest, Request
+from serve_app.core.events import Result, Vector
+from serve_app.core.request import EmbedRequest, Request, Work
 from serve_app.engines.checks import check_request, check_task
-from serve_app.engines.listening import YieldingEngine
 from serve_app.engines.matchers import Matchers
-from serve_app.engines.transformers.loop import StepLoop, Work
+from serve_app.engines.transformers.loop import StepLoop, Ticket
 from serve_app.engines.warmup import warm_up
 from serve_app.models.hub import explaining_failure
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from serve_app.engines.transformers.vision import Sight
 
 
-class TransformersEngine(YieldingEngine):
+class TransformersEngine(Engine):
     _loaded: "Loaded"
 
     def __init__(self, model: ModelSettings) -> None:
@@ -47,25 +47,8 @@ class TransformersEngine(YieldingEngine):
             raise
         return loaded.capacity
 
-    async def generate(self, request: Request, /) -> Events:
-        loop = self._checked_loop(request)
-        adapter = self._adapters[request.adapter.digest] if request.adapter else None
-        matcher = None if request.grammar is None else await asyncio.to_thread(self._compile, request.grammar)
-        sight = await self._look(request) if request.images else None
-        with loop.running(Work(request, matcher, sight, adapter)) as work:
-            while True:
-                event: Event = await work.next_result()
-                yield event
-                if event.finish:
-                    return
-
-    async def embed(self, request: EmbedRequest, /) -> list[float]:
-        loop = self._checked_loop(request)
-        if request.method == "input_mean":
-            return await asyncio.to_thread(self._loaded.input_mean, request.prompt_ids)
-        with loop.running(Work(request)) as work:
-            vector: list[float] = await work.next_result()
-            return vector
+    def submit(self, work: Work, listener: Listener, /) -> Cancel:
+        return relay(self._events(work) if isinstance(work, Request) else self._vector(work), listener)
 
     async def load_adapter(self, digest: str, folder: Path, /) -> None:
         self._adapters[digest] = await asyncio.to_thread(self._loaded.read_adapter, folder)
@@ -83,6 +66,23 @@ class TransformersEngine(YieldingEngine):
     async def close(self) -> None:
         if self._loop:
             await self._loop.close()
+
+    async def _events(self, request: Request) -> AsyncGenerator[Result, None]:
+        loop = self._checked_loop(request)
+        adapter = self._adapters[request.adapter.digest] if request.adapter else None
+        matcher = None if request.grammar is None else await asyncio.to_thread(self._compile, request.grammar)
+        sight = await self._look(request) if request.images else None
+        with loop.running(Ticket(request, matcher, sight, adapter)) as ticket:
+            while True:
+                yield await ticket.next_result()
+
+    async def _vector(self, request: EmbedRequest) -> AsyncGenerator[Result, None]:
+        loop = self._checked_loop(request)
+        if request.method == "input_mean":
+            yield Vector(await asyncio.to_thread(self._loaded.input_mean, request.prompt_ids))
+            return
+        with loop.running(Ticket(request)) as ticket:
+            yield Vector(await ticket.next_result())
 
     async def _look(self, request: Request) -> "Sight":
         if self._loaded.image_encoder is None:

@@ -20,7 +20,7 @@ logger = logging.getLogger("forebay")
 
 
 @dataclass(eq=False)
-class Work:
+class Ticket:
     """One request inside the engine."""
 
     request: Request | EmbedRequest
@@ -37,7 +37,7 @@ class Work:
         return result
 
 
-Results = list[tuple[Work, object]]
+Results = list[tuple[Ticket, object]]
 """For each request that a step advanced: an event, a vector or an error."""
 
 
@@ -49,7 +49,7 @@ class Batch(Protocol):
     @property
     def idle(self) -> bool: ...
 
-    def add(self, work: Work) -> None: ...
+    def add(self, ticket: Ticket) -> None: ...
 
     def step(self) -> Results: ...
 
@@ -61,23 +61,23 @@ class StepLoop:
         self.batch = batch
         self.steps = 0
         self.alive = True
-        self._inbox: SimpleQueue[Work | None] = SimpleQueue()
-        self._open: set[Work] = set()
+        self._inbox: SimpleQueue[Ticket | None] = SimpleQueue()
+        self._open: set[Ticket] = set()
         self._event_loop = asyncio.get_running_loop()
         self._thread = threading.Thread(target=self._run, name="forebay-engine", daemon=True)
         self._thread.start()
 
     @contextmanager
-    def running(self, work: Work) -> Iterator[Work]:
+    def running(self, ticket: Ticket) -> Iterator[Ticket]:
         if not self.alive:
             raise EngineDied("The engine has stopped.")
-        self._open.add(work)
-        self._inbox.put(work)
+        self._open.add(ticket)
+        self._inbox.put(ticket)
         try:
-            yield work
+            yield ticket
         finally:
-            work.cancelled = True
-            self._open.discard(work)
+            ticket.cancelled = True
+            self._open.discard(ticket)
 
     async def close(self) -> None:
         self._die()
@@ -97,16 +97,16 @@ class StepLoop:
 
     def _take_arrivals(self) -> bool:
         while self.batch.idle or not self._inbox.empty():
-            if (work := self._inbox.get()) is None:
+            if (ticket := self._inbox.get()) is None:
                 return False
-            self.batch.add(work)
+            self.batch.add(ticket)
         return True
 
     def _deliver(self, results: Results) -> None:
-        for work, result in results:
-            work.results.put_nowait(result)
+        for ticket, result in results:
+            ticket.results.put_nowait(result)
 
     def _die(self) -> None:
         self.alive = False
-        for work in self._open:
-            work.results.put_nowait(EngineDied("The engine has stopped."))
+        for ticket in self._open:
+            ticket.results.put_nowait(EngineDied("The engine has stopped."))
