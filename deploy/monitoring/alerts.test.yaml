@@ -35,7 +35,7 @@ tests:
         alertname: ForebayNoReplica
         exp_alerts:
           - exp_labels: {severity: critical, model: broken}
-            exp_annotations: {summary: broken has no replica. /health gives the cause.}
+            exp_annotations: {summary: broken has no replica. /status gives the cause.}
       - eval_time: 25m
         alertname: ForebayReplicasPending
         exp_alerts:

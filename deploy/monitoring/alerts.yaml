@@ -15,7 +15,7 @@ groups:
         for: 15m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.model }} has no replica. /health gives the cause."
+          summary: "{{ $labels.model }} has no replica. /status gives the cause."
 
       - alert: ForebayReplicasPending
         expr: forebay_replicas > 0 and forebay_replicas < forebay_replicas_target

@@ -8,6 +8,6 @@ scrape_configs:
   - job_name: forebay
     static_configs:
       - targets: ["127.0.0.1:8000"]
-    # With API keys on:
+    # With API keys on, the secret of an operator's key:
     # authorization:
     #   credentials_file: /etc/prometheus/forebay-key

@@ -73,7 +73,8 @@ def is_guessable(secret: str) -> bool:
     return len(secret) < MIN_SECRET_CHARS or len(set(secret)) < 5
 
 
-def read_sources(live: LiveSettings, variables: Mapping[str, str] = os.environ) -> Sources:
+def read_sources(live: LiveSettings, variables: Mapping[str, str] | None = None) -> Sources:
+    variables = os.environ if variables is None else variables
     variable, path = variables.get(KEYS_VARIABLE, ""), live.http.keys_file or variables.get(FILE_VARIABLE)
     try:
         raw = Path(path).expanduser().read_bytes() if path else b""
@@ -86,9 +87,11 @@ def read_sources(live: LiveSettings, variables: Mapping[str, str] = os.environ) 
 def parse_keys(sources: Sources, *, exposed: bool) -> Keys:
     """`exposed` says that the server listens beyond loopback."""
     keys = Keys(sources)
-    texts = {KEYS_VARIABLE: sources.variable, f"the keys file {sources.path}": sources.file_text}
-    for source, content in texts.items():
-        for number, entry in _entries(content, in_file=source != KEYS_VARIABLE):
+    for source, content, in_file in (
+        (f"{KEYS_VARIABLE} (or --api-key)", sources.variable, False),
+        (f"the keys file {sources.path}", sources.file_text, True),
+    ):
+        for number, entry in _entries(content, in_file=in_file):
             if entry is None:
                 problem = f"is not NAME:SECRET. Give each key a name, and start a comment with #. {_MAKE_ONE}"
             elif exposed and is_guessable(entry[1]):
@@ -104,7 +107,7 @@ def parse_keys(sources: Sources, *, exposed: bool) -> Keys:
     return keys
 
 
-def check_keys(live: LiveSettings, host: str | None, variables: Mapping[str, str] = os.environ) -> Keys:
+def check_keys(live: LiveSettings, host: str | None, variables: Mapping[str, str] | None = None) -> Keys:
     """The keys, or `ConfigError` if a server that listens on `host` must not run with them."""
     keys = parse_keys(read_sources(live, variables), exposed=not is_loopback(host))
     if not is_loopback(host) and not keys.sources.required and not live.http.allow_anonymous:

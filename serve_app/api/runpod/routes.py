@@ -29,6 +29,7 @@ from serve_app.api.runpod.shapes import (
 from serve_app.core.errors import ForebayError, InvalidRequest
 from serve_app.frontend.names import Named
 from serve_app.frontend.service import Service
+from serve_app.frontend.tenants import may_use
 from serve_app.jobs.job import Job, label
 from serve_app.jobs.runner import Jobs
 from serve_app.jobs.stored import Stored
@@ -107,7 +108,7 @@ def router(service: Service, stored: Stored) -> APIRouter:
             in_queue=await count("IN_QUEUE"),
             retried=await store.count(label("retried", key_name, endpoint)),
         )
-        return json_reply(Health(counts, _workers(service, endpoint)))
+        return json_reply(Health(counts, _workers(service, endpoint, key_name)))
 
     return routes
 
@@ -168,8 +169,9 @@ async def _report(jobs: Jobs, job: Job) -> Response:
     return json_reply(report)
 
 
-def _workers(service: Service, endpoint: str) -> WorkerCounts:
-    name = (service.names.find(endpoint) or service.named(None)).model.name
+def _workers(service: Service, endpoint: str, key_name: str) -> WorkerCounts:
+    named = service.names.find(endpoint) or service.named(None)
+    name = named.model.name if may_use(service.live(), key_name, named) else None
     replicas = [r for model in service.backend.status().models if model.name == name for r in model.replicas]
     return WorkerCounts(
         idle=sum(replica.state == "running" and not replica.running for replica in replicas),

@@ -7,7 +7,7 @@ from typing import Any
 
 from serve_app.config.formats import ReasoningFormat, ToolFormat
 from serve_app.core.errors import InvalidRequest
-from serve_app.core.prompt import Constraint
+from serve_app.core.prompt import Constraint, JsonSchema
 from serve_app.text.constraints.arguments import ArgumentRules
 from serve_app.text.constraints.grammar import write_grammar
 from serve_app.text.constraints.lark import ANY_TEXT, Lark, literal
@@ -42,7 +42,10 @@ def write_shape(shape: ReplyShape, special_ids: Mapping[str, int], other_ends: S
     end = f"{lark.either([f'<[{token_id}]>' for token_id in other_ends])}?" if other_ends else ""
     grammars = [{"name": "reply", "lark_grammar": lark.source(f"{_reasoning(lark, shape)} {body} {end}")}]
     if shape.answer is not None:
-        grammars.append({**json.loads(write_grammar(shape.answer))["grammars"][0], "name": "answer"})
+        answer = write_grammar(shape.answer)
+        is_schema = isinstance(shape.answer, JsonSchema)
+        entry = json.loads(answer)["grammars"][0] if is_schema else {"lark_grammar": answer}
+        grammars.append({**entry, "name": "answer"})
     return json.dumps({"grammars": grammars}, ensure_ascii=False)
 
 

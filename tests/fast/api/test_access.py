@@ -167,6 +167,8 @@ async def test_keys_share_cached_prompts_and_grammars_only_in_a_group(keys_file,
         forced = {"tools": [tool], "tool_choice": "required"}
         called = (await CHAT.post(api, tokens=200, headers=key(ANN), **forced)).json()
         assert called["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "wave"
+        either = {"tools": [tool], "structured_outputs": {"regex": "yes"}}
+        assert (await CHAT.post(api, tokens=200, headers=key(ANN), **either)).status_code == 200
         requests = script(api, "yes")
         for secret in (ANN, BOB):
             await COMPLETIONS.post(api, headers=key(secret), structured_outputs={"regex": "yes"})
@@ -192,7 +194,7 @@ async def test_no_reply_names_a_model_that_is_hidden_from_the_key(keys_file, mon
         assert [reply.status_code for reply in replies] == [503, 503]
         assert "weights" in (await api.get("/health", headers=key(BOB))).text
         api.headers.update(key(ANN))
-        for model in ("gpt-4", "vectors", None):
+        for model in ("unknown", "gpt-4", "vectors", None):
             replies += [await route.post(api, model=model) for route in ROUTES]
             replies.append(await api.post("/v1/embeddings", json={"model": model, "input": "a"}))
             replies.append(await api.get(f"/v1/models/{model}"))
