@@ -19,7 +19,6 @@ KEYS_VARIABLE = "FOREBAY_API_KEYS"
 FILE_VARIABLE = "FOREBAY_API_KEYS_FILE"
 MIN_SECRET_CHARS = 16
 
-_MAKE_ONE = "`openssl rand -hex 24` makes a good secret."
 _NAME = r"""(?P<q>["']?)(?P<name>[\w.@-]{1,64})(?P=q)"""
 _SECRET = r"""(?P<quote>["']?)(?P<secret>[^\s:"'](?:[^\s,]*[^\s,:"'])?)(?P=quote)"""
 _BARE = re.compile(rf"(?!.*:){_SECRET}")
@@ -93,11 +92,13 @@ def parse_keys(sources: Sources, *, exposed: bool) -> Keys:
     ):
         for number, entry in _entries(content, in_file=in_file):
             if entry is None:
-                problem = f"is not NAME:SECRET. Give each key a name, and start a comment with #. {_MAKE_ONE}"
+                problem = (
+                    "is not plainly a key. Write NAME:SECRET, with no space, and start a comment with #."
+                )
             elif exposed and is_guessable(entry[1]):
                 problem = (
                     f"has a secret that could be guessed. Beyond loopback, a secret needs at least "
-                    f"{MIN_SECRET_CHARS} varied characters. {_MAKE_ONE}"
+                    f"{MIN_SECRET_CHARS} varied characters. `openssl rand -hex 24` makes a good one."
                 )
             elif keys.names.setdefault(digest(entry[1]), entry[0]) != entry[0]:
                 problem = "repeats the secret of a key with another name. Give each key its own."
@@ -148,15 +149,16 @@ def _entries(text: str, *, in_file: bool) -> Iterator[tuple[int, tuple[str, str]
     for number, line in numbered:
         parts = list(filter(None, map(str.strip, line.split(","))))
         if _HEADER.fullmatch(line):
-            if len(numbered) == 1:
+            if len(numbered) == 1:  # with nothing under it, it may have been meant as a key
                 yield number, None
         elif (pair := _PAIR.fullmatch(line)) and not _looks_generated(pair["name"]):
             yield number, (pair["name"], pair["secret"]) if _looks_generated(pair["secret"]) else None
         else:
             for part in parts:
                 if named := _NAMED.fullmatch(part):
-                    # Among real keys, "Owner: ops" is a remark.
-                    is_remark = named["gap"] and has_generated and is_guessable(named["secret"])
+                    # Among generated secrets, "Contact: ops@example.com" and "10:30" are remarks.
+                    like_prose = named["gap"] or named["name"][0].isdigit()
+                    is_remark = like_prose and has_generated and not _looks_generated(named["secret"])
                     yield number, None if is_remark else (named["name"], named["secret"])
                     continue
                 secret = bare["secret"] if (bare := _BARE.fullmatch(part)) else ""

@@ -18,7 +18,7 @@ PUBLIC_PATHS = frozenset({"/", "/health", "/ping", "/ui"})
 ANTHROPIC_HEADER = b"anthropic-version"  # tells Anthropic's clients from OpenAI's on a path that both use
 _PUBLIC_FOLDER = "/ui/"
 _OPERATOR_PATHS = frozenset({"/load", "/metrics", "/status"})
-# Probes and scrapes would drown the share of failed requests.
+# Counting probes and scrapes would make the share of failed requests look smaller than it is.
 _UNCOUNTED_PATHS = _OPERATOR_PATHS | {"/favicon.ico"}
 
 
@@ -34,9 +34,9 @@ def route_path(scope: Scope) -> str:
 
 
 def _drop_second_root(scope: Scope, routes: Sequence[str]) -> None:
-    """The server puts `root_path` before each path, also where the proxy has not taken it off."""
+    """uvicorn prepends `root_path`, so it comes twice behind a proxy that does not strip it."""
     root, path = scope["root_path"], route_path(scope)
-    # Under a root such as /v1, a path that begins so is a route's own.
+    # With a root such as /v1, the second /v1 belongs to the route and must stay.
     if path.startswith(f"{root}/") and not any(route.startswith(f"{root}/") for route in routes):
         scope["path"] = path
 
@@ -56,7 +56,7 @@ def _rate_limit_headers(quota: Quota) -> RawHeaders:
 
 
 class Gate:
-    """It stands before the router, so a route is closed without having to ask for it.
+    """Runs before the router, so a new route needs a key without any code of its own.
 
     A route finds `key_name` in `request.state`, and may leave `model` and `outcome` there for the record.
     """
@@ -125,7 +125,7 @@ class Gate:
             state["outcome"] = ClientLeft.code
             raise
         except Exception as error:
-            # One name, which Python unbinds: a second would keep this frame in a cycle with the traceback.
+            # Python unbinds `error` after this block. Another name would form a cycle with the traceback.
             error = presentable(error)
             state["outcome"] = error.code
             if not status:

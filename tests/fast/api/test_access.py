@@ -49,6 +49,7 @@ async def test_a_line_is_read_as_it_was_plainly_meant(keys_file, text):
     [
         "---", "=" * 30, "Keys", "API keys", "production_api_keys_2027", "ProductionApiKeys2027", "[keys]",
         "keys:", "Owner: ops", "Updated: 2027-01-02", "https://wiki.example/keys", "carol", "carol,dave",
+        "Contact: security@example.com", "Title: production-api-keys", "2027-01-02T10:00:00Z",
         "carol.jones@example.com", f"carol {BOB}", f"{BOB},carol", f"carol,{BOB},admin", f"carol:{ANN}",
         f"7d44e1a0-93bc-4f1e-a2c7-5b8e0d3f6a19,{BOB}", f"carol;{BOB};admin", f"carol|{BOB}", f"|{BOB}|",
     ],
@@ -124,7 +125,7 @@ def test_a_key_is_revoked_once_it_stays_out_of_a_good_file(keys_file):
 
 async def test_a_key_that_shares_leaves_out_gets_the_default_entry_or_403(keys_file):
     keys_file.write_text(f"ann:{ANN}\nbob:{BOB}")
-    async with open_api(live={"shares": {"anne": {"requests_per_minute": 1}, "bob": None}}) as api:
+    async with open_api(live={"shares": {"anne": {"requests_per_minute": 1}, "bob": {}}}) as api:
         for route in ROUTES:
             refused = await route.post(api, headers=key(ANN))
             assert refused.status_code == 403 and "'ann', or an entry named 'default'" in route.error(refused)
@@ -185,7 +186,7 @@ async def test_with_no_keys_nothing_is_salted():
 async def test_no_reply_names_a_model_that_is_hidden_from_the_key(keys_file, monkeypatch):
     keys_file.write_text(f"ann:{ANN}\noperator:{BOB}")
     more = [{"model": "open"}, {"model": "vectors", "task": "embed"}]
-    shares = {"ann": {"models": ["open", "vectors"]}, "default": {}}
+    shares = {"ann": {"models": ["open", "vectors"]}, "default": None}
     async with open_api({"name": "hidden", "aliases": ["gpt-*"]}, {"shares": shares}, more) as api:
         status = api.service.backend.status()
         status.models[0].problem = "Its weights did not load."
