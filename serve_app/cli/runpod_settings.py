@@ -14,7 +14,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field, PositiveInt, TypeAdapter
 
-from serve_app.cli.serve.command_line import flag, known_flags, merged, parse_words, read_command_line
+from serve_app.cli.serve.command_line import merged, parse_words, read_command_line
+from serve_app.cli.serve.flags import flag, known_flags
 from serve_app.cli.serve.run import export, fit_to_machine
 from serve_app.cli.serve.support import REMOVED
 from serve_app.cli.serve.translate import OF_HTTP, SPREADS, Translation, translate

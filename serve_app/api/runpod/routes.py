@@ -8,7 +8,7 @@ from fastapi import APIRouter, Path, Query, Request
 from msgspec.json import encode
 from starlette.responses import Response
 
-from serve_app.api.http.body import read_body
+from serve_app.api.http.body import name_ignored, read_body
 from serve_app.api.http.connection import WhileConnected
 from serve_app.api.http.errors import ClientLeft
 from serve_app.api.http.exchange import json_reply, served_model
@@ -121,10 +121,11 @@ async def _submit(service: Service, jobs: Jobs, request: Request, endpoint: str)
         try:
             body = JobInput.read(submission.input)
         except InvalidRequest:
-            body = JobInput()  # the job will fail with this error when it runs
+            body = JobInput.read({})  # the job will fail with this error when it runs
         return submission, body, encode(submission.input)
 
     submission, body, job_input = await read_body(request, limits, decode)
+    name_ignored(request, body.ignored)
     named = _chosen(service, endpoint, body.model, submission.model)
     request.state.model = service.served(named.name, request.state.key_name).settings.name
     if named.adapter:

@@ -1,7 +1,4 @@
-"""Reads a `vllm serve` command line as vLLM does, without importing vLLM.
-
-`vllm_flags.json` lists the flags of the pinned vLLM. `python -m tests.support.vllm_flags` writes it.
-"""
+"""Reads a `vllm serve` command line as vLLM does, without importing vLLM."""
 
 import argparse
 import json
@@ -9,38 +6,13 @@ import re
 from collections.abc import Iterator
 from difflib import get_close_matches
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, NoReturn
 
+from serve_app.cli.serve.flags import flag, known_flags, learn_installed_flags
 from serve_app.cli.serve.support import REMOVED
 from serve_app.cli.serve.values import TYPES, dotted_value
 from serve_app.config.file import read_yaml
 from serve_app.core.errors import ConfigError
-
-FLAGS_FILE = Path(__file__).with_name("vllm_flags.json")
-
-_MORE_FLAGS: dict[str, dict[str, Any]] = {
-    "min_replicas": {"type": "int"},
-    "max_replicas": {"type": "int"},
-    "engine": {"type": "name", "choices": ["vllm", "transformers", "simulated"]},
-    "print_config": {"type": "true"},
-    "allow_anonymous": {"type": "true"},
-    # Older vLLMs had these, and they ask for nothing that Forebay would have to do.
-    "disable_log_requests": {"type": "true"},
-    "disable_frontend_multiprocessing": {"type": "true"},
-    "enable_reasoning": {"type": "true"},
-    "swap_space": {"type": "float"},
-}
-
-
-@cache
-def known_flags() -> dict[str, dict[str, Any]]:
-    ours = {name: entry | {"server": True} for name, entry in _MORE_FLAGS.items()}
-    return {**json.loads(FLAGS_FILE.read_bytes()), **ours}
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def read_command_line(words: list[str]) -> dict[str, Any]:
@@ -62,14 +34,17 @@ class _Parser(argparse.ArgumentParser):
 
 
 @cache
-def _parser() -> _Parser:
-    parser = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
+def _parser(*, abbreviations: bool) -> _Parser:
+    parser = _Parser(add_help=False, argument_default=argparse.SUPPRESS, allow_abbrev=abbreviations)
+    taken = set(map(flag, known_flags()))
     parser.add_argument("model_tag", nargs="?", default=None)
     for name, entry in known_flags().items():
         names = [flag(name), *entry.get("also", ())]
         if entry["type"] in ("bool", "true"):
             switch = argparse.BooleanOptionalAction if entry["type"] == "bool" else "store_true"
             parser.add_argument(*names, dest=name, action=switch)
+            if off := [option for option in entry.get("off", ()) if option not in taken]:
+                parser.add_argument(*off, dest=name, action="store_false")
         else:
             nargs = entry.get("nargs")
             const = True if nargs == "?" else None
@@ -91,7 +66,19 @@ def _convert(entry: dict[str, Any], text: str) -> Any:
 
 
 def parse_words(words: list[str]) -> dict[str, Any]:
-    namespace, unknown = _parser().parse_known_args(_join_dotted(list(_spell_out(words))))
+    try:
+        # What looks like an abbreviation may be the whole name of a flag that the table lacks.
+        return _parse(words, abbreviations=False)
+    except ConfigError:
+        if learn_installed_flags():
+            _parser.cache_clear()
+    return _parse(words, abbreviations=True)
+
+
+def _parse(words: list[str], *, abbreviations: bool) -> dict[str, Any]:
+    namespace, unknown = _parser(abbreviations=abbreviations).parse_known_args(
+        _join_dotted(list(_spell_out(words)))
+    )
     if unknown:
         raise ConfigError(_explain_unknown(unknown))
     given = vars(namespace)

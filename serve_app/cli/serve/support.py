@@ -8,7 +8,7 @@ from serve_app.engines.vllm.refusals import each
 REFUSED = {
     **each(
         "headless data_parallel_supervisor_port dp_supervisor_probe_interval_s dp_supervisor_probe_timeout_s "
-        "dp_supervisor_probe_failure_threshold",
+        "dp_supervisor_probe_failure_threshold headless_client_handshake_address",
         "A replica stays on one machine, and Forebay balances the replicas. Use --min-replicas and "
         "--max-replicas; for several machines, deploy the output of --print-config on a Ray cluster.",
     ),
@@ -29,7 +29,8 @@ REFUSED = {
     **each(
         "skip_tokenizer_init enable_scale_out response_role enable_per_request_metrics fingerprint_mode "
         "fingerprint_value trust_request_chat_template exclude_tools_when_tool_choice_none tool_strict_level "
-        "cohere_format cohere_is_reasoning_model anthropic_disabled_thinking_effort trust_request_mm_kwargs",
+        "cohere_format cohere_is_reasoning_model anthropic_disabled_thinking_effort trust_request_mm_kwargs "
+        "enable_prompt_token_ids max_tokenize_tokens mm_tensor_refs_config reasoning_effort_map",
         "It changes a part of vLLM's API that Forebay does not have. Remove it.",
     ),
     "tool_parser_plugin": "Forebay parses replies itself. Remove it, and name a built-in parser.",
@@ -61,6 +62,7 @@ IGNORED = {
         "vLLM no longer has it",
     ),
     "enable_flash_late_interaction": "Forebay serves no late-interaction models",
+    "endpoint_plugin_stop_timeout": "Forebay loads no endpoint plugins",
     "shutdown_timeout": "a stop lets open requests finish, for up to 600 s",
 }
 
@@ -85,7 +87,8 @@ TUNING = frozenset(
     speculative_config stream_interval use_tqdm_on_load nnodes node_rank disable_chunked_mm_input
     mm_encoder_attn_backend mm_encoder_tp_mode mm_hasher_algorithm mm_processor_cache_type mm_processor_device
     mm_shm_cache_max_object_size_mb mm_tensor_ipc skip_mm_profiling
-    max_parallel_loading_workers""".split()  # noqa: SIM905
+    max_parallel_loading_workers async_scheduling_depth encoder_cache_size
+    release_weight_page_cache""".split()  # noqa: SIM905
 )
 
 # Flags of older vLLMs, with what took their place.

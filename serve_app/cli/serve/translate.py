@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from serve_app.cli.serve.adapters import read_lora_modules
-from serve_app.cli.serve.command_line import flag, known_flags
+from serve_app.cli.serve.flags import flag, known_flags
 from serve_app.cli.serve.support import ALWAYS, AS_IT_IS, IGNORED, REFUSED, TUNING
+from serve_app.cli.serve.values import read_lora_modules
 from serve_app.config.file import ConfigFile, parse_config
 from serve_app.config.keys import KEYS_VARIABLE, is_guessable, name_for
 from serve_app.config.live import Limits

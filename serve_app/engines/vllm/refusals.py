@@ -33,7 +33,7 @@ REFUSED = {
         "The gateway reads each image, and counts its tokens by the server's settings. Remove it.",
     ),
     **each(
-        "mm_encoder_only ec_transfer_config ec_manager_config",
+        "mm_encoder_only ec_transfer_config ec_manager_config ec_events_config",
         "Each replica runs its own vision encoder. Remove it.",
     ),
     **each(

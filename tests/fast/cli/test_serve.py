@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from serve_app.cli.main import app
 from serve_app.cli.serve import support
-from serve_app.cli.serve.command_line import flag, known_flags
+from serve_app.cli.serve.flags import flag, known_flags
 from serve_app.config.file import parse_config
 from serve_app.config.live import LiveSettings
 from serve_app.core.errors import ConfigError
@@ -78,15 +78,21 @@ def test_lora_modules_become_live_settings(tmp_path, monkeypatch):
 @pytest.mark.parametrize("engine", ["vllm", "transformers"])
 def test_the_flags_for_images_become_settings(engine):
     line = (
-        "m --limit-mm-per-prompt.image 99 --mm-processor-kwargs.max_pixels 9 --allowed-media-domains a.test"
+        "m --limit-mm-per-prompt.image 1999 --mm-processor-kwargs.max_pixels 9 --allowed-media-domains a.test"
     )
 
     config = translated(line, engine).config()
 
     model, live = config.settings.models[0], config.live
-    assert (model.max_images, model.image_processor) == (99, {"max_pixels": 9})
-    assert (live.limits.images, live.http.image_hosts) == (99, ["a.test"])
+    assert (model.max_images, model.image_processor) == (1999, {"max_pixels": 9})
+    assert (live.limits.images, live.http.image_hosts) == (1999, ["a.test"])
     assert model_of("m --language-model-only", engine).max_images == 0
+
+
+def test_a_switch_is_turned_off_by_its_opposite():
+    model = model_of("m --disable-prefix-caching --enable-sliding-window --disable-log-requests")
+
+    assert model.vllm == {"enable_prefix_caching": False, "disable_sliding_window": False}
 
 
 def test_every_spelling_of_a_value_is_read():

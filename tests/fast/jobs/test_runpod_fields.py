@@ -75,6 +75,14 @@ async def test_what_would_change_the_answer_and_is_not_honoured_fails_the_job(ha
     assert re.search(cause, failure["error"])
 
 
+async def test_the_job_api_names_what_it_ignores_and_refuses_a_field_outside_the_input(api):
+    named = await api.post("run", input={"prompt": "a", "trace": 1})
+    outside = await api.post("run", input={"prompt": "a"}, max_tokens=3)
+
+    assert named.headers["x-forebay-ignored"] == "trace"
+    assert outside.status_code == 400 and "inside 'input'" in outside.text
+
+
 async def test_the_worker_logs_the_names_that_it_ignores(handle, caplog):
     await handle(trace="hush", sampling_params={"logprobs": 1})
 
