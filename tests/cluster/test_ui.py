@@ -93,6 +93,18 @@ async def test_with_keys_on_it_asks_for_one_and_then_works(page, monkeypatch):
         assert await page.evaluate("localStorage.length + document.cookie.length") == 0
 
 
+async def test_a_clients_key_chats_with_the_models_that_it_may_use(page, monkeypatch):
+    monkeypatch.setenv("FOREBAY_API_KEYS", "ann:right,bob:other")
+    live = {"shares": {"ann": {"models": ["second"]}}}
+    async with visit(page, live=live, more_models=[{"model": "second", "engine": "simulated"}]):
+        await page.get_by_label("API key").fill("right")
+        await expect(page.locator("#health")).to_have_text("Client key")
+        await expect(page.locator("#model option")).to_have_text(["second"])
+        await page.get_by_label("Max tokens").fill("3")
+        await say(page, "Hello")
+        await expect(page.locator(".answer")).not_to_be_empty()
+
+
 async def test_each_model_has_its_own_conversation(page):
     async with visit(page, more_models=[{"model": "second", "engine": "simulated"}]):
         await expect(page.locator("#model option")).to_have_count(2)

@@ -79,6 +79,7 @@ function showList(list, entries, item) {
 
 function showModel() {
   const model = chosenModel();
+  if (!model) return; // a client's key has no figures
   const samples = samplesByModel.get(model.name);
   byId("about").textContent = `${model.engine} engine, ${model.min_replicas} to ${model.max_replicas} replicas`;
   drawChart(byId("tokens"), samples, { generated: "blue" });
@@ -91,9 +92,21 @@ function showModel() {
   showList(byId("decisions"), model.decisions, decisionItem);
 }
 
+function updateModelList(names) {
+  const offered = [...byId("model").options].map((option) => option.value);
+  if (JSON.stringify(names) !== JSON.stringify(offered)) offerModels(names);
+}
+
+// A client's key may not read /status, but it may chat with its own models.
+async function showClientModels() {
+  const { data } = await (await call("v1/models", { signal: AbortSignal.timeout(5 * POLL_MS) })).json();
+  const names = data.filter((model) => model.task === "generate" && model.id === model.root).map((model) => model.id);
+  if (names.length) updateModelList(names);
+  showHealth("Client key", "blue", "The charts need an operator's key. The playground works with this one.");
+}
+
 function showStatus(status) {
-  const names = (list) => list.map((model) => model.name);
-  if (JSON.stringify(names(status.models)) !== JSON.stringify(names(models))) offerModels(names(status.models));
+  updateModelList(status.models.map((model) => model.name));
   models = status.models;
   models.forEach(remember);
   const problems = models.filter((model) => model.problem).map((model) => `${model.name}: ${model.problem}`);
@@ -111,8 +124,10 @@ function showStatus(status) {
 
 async function poll() {
   try {
-    const response = await call("status", { signal: AbortSignal.timeout(5 * POLL_MS) });
-    showStatus(await response.json());
+    await call("status", { signal: AbortSignal.timeout(5 * POLL_MS) }).then(
+      async (response) => showStatus(await response.json()),
+      (error) => (error.status === 403 ? showClientModels() : Promise.reject(error)),
+    );
   } catch (error) {
     if (![401, 403].includes(error.status)) {
       showHealth("Unreachable", "red", `The figures are not current. ${error.message}`);
