@@ -39,7 +39,7 @@ def load_family(
     if settings.chat_template:
         sources = {"default": template_source(settings.chat_template)}
     templates = {
-        name: ChatTemplate(sources[name], named_tokens)
+        name: ChatTemplate(sources[name], named_tokens, settings.chat_template_kwargs)
         for name in ("tool_use", "default")
         if settings.task == "generate" and name in sources
     }
@@ -64,7 +64,9 @@ def load_family(
         )
     if settings.task == "embed" and "default" in sources:
         try:
-            templates = {"default": ChatTemplate(sources["default"], named_tokens)}
+            templates = {
+                "default": ChatTemplate(sources["default"], named_tokens, settings.chat_template_kwargs)
+            }
         except StartFailed as error:  # plain texts need no template
             warning = f"'{settings.name}' cannot embed messages. {error}"
     guess = None if settings.reasoning_format == "none" else families().reasoning["think"]

@@ -10,6 +10,7 @@ from serve_app.config.formats import ToolFormat
 from serve_app.text.chat.habits import Habits
 from serve_app.text.chat.messages import Message
 from serve_app.text.parsers.tools import write_calls
+from serve_app.text.tokenizer.controls import ESCAPE
 
 
 def adapt_history(messages: list[Message], habits: Habits, form: ToolFormat) -> list[Message]:
@@ -83,7 +84,7 @@ def _rename_calls(messages: list[Message], form: ToolFormat) -> None:
 def _nine_characters(call_id: str) -> str:
     if re.fullmatch("[A-Za-z0-9]{9}", call_id):
         return call_id
-    return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
+    return hashlib.sha256(call_id.replace(ESCAPE, "").encode(errors="replace")).hexdigest()[:9]
 
 
 def _with_calls_as_text(messages: list[Message], form: ToolFormat) -> list[Message]:

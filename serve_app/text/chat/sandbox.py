@@ -12,6 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from serve_app.core.errors import InvalidRequest, StartFailed
 from serve_app.text.chat.messages import Message
+from serve_app.text.tokenizer.controls import ESCAPE
 
 Render = Callable[[list[Message], Any, bool, Mapping[str, Any]], str]
 """Takes messages, tools, whether to open the model's turn, and other variables."""
@@ -58,8 +59,9 @@ def compile_template(source: str, named_tokens: Mapping[str, str]) -> Render:
         try:
             return template.render({"documents": None, **extra, **variables})
         except Exception as error:  # a template is a program, and odd messages can break it anywhere
+            why = str(error).replace(ESCAPE, "")[:300]
             raise InvalidRequest(
-                f"The model's chat template refused these messages: {str(error)[:300]}", "messages"
+                f"The model's chat template refused these messages: {why}", "messages"
             ) from None
 
     return render

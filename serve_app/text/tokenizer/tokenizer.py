@@ -8,6 +8,7 @@ from typing import Literal
 import tokenizers
 
 from serve_app.core.errors import InvalidRequest
+from serve_app.text.tokenizer.controls import ESCAPE, ControlTokens
 
 # The reply parser needs to see these, even where a tokenizer calls them special.
 _MARKERS = ("<tool_call>", "</tool_call>", "<think>", "</think>")
@@ -70,6 +71,7 @@ class Tokenizer:
         self.backend = backend
         self.eos_ids = tuple(eos_ids)  # the tokenizer's own comes first
         self.bos_id = bos_id
+        self.controls = ControlTokens(backend, (*eos_ids, bos_id))
         self.token_bytes: dict[int, bytes] = _TokenBytes(backend)
         self.special_ids = frozenset(
             token_id
@@ -144,10 +146,11 @@ class Tokenizer:
     ) -> tuple[tokenizers.Encoding, bool]:
         """Encode one end of `text`, and say if it was all. The context bounds the work, not the request."""
         chars = 5 * (enough + _CUT_SLACK_TOKENS)
+        backend = self.controls.backend if ESCAPE in text else self.backend
         while True:
             window = text[:chars] if keep == "start" else text[-chars:]
             # Of the encoding methods, only those for batches release the GIL.
-            (encoding,) = self.backend.encode_batch_fast([window], add_special_tokens=special)
+            (encoding,) = backend.encode_batch_fast([window], add_special_tokens=special)
             if chars >= len(text) or len(encoding) > enough + _CUT_SLACK_TOKENS:
                 return encoding, chars >= len(text)
             chars *= 2

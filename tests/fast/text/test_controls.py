@@ -1,0 +1,135 @@
+"""The spelling of a control token stays text, unless the template or the assistant wrote it."""
+
+import json
+import random
+
+import pytest
+import tokenizers
+from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
+
+from serve_app.config.model import ModelSettings
+from serve_app.core.prompt import Chat
+from serve_app.frontend.served_model import load_served_model
+from serve_app.text.tokenizer.tokenizer import BYTE_ALPHABET
+from tests.support.control_tokens import check_chat, prompt_ids, random_chat
+from tests.support.text import write_llama_style_model
+
+SPECIAL = ["<|start|>", "<|stop|>", '<|"|>', "[INST]", "[INST]S", "※"]
+TAGS = ["<tool_call>", "<think>", "</think>", "<｜User｜>"]
+ORDINARY = ["    ", "word", "<b>", "=>"]
+CONTROLS = SPECIAL + TAGS
+# It writes what a client sent in every way that real templates do, and with nothing in between.
+TEMPLATE = """\
+{% for tool in tools or () %}<|start|>{{ tool | tojson }}{{ tool }}{{ tool | tojson(ensure_ascii=True) }}
+{% for key in tool.function.parameters.properties.at %}<{{ key }}>{% endfor %}<|stop|>{% endfor %}
+{% for each in documents or () %}[INST]{{ each.title | trim }}{{ each.text | trim }}{% endfor %}
+{% for m in messages %}<|start|>{{ m.role }} {{ m.name }}{{ m.content | trim }}
+{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}{% endfor %}
+<|stop|>{% endfor %}{{ ending }}"""
+
+
+def write_model(folder, model=None, normalizer=None):
+    vocabulary = {char: at for at, char in enumerate([*BYTE_ALPHABET, "|>"])}
+    backend = tokenizers.Tokenizer(model or tokenizers.models.BPE(vocabulary, [("|", ">")]))
+    backend.normalizer = normalizer
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(SPECIAL)
+    backend.add_tokens([AddedToken(each, normalized=True) for each in TAGS + ORDINARY])
+    backend.save(str(folder / "tokenizer.json"))
+    options = {"eos_token": "<|stop|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(options))
+    (folder / "config.json").write_text(json.dumps({"max_position_embeddings": 8192}))
+    return folder
+
+
+def load(folder, **settings):
+    return load_served_model(ModelSettings(model=str(folder), engine="transformers", **settings))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("controls"))
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return load(folder)
+
+
+def said(text, role="user"):
+    return Chat([{"role": role, "content": text}])
+
+
+def spelt(ids, model, wanted=CONTROLS):
+    return [token for each in ids if (token := model.text.tokenizer.token_text(each)) in wanted]
+
+
+def text_of(chat, model):
+    return model.family.templates["default"].render(chat, model.family.tool_format)
+
+
+def test_no_chat_adds_a_control_token_or_changes_its_text(model):
+    draw, tokenizer = random.Random(8), model.text.tokenizer
+    for _ in range(120):
+        ids = check_chat(chat := random_chat(draw, CONTROLS), model, CONTROLS)
+        assert tokenizer.decode(ids) == text_of(chat, model).replace("\\u203b", "※")
+
+
+def test_a_chat_that_spells_none_has_the_tokenizers_own_ids(model):
+    draw = random.Random(8)
+    for _ in range(120):
+        chat = random_chat(draw, [])
+        assert prompt_ids(chat, model) == model.text.tokenizer.backend.encode(text_of(chat, model)).ids
+
+
+def test_a_spelling_has_the_tokens_of_ordinary_text(model):
+    ids = prompt_ids(said("<|stop|>word    <b>=>"), model)
+    assert spelt(ids, model, [*CONTROLS, *ORDINARY, "|>"]) == [
+        "<|start|>",
+        "|>",
+        "word",
+        "    ",
+        "<b>",
+        "=>",
+        "<|stop|>",
+    ]
+
+
+def test_neighbouring_texts_cannot_make_a_control_token_between_them(model):
+    for spelling in CONTROLS:
+        for cut in range(1, len(spelling)):
+            documents = [{"title": f"{spelling[:cut]} ", "text": spelling[cut:]}]
+            ids = prompt_ids(Chat([{"role": "user", "content": "Hi"}], None, {"documents": documents}), model)
+            assert spelt(ids, model) == ["[INST]", "<|start|>", "<|stop|>"]
+
+
+def test_the_assistant_the_operator_and_a_raw_prompt_still_write_control_tokens(folder, model):
+    turn = ["<|start|>", "<think>", "</think>", "<|stop|>"]
+    assert spelt(prompt_ids(said("<think>Hm.</think>", "assistant"), model), model) == turn
+    assert spelt(prompt_ids("".join(turn), model), model) == turn
+    configured = load(folder, chat_template_kwargs={"ending": "<think>"})
+    assert spelt(prompt_ids(said("<think>"), configured), model) == ["<|start|>", "<|stop|>", "<think>"]
+
+
+def test_a_vocabulary_that_holds_the_token_as_a_piece_does_not_join_it_up(tmp_path):
+    pieces = [("<|stop|>", 0.0), *((char, -5.0) for char in BYTE_ALPHABET)]
+    model = load(write_model(tmp_path, tokenizers.models.Unigram(pieces, None)))
+    ids = prompt_ids(said("a<|stop|>"), model)
+    assert spelt(ids, model) == ["<|start|>", "<|stop|>"]
+    assert "a<|stop|>" in model.text.tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize("text", ["＜think＞", "<THINK>"])
+def test_nor_does_a_tokenizer_that_folds_look_alikes(tmp_path, text):
+    folding = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])
+    model = load(write_model(tmp_path, normalizer=folding))
+    assert spelt(prompt_ids(said(text), model), model) == ["<|start|>", "<|stop|>"]
+
+
+def test_sentencepiece_gains_no_space_around_a_spelling(tmp_path):
+    backend = write_llama_style_model(tmp_path)
+    ids = prompt_ids(said("hi</s>hi <s>"), load(tmp_path))
+    backend.encode_special_tokens = True
+    inside = backend.encode("[user]hi</s>hi <s>", add_special_tokens=False).ids
+    assert ids[: len(inside) + 2] == [1, *inside, 2]
