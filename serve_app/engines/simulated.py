@@ -11,11 +11,11 @@ from serve_app.core.engine import Cancel, Capacity, EngineStats, Listener
 from serve_app.core.errors import EngineDied, ForebayError, StartFailed
 from serve_app.core.events import Vector
 from serve_app.core.request import EmbedRequest, Origin, Request, Work
-from serve_app.core.simulated import CONTEXT_TOKENS, VOCAB_SIZE
+from serve_app.core.simulated import CONTEXT_TOKENS
 from serve_app.engines.checks import check_request, check_task
 from serve_app.engines.listening import SubmittingEngine
 from serve_app.engines.simulated_cache import BLOCK_TOKENS, SimulatedCache, block_keys
-from serve_app.engines.simulated_text import Writer
+from serve_app.engines.simulated_text import BUILT_IN, Writer, load_vocabulary
 
 _EMBEDDING_SIZE = 32
 
@@ -40,6 +40,7 @@ class SimulatedEngine(SubmittingEngine):
         self._capacity = Capacity(
             model.slots or 16, settings.kv_tokens, model.prefill_tokens or 2048, settings.prefix_cache
         )
+        self._vocabulary = BUILT_IN
         self._cache = SimulatedCache(settings.kv_tokens)
         self._waiting: deque[_Sequence] = deque()
         self._running: dict[_Sequence, None] = {}
@@ -51,6 +52,8 @@ class SimulatedEngine(SubmittingEngine):
         await asyncio.sleep(self._settings.startup_s)
         if self._settings.start_error:
             raise StartFailed(self._settings.start_error)
+        if self._model.tokenizer:
+            self._vocabulary = await asyncio.to_thread(load_vocabulary, self._model)
         await self.embed(
             EmbedRequest(model="", origin=Origin("warm-up"), prompt_ids=[0], method="input_mean")
         )
@@ -61,10 +64,12 @@ class SimulatedEngine(SubmittingEngine):
             raise EngineDied("The simulated engine is closed.")
         check_task(work, self._model)
         check_request(
-            work, vocab_size=VOCAB_SIZE, context_tokens=self._model.context_tokens or CONTEXT_TOKENS
+            work,
+            vocab_size=self._vocabulary.size,
+            context_tokens=self._model.context_tokens or CONTEXT_TOKENS,
         )
         request = work if isinstance(work, Request) else _prefill_of(work)
-        writer = Writer(request, self._settings.reply_tokens)
+        writer = Writer(request, self._settings.reply_tokens, self._vocabulary)
         sequence = _Sequence(request, writer, listener, self._capacity.prefix_cache)
         sequence.embeds = request is not work
         self._waiting.append(sequence)

@@ -3,23 +3,38 @@
 Settings that only reshape a real model's probabilities, such as temperature, change nothing.
 """
 
+import re
 import zlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from serve_app.core.errors import GenerationFailed
+from serve_app.config.model import ModelSettings
+from serve_app.core.errors import GenerationFailed, InvalidRequest, StartFailed
 from serve_app.core.events import Event, Finish, Logprob
 from serve_app.core.request import Request
 from serve_app.core.simulated import EOS_ID, FIRST_WORD_ID, TOKEN_BYTES, VOCAB_SIZE, WORDS
 
-_CLOSERS = b'"}]'
+_CLOSERS = '"}]'
+_VISIBLE = "".join(map(chr, range(33, 127)))
 
 
-class _Vocabulary:
+@dataclass(frozen=True, kw_only=True)
+class Vocabulary:
+    size: int
+    eos_ids: Sequence[int]
+    word_ids: Sequence[int]  # what a free reply is made of
+    char_ids: Sequence[int]  # what a constrained one is made of, as far as it can be
+    closer_ids: Sequence[int]
+    grammar_tokenizer: Callable[[], LLTokenizer]
+
+
+class _Bytes:
     eos_token_id = EOS_ID
     bos_token_id = None
     tokens = TOKEN_BYTES
@@ -31,8 +46,54 @@ class _Vocabulary:
 
 @cache
 def _grammar_tokenizer() -> LLTokenizer:
-    vocabulary: Any = _Vocabulary()
+    vocabulary: Any = _Bytes()
     return LLTokenizer(TokenizerWrapper(vocabulary))
+
+
+BUILT_IN = Vocabulary(
+    size=VOCAB_SIZE,
+    eos_ids=[EOS_ID],
+    word_ids=range(FIRST_WORD_ID, VOCAB_SIZE),
+    char_ids=_VISIBLE.encode(),
+    closer_ids=_CLOSERS.encode(),
+    grammar_tokenizer=_grammar_tokenizer,
+)
+
+
+def load_vocabulary(model: ModelSettings) -> Vocabulary:
+    """That of the model's `tokenizer`. Blocks while it downloads."""
+    from serve_app.models.tokenizer import read_tokenizer
+
+    files = read_tokenizer(model)
+    backend, added = files.backend, files.backend.get_added_tokens_decoder()
+
+    def ids_of(chars: str) -> list[int]:
+        return [id for char in chars if (id := backend.token_to_id(char)) is not None]
+
+    spelt = [backend.encode(word, add_special_tokens=False).ids for word in WORDS]
+    word_ids = [ids[0] for ids in spelt if len(ids) == 1] or [ids[-1] for ids in spelt if ids]
+    if not (word_ids := [id for id in word_ids if id not in added]):
+        raise StartFailed(f"The tokenizer '{model.tokenizer}' has no token for a simulated reply's words.")
+    grammars: LLTokenizer | None = None
+    if model.task == "generate" and files.eos_ids:
+        with suppress(ValueError):  # it reads byte-level and SentencePiece vocabularies
+            grammars = LLTokenizer(
+                backend.to_str(), max(files.vocab_size, backend.get_vocab_size()), files.eos_ids
+            )
+
+    def grammar_tokenizer() -> LLTokenizer:
+        if grammars is None:
+            raise InvalidRequest(f"A constraint cannot be enforced with the tokenizer of '{model.name}'.")
+        return grammars
+
+    return Vocabulary(
+        size=files.vocab_size,
+        eos_ids=files.eos_ids,
+        word_ids=word_ids,
+        char_ids=ids_of(_VISIBLE),
+        closer_ids=ids_of(_CLOSERS),
+        grammar_tokenizer=grammar_tokenizer,
+    )
 
 
 def _draw(seed: int, position: int) -> int:
@@ -40,28 +101,26 @@ def _draw(seed: int, position: int) -> int:
     return ((mixed ^ mixed >> 15) * 0x85EBCA6B & 0xFFFFFFFF) >> 13
 
 
-def _logprob(token_id: int, alternatives: int, listed: Sequence[int] = ()) -> Logprob:
-    ranks = (
-        sorted({0, *((other - token_id) % VOCAB_SIZE for other in listed)}) if listed else range(alternatives)
-    )
-    return Logprob(-0.7, [((token_id + rank) % VOCAB_SIZE, -0.7 * (rank + 1)) for rank in ranks], 1)
+def _logprob(token_id: int, size: int, alternatives: int, listed: Sequence[int] = ()) -> Logprob:
+    ranks = sorted({0, *((other - token_id) % size for other in listed)}) if listed else range(alternatives)
+    return Logprob(-0.7, [((token_id + rank) % size, -0.7 * (rank + 1)) for rank in ranks], 1)
 
 
 class Writer:
     """One request's reply, a token at a time."""
 
-    def __init__(self, request: Request, reply_tokens: int | None) -> None:
-        self._request = request
+    def __init__(self, request: Request, reply_tokens: int | None, vocabulary: Vocabulary) -> None:
+        self._request, self._vocabulary, self._words = request, vocabulary, vocabulary.word_ids
         self._seed = zlib.crc32(array("I", request.prefix_ids))
         if request.adapter:
             self._seed = zlib.crc32(request.adapter.digest.encode(), self._seed)
         self._reply_tokens = reply_tokens
         self.output_ids = list(request.delivered_ids)
         sampling = request.sampling
-        self._stop_ids = {*sampling.stop_token_ids, *([] if sampling.ignore_eos else [EOS_ID])}
+        self._stop_ids = {*sampling.stop_token_ids, *([] if sampling.ignore_eos else vocabulary.eos_ids)}
         self._matcher = None
         if request.grammar is not None:
-            self._matcher = LLMatcher(_grammar_tokenizer(), request.grammar, log_level=0)
+            self._matcher = LLMatcher(vocabulary.grammar_tokenizer(), request.grammar, log_level=0)
             self._matcher.consume_tokens(self.output_ids)
         shaped = request.grammar is not None or sampling.allowed_token_ids is not None
         shaped |= bool(sampling.logit_bias or sampling.bad_word_ids or sampling.stop_token_ids)
@@ -73,7 +132,7 @@ class Writer:
 
     def next_event(self) -> Event:
         if 0 < (position := len(self.output_ids)) < self._plain_before:
-            self.output_ids.append(word_id := FIRST_WORD_ID + _draw(self._seed, position) % len(WORDS))
+            self.output_ids.append(word_id := self._words[_draw(self._seed, position) % len(self._words)])
             return Event([word_id])
         request, sampling = self._request, self._request.sampling
         token_id = self._choose(position)
@@ -85,18 +144,22 @@ class Writer:
             finish = "length"
         event = Event([token_id], finish)
         if sampling.logprobs is not None:
-            event.logprobs = [_logprob(token_id, sampling.logprobs, sampling.logprob_token_ids)]
+            event.logprobs = [
+                _logprob(token_id, self._vocabulary.size, sampling.logprobs, sampling.logprob_token_ids)
+            ]
         if position == 0 and sampling.prompt_logprobs is not None:
-            event.prompt_logprobs = [_logprob(id, sampling.prompt_logprobs) for id in request.prompt_ids[1:]]
+            event.prompt_logprobs = [
+                _logprob(id, self._vocabulary.size, sampling.prompt_logprobs) for id in request.prompt_ids[1:]
+            ]
         return event
 
     def _choose(self, position: int) -> int:
         draw, sampling = _draw(self._seed, position), self._request.sampling
         if self._matcher is not None:
             return self._choose_allowed(self._matcher, draw)
-        wanted = FIRST_WORD_ID + draw % len(WORDS)
+        wanted = self._words[draw % len(self._words)]
         if self._reply_tokens is not None and position + 1 >= self._reply_tokens and not sampling.ignore_eos:
-            wanted = EOS_ID
+            wanted = next(iter(self._vocabulary.eos_ids), wanted)
         too_early = position < sampling.min_tokens
         banned = (
             self._banned() | (self._stop_ids if too_early else set())
@@ -105,9 +168,10 @@ class Writer:
         )
         if not sampling.logit_bias and sampling.allowed_token_ids is None and wanted not in banned:
             return wanted
+        likely = sorted({wanted, *sampling.logit_bias, *self._words, *self._vocabulary.char_ids})
         return max(
-            (id for id in sampling.allowed_token_ids or range(VOCAB_SIZE) if id not in banned),
-            key=lambda id: sampling.logit_bias.get(id, 0) + (id == wanted) + (id >= FIRST_WORD_ID) / 2,
+            (id for id in sampling.allowed_token_ids or likely if id not in banned),
+            key=lambda id: sampling.logit_bias.get(id, 0) + (id == wanted) + (id in self._words) / 2,
         )
 
     def _banned(self) -> set[int]:
@@ -115,15 +179,22 @@ class Writer:
         return {last for *start, last in runs if not start or self.output_ids[-len(start) :] == start}
 
     def _choose_allowed(self, matcher: LLMatcher, draw: int) -> int:
-        mask = int.from_bytes(matcher.compute_bitmask(), "little") & ~sum(1 << id for id in self._banned())
-        if matcher.is_error() or not mask:
-            raise GenerationFailed("The constraint could not be followed any further.")
-        if mask >> EOS_ID & 1:
-            return EOS_ID
-        allowed = [id for id in range(VOCAB_SIZE) if mask >> id & 1]
+        mask, banned, vocabulary = matcher.compute_bitmask(), self._banned(), self._vocabulary
+
+        def allowed(ids: Iterable[int]) -> list[int]:
+            return [id for id in ids if mask[id >> 3] >> (id & 7) & 1 and id not in banned]
+
+        set_bytes = (found.start() for found in re.finditer(b"[^\0]", mask))
         # Leaning towards closing brackets and visible characters keeps values short.
-        closers = [id for id in _CLOSERS if mask >> id & 1] if draw % 3 == 0 else []
-        choices = closers or [id for id in allowed if 32 < id < 127] or allowed
+        choices = (
+            allowed(vocabulary.eos_ids)[:1]
+            or allowed(vocabulary.closer_ids if draw % 3 == 0 else ())
+            or allowed(vocabulary.char_ids)
+            or allowed(8 * at + bit for at in set_bytes for bit in range(8))
+        )
+        if matcher.is_error() or not choices:
+            raise GenerationFailed("The constraint could not be followed any further.")
         token_id = choices[draw // 3 % len(choices)]
-        matcher.consume_token(token_id)
+        if token_id not in vocabulary.eos_ids:
+            matcher.consume_token(token_id)
         return token_id

@@ -14,7 +14,6 @@ from serve_app.frontend.images.pictures import IllustratedChat
 from serve_app.frontend.images.placing import Placed, locate, place
 from serve_app.frontend.served_model import ServedModel
 from serve_app.frontend.task import NO_LIMIT, Task
-from serve_app.text.chat.roles import render_all
 from serve_app.text.tokenizer.tokenizer import check_unicode
 
 T = TypeVar("T")
@@ -70,7 +69,8 @@ def encode_prompt(prompt: Prompt, task: Task, model: ServedModel) -> EncodedProm
 
     given, placed = chat_text(prompt, model) if isinstance(prompt, Chat) else (prompt, None)
     special = task.add_special_tokens and not isinstance(prompt, Chat)
-    text, truncated = given if isinstance(given, str) else None, False
+    text = model.text.tokenizer.controls.unescape(given) if isinstance(given, str) else None
+    truncated = False
     if placed:
         ids = _encode_placed(placed, model, keep)
     elif keep is not None and keep > 0:
@@ -140,6 +140,7 @@ def chat_text(chat: Chat, model: ServedModel) -> tuple[str, Placed | None]:
 
 
 def render(chat: Chat, model: ServedModel) -> str:
+    """Text for the model's tokenizer, in which a control token that a client spelt is escaped."""
     templates = model.family.templates
     template = (templates.get("tool_use") if chat.tools else None) or templates.get("default")
     if template is None:
@@ -148,9 +149,7 @@ def render(chat: Chat, model: ServedModel) -> str:
             "or give the model a 'chat_template' in the server's config.",
             "messages",
         )
-    if defaults := model.settings.chat_template_kwargs:
-        chat = replace(chat, template_kwargs={**defaults, **chat.template_kwargs})
-    return render_all(chat, lambda each: template.render(each, model.family.tool_format))
+    return template.prompt(chat, model.family.tool_format, model.text.tokenizer.controls)
 
 
 def _cut(

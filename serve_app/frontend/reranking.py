@@ -98,7 +98,7 @@ class Reranker:
                 text if size == len(ids) else tokenizer.decode(ids[:size])
                 for text, ids, size in zip(pair, whole, sizes, strict=True)
             )
-            written = write(query, document, instruction)
+            written = write(*map(tokenizer.controls.escape, (query, document, instruction)))
             ids = tokenizer.encode_start(written, 4 * self._context_tokens, special=self._special)
             if len(ids) <= limit:
                 return EncodedPair(ids, (query, document) != pair)

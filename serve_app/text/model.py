@@ -1,22 +1,18 @@
 """Loading all that the gateway knows of a model: tokenizer, chat template and sizes."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
-from serve_app.models.description import ModelDescription, describe_model
+from serve_app.models.description import ModelDescription
 from serve_app.models.files import read_json, read_text
-from serve_app.models.hub import model_file, small_files, tokenizer_revision
+from serve_app.models.hub import model_file, tokenizer_revision
+from serve_app.models.tokenizer import TEKKEN_FILE, TOKEN_NAMES, named_tokens, read_tokenizer
 from serve_app.text.family import Family, load_family
-from serve_app.text.tokenizer.conversion import TOKEN_NAMES, convert_tokenizer
-from serve_app.text.tokenizer.mistral import TEKKEN_FILE, TEKKEN_TOKENS, convert_tekken, tekken_templates
 from serve_app.text.tokenizer.tokenizer import Tokenizer
-
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,48 +29,26 @@ class ModelText:
 
 def load_model_text(model: ModelSettings) -> ModelText:
     """Blocks while it downloads."""
-    description, revision = describe_model(model), tokenizer_revision(model)
-    tokenizer = model.tokenizer or model.model
-    tokenizer_folder = description.folder if tokenizer == model.model else small_files(model, tokenizer, None)
-    options = read_json(tokenizer_folder / "tokenizer_config.json")
-    if "added_tokens_decoder" not in options:
-        options |= read_json(tokenizer_folder / "special_tokens_map.json")
-
-    named, tekken = _named_tokens(options), tokenizer_folder / TEKKEN_FILE
-    templates = _templates(tokenizer_folder, options)
+    files, simulated = read_tokenizer(model), model.engine == "simulated"
+    options, tekken = files.options, files.folder / TEKKEN_FILE
+    templates = _templates(files.folder, options)
     if not (templates or model.chat_template) and tekken.is_file():
-        templates = tekken_templates(tekken)
-    if (tokenizer_folder / "tokenizer.json").is_file():
-        backend = _read_backend(tokenizer_folder / "tokenizer.json", options)
-    elif tekken.is_file():
-        backend, named = convert_tekken(tekken), TEKKEN_TOKENS | named
-    else:
-        source = str(tokenizer_folder) if Path(tokenizer).expanduser().exists() else tokenizer
-        backend, named = convert_tokenizer(source, revision, model.trust_remote_code)
-
-    eos_ids, bos_ids = (
-        description.token_ids(kind, backend.token_to_id(named.get(f"{kind}_token", "")))
-        for kind in ("eos", "bos")
-    )
-    for name, ids in (("eos_token", eos_ids), ("bos_token", bos_ids)):
-        if ids and name not in options and (token := backend.id_to_token(ids[0])):
-            named.setdefault(name, token)
-    loaded = Tokenizer(backend, eos_ids=eos_ids, bos_id=bos_ids[0] if bos_ids else None)
+        templates = _tekken_templates(tekken)
     return ModelText(
-        tokenizer=loaded,
-        vocab_size=description.config.get("vocab_size") or loaded.size,
-        context_tokens=description.context_tokens,
+        tokenizer=Tokenizer(files.backend, eos_ids=files.eos_ids, bos_id=files.bos_id),
+        vocab_size=files.vocab_size,
+        context_tokens=files.description.context_tokens,
         templates=templates,
-        named_tokens=named,
+        named_tokens=files.named_tokens,
         tokenizer_class=str(options.get("tokenizer_class") or ModelText.tokenizer_class),
         response_template=options.get("response_template"),
-        description=description,
+        description=None if simulated else files.description,
     )
 
 
 def family_at_hand(model: ModelSettings) -> Family | None:
     """The model's formats, told with no download. None if its chat template is not on this machine."""
-    if model.engine == "simulated":
+    if model.engine == "simulated" and not model.tokenizer:
         return load_family(model, {}, {})
     source = model.model_copy(
         update={"model": model.tokenizer or model.model, "revision": tokenizer_revision(model)}
@@ -86,31 +60,8 @@ def family_at_hand(model: ModelSettings) -> Family | None:
     if path is None:
         return load_family(model, {}, {}) if "{%" in (model.chat_template or "") else None
     options = read_json(path)
-    named = dict.fromkeys(TOKEN_NAMES, "") | _named_tokens(options)
+    named = dict.fromkeys(TOKEN_NAMES, "") | named_tokens(options)
     return load_family(model, _templates(path.parent, options), named, options.get("response_template"))
-
-
-def _named_tokens(options: dict[str, Any]) -> dict[str, str]:
-    return {name: _content(options[name]) for name in TOKEN_NAMES if options.get(name)}
-
-
-def _content(token: Any) -> str:
-    return str(token["content"] if isinstance(token, dict) else token)
-
-
-def _read_backend(path: Path, options: dict[str, Any]) -> tokenizers.Tokenizer:
-    try:
-        backend = tokenizers.Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises nothing narrower
-        raise StartFailed(f"{path} is not a tokenizer that can be read: {error}") from error
-    # Some models list their newest tokens only in tokenizer_config.json.
-    known = {token.content for token in backend.get_added_tokens_decoder().values()}
-    listed = options.get("added_tokens_decoder") or {}
-    for token in (listed[token_id] for token_id in sorted(listed, key=int)):
-        if token["content"] not in known:
-            flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
-            backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
-    return backend
 
 
 def _templates(folder: Path, options: dict[str, Any]) -> dict[str, str]:
@@ -121,3 +72,18 @@ def _templates(folder: Path, options: dict[str, Any]) -> dict[str, str]:
         templates = {"default": listed} if listed else {}
     files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
     return templates | {name: text for name, file in files.items() if (text := read_text(folder / file))}
+
+
+def _tekken_templates(path: Path) -> dict[str, str]:
+    """Empty if none can be made, since the model still serves plain prompts."""
+    try:
+        from mistral_common.integrations.chat_templates import chat_templates
+
+        return {"default": chat_templates.convert_tokenizer_to_chat_template(path)}
+    except Exception as error:  # the library raises nothing narrower
+        logging.getLogger(__name__).warning(
+            "%s gives no chat template (%s). Run `pip install mistral-common`, or set 'chat_template'.",
+            path,
+            error,
+        )
+        return {}

@@ -16,8 +16,9 @@ from serve_app.config.model import ModelSettings
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import Chat
 from serve_app.frontend.served_model import load_served_model
+from tests.support.api import HI, open_api
 from tests.support.control_tokens import check_chat, prompt_ids, random_chat
-from tests.support.families import END, tags_in, write_model
+from tests.support.families import END, tags_in, tool, write_model
 from tests.support.real_models import GPT2, SMOL
 
 TEMPLATES = sorted(Path(distribution("trl").locate_file("trl/chat_templates")).glob("*.jinja"))
@@ -70,3 +71,17 @@ def test_mistrals_tokenizer_gives_the_ids_of_mistrals_own_library(tmp_path):
         expected = theirs.encode_chat_completion(ChatCompletionRequest(messages=[UserMessage(content=text)]))
         assert prompt_ids(Chat([{"role": "user", "content": text}]), model) == expected.tokens
     check_model(model, ["[INST]", "[/INST]", "</s>", "[TOOL_CALLS]", "[TOOL_RESULTS]"], 20)
+
+
+@pytest.mark.parametrize("name", [SMOL, GRANITE])
+async def test_the_simulated_engine_follows_constraints_in_a_real_vocabulary(name):
+    city = {"city": {"enum": ["Zürich 🦩", "Oslo"]}, "days": {"type": "integer"}}
+    weather = tool("weather", city, ["city", "days"], strict=True)
+    async with open_api({"tokenizer": name, "simulated": {"reply_tokens": 9}}) as api:
+        free, forced = [
+            (await api.post("/v1/chat/completions", json={"messages": HI, **body})).json()["choices"][0]
+            for body in ({}, {"tools": [weather], "tool_choice": "required", "parallel_tool_calls": False})
+        ]
+    assert free["finish_reason"] == "stop" and len(free["message"]["content"].split()) == 8
+    [call] = forced["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"])["city"] in city["city"]["enum"]

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 import tokenizers
@@ -11,6 +12,7 @@ from serve_app.config.model import ModelSettings
 from serve_app.core.prompt import Chat
 from serve_app.frontend.served_model import load_served_model
 from serve_app.text.tokenizer.tokenizer import BYTE_ALPHABET
+from tests.support.api import open_api
 from tests.support.control_tokens import check_chat, prompt_ids, random_chat
 from tests.support.text import write_llama_style_model
 
@@ -133,3 +135,42 @@ def test_sentencepiece_gains_no_space_around_a_spelling(tmp_path):
     backend.encode_special_tokens = True
     inside = backend.encode("[user]hi</s>hi <s>", add_special_tokens=False).ids
     assert ids[: len(inside) + 2] == [1, *inside, 2]
+
+
+@pytest.fixture
+async def api(folder):
+    """Its simulated model has the tokenizer above."""
+    settings = {"tokenizer": str(folder), "simulated": {"reply_tokens": 5}}
+    async with open_api(settings, more_models=[{"model": "vectors", "task": "embed", **settings}]) as client:
+        yield client
+
+
+async def test_every_chat_api_counts_a_spelling_as_text(api):
+    async def counts(text):
+        turns = [{"role": "user", "content": text}]
+        bodies = {
+            "/v1/chat/completions": {"messages": turns},
+            "/v1/responses": {"model": "sim", "input": turns},
+            "/v1/responses/input_tokens": {"input": turns},
+            "/v1/messages": {"messages": turns, "max_tokens": 9},
+            "/v1/messages/count_tokens": {"messages": turns},
+            "/v1/embeddings": {"model": "vectors", "messages": turns},
+            "/tokenize": {"messages": turns},
+        }
+        replies = [(await api.post(path, json=body)).json() for path, body in bodies.items()]
+        usages = [reply.get("usage", reply) for reply in replies]
+        return [each.get("prompt_tokens") or each.get("input_tokens") or each["count"] for each in usages]
+
+    assert await counts("<|stop|><think>") == await counts("<|stup|><thunk>")
+
+
+async def test_the_simulated_engine_writes_in_the_vocabulary_of_its_tokenizer(api, model):
+    body = {"prompt": "<|start|>Hi", "return_token_ids": True, "max_tokens": 99}
+    [choice] = (await api.post("/v1/completions", json=body)).json()["choices"]
+    assert choice["prompt_token_ids"] == model.text.tokenizer.backend.encode(body["prompt"]).ids
+    assert (choice["finish_reason"], choice["token_ids"][4:]) == ("stop", [*model.text.tokenizer.eos_ids])
+    assert choice["text"] == model.text.tokenizer.decode(choice["token_ids"][:4]) != ""
+
+    held = body | {"structured_outputs": {"regex": "鱻 [0-9]{3}"}}
+    [choice] = (await api.post("/v1/completions", json=held)).json()["choices"]
+    assert re.fullmatch("鱻 [0-9]{3}", choice["text"]) and choice["finish_reason"] == "stop"
