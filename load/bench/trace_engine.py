@@ -9,7 +9,7 @@ from load.bench.mooncake import BLOCK_TOKENS
 from serve_app.core.engine import Cancel, Capacity, EngineStats, Listener
 from serve_app.core.events import Event
 from serve_app.core.request import Request
-from serve_app.engines import simulated_cache
+from serve_app.engines.simulated import cache as simulated_cache
 
 _SCALE = BLOCK_TOKENS // simulated_cache.BLOCK_TOKENS
 

@@ -1,12 +1,12 @@
 """`forebay check`: find what is wrong with a config, with no GPU and no network."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from serve_app.config.file import ConfigFile, read_config
+from serve_app.config.gpus import GPU_TYPES
 from serve_app.config.keys import share_mismatches
 from serve_app.config.live import AdapterSettings
 from serve_app.config.model import ModelSettings
@@ -19,24 +19,15 @@ if TYPE_CHECKING:
 def check(config: Annotated[Path, typer.Argument(help="A Ray Serve config file.")]) -> None:
     """Check a config. Needs no GPU and no network."""
     from serve_app.cluster.serve_schema import check_serve_keys
-    from serve_app.engines.vllm.arguments import engine_arguments
-    from serve_app.engines.vllm.validation import validate
+    from serve_app.engines import check_settings
     from serve_app.sizing.fit import check_fit
-    from serve_app.sizing.gpu_types import GPU_TYPES
 
     file = read_config(config)
     check_serve_keys(file.document)
     for model in file.settings.models:
         try:
             skipped = check_fit(model, download=False)
-            if model.engine == "vllm" and find_spec("vllm"):
-                gpu = GPU_TYPES[model.gpu or "H100"]  # one that runs every number format
-                skipped += validate(
-                    model, gpu_name=gpu.name, capability=gpu.capability, memory_gib=gpu.largest_gib
-                )
-            elif model.engine == "vllm":
-                engine_arguments(model)
-                skipped.append("vLLM's own checks of its arguments (vLLM is not installed)")
+            skipped += check_settings(model, GPU_TYPES[model.gpu or "H100"])  # it runs every number format
             family = _family(model, skipped)
         except ConfigError as error:
             raise ConfigError(f"{config}, model '{model.name}': {error}") from None

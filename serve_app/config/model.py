@@ -7,18 +7,35 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field
 
 from serve_app.config.base import Section, any_case, suggest
 from serve_app.config.formats import ReasoningFormatSetting, ToolFormatSetting
+from serve_app.config.gpus import GPU_TYPES
 from serve_app.config.live import Scaling
 from serve_app.config.sampling import SamplingDefaults
+from serve_app.core.engine import TASKS, EngineSpec
 
-GPU_TYPES = ("T4", "L4", "A10G", "L40S", "A100", "H100", "H200")
 _MAX_LORAS = 8
 
-# Each engine's class in `serve_app.engines`, and the libraries that it needs.
+_EVERYTHING: dict[str, Any] = {"tasks": TASKS, "constraints": True, "images": True, "adapters": True}
+
 ENGINES = {
-    "vllm": ("vllm.engine:VllmEngine", ["vllm"]),
-    "transformers": ("transformers.engine:TransformersEngine", ["transformers", "torch"]),
-    "simulated": ("simulated:SimulatedEngine", []),
+    "vllm": EngineSpec(
+        "vllm.engine:VllmEngine",
+        **_EVERYTHING,
+        libraries=("vllm",),
+        uses_gpus=True,
+        own_process=True,
+        usual_slots=256,
+        takes_vllm_arguments=True,
+        check_settings="vllm.validation:check_settings",
+    ),
+    "transformers": EngineSpec(
+        "transformers.engine:TransformersEngine",
+        **_EVERYTHING,
+        libraries=("transformers", "torch"),
+        check_memory="transformers.engine:check_memory",
+    ),
+    "simulated": EngineSpec("simulated:SimulatedEngine", **_EVERYTHING, loads_weights=False),
 }
+ENGINE_FOR_GPUS, ENGINE_FOR_CPUS = "vllm", "transformers"
 if TYPE_CHECKING:
     _EngineName = str
 else:
@@ -86,7 +103,7 @@ class ModelSettings(Section):
     """What clients call it. By default, the same as `model`."""
     aliases: list[Annotated[str, Field(min_length=1)]] = []
     """More names that clients may call it. Replies, metrics and `scaling` use `name`."""
-    engine: Annotated[_EngineName, any_case] = "vllm"
+    engine: Annotated[_EngineName, any_case] = ENGINE_FOR_GPUS
     """Only this engine's block below applies, so changing engines is one line."""
     task: Annotated[Literal["generate", "embed", "rerank"], any_case] = "generate"
     """`embed` for an embedding model, `rerank` for a cross-encoder."""
@@ -162,10 +179,23 @@ class ModelSettings(Section):
         return list(dict.fromkeys([self.name, *self.aliases]))
 
     @property
+    def spec(self) -> EngineSpec:
+        return ENGINES[self.engine]
+
+    @property
+    def vllm_arguments(self) -> dict[str, Any]:
+        """The `vllm` block, if the engine takes it."""
+        return self.vllm if self.spec.takes_vllm_arguments else {}
+
+    @property
+    def has_built_in_tokenizer(self) -> bool:
+        return not (self.spec.loads_weights or self.tokenizer)
+
+    @property
     def gpus(self) -> int:
         if self.gpus_per_replica is not None:
             return self.gpus_per_replica
-        return int(self.engine == "vllm" or self.gpu is not None)
+        return int(self.spec.uses_gpus or self.gpu is not None)
 
     @property
     def kept_adapters(self) -> int:
@@ -179,7 +209,7 @@ class ModelSettings(Section):
     @property
     def fingerprint(self) -> str:
         """Equal for two settings when a stream begun under one can continue under the other."""
-        identity = (self.engine == "simulated", self.model, self.revision, self.tokenizer, self.task)
+        identity = (not self.spec.loads_weights, self.model, self.revision, self.tokenizer, self.task)
         return hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
 
     @classmethod
@@ -229,9 +259,14 @@ class ModelSettings(Section):
         return self
 
     @model_validator(mode="after")
-    def _gpus_agree(self) -> Self:
-        if self.engine == "transformers" and self.gpus:
-            raise ValueError("the transformers engine runs on the CPU. Remove 'gpu', or use 'engine: vllm'.")
+    def _engine_can_serve(self) -> Self:
+        spec, other = self.spec, f"use 'engine: {ENGINE_FOR_GPUS}'"
+        if self.task not in spec.tasks:
+            raise ValueError(f"the {self.engine} engine cannot {self.task}. Change 'task', or {other}.")
+        if self.lora and not spec.adapters:
+            raise ValueError(f"the {self.engine} engine runs no adapters. Remove 'lora', or {other}.")
+        if self.gpus and spec.loads_weights and not spec.uses_gpus:
+            raise ValueError(f"the {self.engine} engine runs on the CPU. Remove 'gpu', or {other}.")
         if self.gpu and not self.gpus:
             raise ValueError(f"'gpu: {self.gpu}' needs a 'gpus_per_replica' of at least 1.")
         return self

@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Protocol, cast
 
@@ -12,6 +13,35 @@ from msgspec import Struct
 from serve_app.core.errors import AdapterRefused
 from serve_app.core.events import Events, Result, Vector
 from serve_app.core.request import EmbedRequest, Request, Work
+
+TASKS = ("generate", "embed", "rerank")
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """What an engine can do and what it needs. Code outside `engines` asks this, and never its name.
+
+    Code is named as "module:name" within `serve_app.engines`, so that reading a spec imports none of it.
+    """
+
+    engine_class: str
+    _: KW_ONLY
+    # Forebay refuses a config or a request that asks for more than these four.
+    tasks: tuple[str, ...] = ("generate",)
+    constraints: bool = False  # it obeys `Request.grammar`
+    images: bool = False
+    adapters: bool = False
+
+    libraries: tuple[str, ...] = ()  # to import; pip's extra has the engine's name
+    # Without weights, nothing is downloaded, the vocabulary is by default that of `core/simulated.py`,
+    # and a replica's GPUs are only counted.
+    loads_weights: bool = True
+    uses_gpus: bool = False
+    own_process: bool = False  # the model runs in a child process, which the replica's own gives way to
+    usual_slots: int = 16  # what the autoscaler assumes until a replica has started
+    takes_vllm_arguments: bool = False  # the `vllm` block applies, and so does the formula of `sizing`
+    check_settings: str | None = None  # a function like `engines.check_settings`
+    check_memory: str | None = None  # a function like `engines.check_memory`
 
 
 class Capacity(Struct, frozen=True, array_like=True):

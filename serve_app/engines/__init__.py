@@ -5,24 +5,41 @@ Runs in the worker. May import `models`, `config` and `core`. Only it imports to
 
 from importlib.util import find_spec
 from pkgutil import resolve_name
+from typing import Any
 
-from serve_app.config.model import ENGINES, ModelSettings
+from serve_app.config.gpus import GpuType
+from serve_app.config.model import ModelSettings
 from serve_app.core.engine import Engine
 from serve_app.core.errors import StartFailed
 
 
-def require_installed(engine: str) -> None:
+def create_engine(model: ModelSettings) -> Engine:
+    """An engine for `model` that has not started yet."""
+    require_installed(model)
+    engine: Engine = _named(model.spec.engine_class)(model)
+    return engine
+
+
+def require_installed(model: ModelSettings) -> None:
     """Raise `StartFailed`, naming the extra, unless the engine's libraries are there. Imports none."""
-    for library in ENGINES[engine][1]:
+    for library in model.spec.libraries:
         if find_spec(library) is None:
             raise StartFailed(
-                f"The {engine} engine needs the package '{library}', which is not installed. "
-                f"In Forebay's folder, run: pip install '.[{engine}]'."
+                f"The {model.engine} engine needs the package '{library}', which is not installed. "
+                f"In Forebay's folder, run: pip install '.[{model.engine}]'."
             )
 
 
-def create_engine(model: ModelSettings) -> Engine:
-    """An engine for `model` that has not started yet."""
-    require_installed(model.engine)
-    engine: Engine = resolve_name(f"{__name__}.{ENGINES[model.engine][0]}")(model)
-    return engine
+def check_settings(model: ModelSettings, gpu: GpuType | None) -> list[str]:
+    """Raise `ConfigError` for what the engine would refuse on such a GPU, and name the skipped checks."""
+    return list(_named(name)(model, gpu)) if (name := model.spec.check_settings) else []
+
+
+def check_memory(model: ModelSettings, memory_bytes: int) -> None:
+    """Raise `StartFailed`, before any long download, if a host with so much memory is sure to run out."""
+    if name := model.spec.check_memory:
+        _named(name)(model, memory_bytes)
+
+
+def _named(name: str) -> Any:
+    return resolve_name(f"{__name__}.{name}")

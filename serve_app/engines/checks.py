@@ -15,6 +15,8 @@ def check_task(request: Request | EmbedRequest, model: ModelSettings) -> None:
         raise InvalidRequest(
             f"'{model.name}' is served with 'task: {model.task}', not 'task: {needed}'.", "model"
         )
+    if isinstance(request, Request) and request.grammar is not None and not model.spec.constraints:
+        raise InvalidRequest(f"The {model.engine} engine of '{model.name}' cannot constrain a reply.")
 
 
 def check_request(request: Request | EmbedRequest, *, vocab_size: int, context_tokens: int) -> None:

@@ -74,7 +74,7 @@ def settle_sampling(task: Task, model: "ServedModel", limits: Limits) -> Task:
         raise InvalidRequest(
             "'logprob_token_ids' is for generated tokens, and 'max_tokens' is 0.", "logprob_token_ids"
         )
-    if model.settings.engine == "vllm" and model.settings.vllm.get("speculative_config"):
+    if model.settings.vllm_arguments.get("speculative_config"):
         _check_for_speculation(sampling)
     if sampling.allowed_token_ids is not None:
         _check_some_token_is_left(sampling, model.text)

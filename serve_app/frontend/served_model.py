@@ -29,8 +29,7 @@ class ServedModel:
 
 def load_served_model(settings: ModelSettings) -> ServedModel:
     """Blocks while it downloads the tokenizer. Raises `StartFailed`."""
-    built_in = settings.engine == "simulated" and not settings.tokenizer
-    text = simulated_model_text() if built_in else load_model_text(settings)
+    text = simulated_model_text() if settings.has_built_in_tokenizer else load_model_text(settings)
     family = load_family(settings, text.templates, text.named_tokens, text.response_template)
     if family.warning:
         logging.getLogger(__name__).warning(family.warning)

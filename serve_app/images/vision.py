@@ -39,6 +39,8 @@ class Vision:
 
 def describe_vision(model: ModelSettings, folder: Path | None) -> Vision:
     """`folder` holds the model's configs. Raises `StartFailed` for an `image_processor` that cannot work."""
+    if not model.spec.images:
+        return Vision(refusal=f"takes only text on the {model.engine} engine")
     most = max_images(model)
     if most == 0:
         return Vision(refusal="is served for text only, by its settings")
@@ -65,7 +67,7 @@ def describe_vision(model: ModelSettings, folder: Path | None) -> Vision:
 
 def max_images(model: ModelSettings) -> int | None:
     """The model's own limit, also where its `vllm` block sets it."""
-    block = model.vllm if model.engine == "vllm" else {}
+    block = model.vllm_arguments
     if block.get("language_model_only"):
         return 0
     limits = block.get("limit_mm_per_prompt")
@@ -79,7 +81,7 @@ def _kind_of(model: ModelSettings, folder: Path | None) -> tuple[type[Layout] | 
     if folder is None or model.task != "generate":
         return layouts.Simulated if folder is None and model.simulated.takes_images else Vision.refusal, {}
     kind, stored = _stored(folder)
-    own_format = [key for key in _FORMAT_KEYS if model.engine == "vllm" and model.vllm.get(key) == "mistral"]
+    own_format = [key for key in _FORMAT_KEYS if model.vllm_arguments.get(key) == "mistral"]
     if own_format and not isinstance(kind, str):
         return f"takes only text in Mistral's own format. For images, remove vllm.{', '.join(own_format)}", {}
     return kind, stored
@@ -109,7 +111,7 @@ def _stored(folder: Path) -> tuple[type[Layout] | str, dict[str, Any]]:
 
 
 def _given(model: ModelSettings) -> dict[str, Any]:
-    theirs = model.vllm.get("mm_processor_kwargs") if model.engine == "vllm" else None
+    theirs = model.vllm_arguments.get("mm_processor_kwargs")
     theirs = theirs if isinstance(theirs, dict) else {}
     return theirs | (theirs.get("images_kwargs") or {}) | model.image_processor
 

@@ -112,7 +112,7 @@ def check_base(files: AdapterFiles, model: ModelSettings, config: Config) -> Non
 
 def _tells_another(trained_on: str, model: ModelSettings, config: Config) -> bool:
     # A simulated model stands for a real one only if it has a hub id. A trainer's own folder tells nothing.
-    if model.engine == "simulated" and "/" not in model.model:
+    if not model.spec.loads_weights and "/" not in model.model:
         return False
     if not trained_on or (trained_on.startswith(("/", ".", "~")) and not _may_tell(trained_on)):
         return False

@@ -37,7 +37,7 @@ class TokenizerFiles:
 def read_tokenizer(model: ModelSettings) -> TokenizerFiles:
     """Blocks while it downloads. Raises `StartFailed`."""
     source, revision = model.tokenizer or model.model, tokenizer_revision(model)
-    if model.engine == "simulated":  # it has no files of its own, so the tokenizer's say how a reply ends
+    if not model.spec.loads_weights:  # it has no files of its own, so the tokenizer's say how a reply ends
         context_tokens = model.context_tokens or CONTEXT_TOKENS
         model = model.model_copy(
             update={"model": source, "revision": revision, "context_tokens": context_tokens}

@@ -7,13 +7,13 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from serve_app.config.gpus import GPU_TYPES, GpuType
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError, StartFailed
 from serve_app.models.description import overridden
 from serve_app.models.files import read_json
 from serve_app.models.hub import model_file
 from serve_app.sizing.families import BeyondFormula
-from serve_app.sizing.gpu_types import GPU_TYPES, GpuType
 from serve_app.sizing.images import largest_image_tokens
 from serve_app.sizing.memory import Setup
 from serve_app.sizing.precision import check_gpu_formats
@@ -55,7 +55,7 @@ def check_fit(model: ModelSettings, *, download: bool, gpu: str | None = None) -
     `gpu` is the type at hand, for a model that names none. `download` is for a start: it reads the hub,
     which blocks, and refuses only what is sure to fail, since vLLM is about to measure the rest.
     """
-    if model.engine != "vllm" or not model.gpus:
+    if not (model.spec.takes_vllm_arguments and model.gpus):
         return []
     check = f"whether {model.name} fits its GPU"
     name = (gpu or model.gpu or "").upper()

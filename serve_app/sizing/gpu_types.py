@@ -1,29 +1,5 @@
-"""The GPU types that the planner knows."""
+"""Names that have moved."""
 
-from dataclasses import dataclass
+from serve_app.config.gpus import GPU_TYPES
 
-
-@dataclass(frozen=True)
-class GpuType:
-    name: str  # as Ray names it, which is the same for every memory size
-    memory_gib: float  # what CUDA can use, a little under the figure on the box
-    largest_gib: float  # the same, for the largest GPU sold under this name
-    capability: float  # NVIDIA's compute capability
-
-    @property
-    def has_bfloat16(self) -> bool:
-        return self.capability >= 8.0
-
-
-GPU_TYPES = {
-    gpu.name: gpu
-    for gpu in (
-        GpuType("T4", 14.6, 14.6, 7.5),
-        GpuType("L4", 22.0, 22.0, 8.9),
-        GpuType("A10G", 22.0, 22.0, 8.6),
-        GpuType("L40S", 44.4, 44.4, 8.9),
-        GpuType("A100", 39.4, 79.2, 8.0),
-        GpuType("H100", 79.2, 93.1, 9.0),
-        GpuType("H200", 139.8, 139.8, 9.0),
-    )
-}
+__all__ = ["GPU_TYPES"]

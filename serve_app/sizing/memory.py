@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from serve_app.config.gpus import GpuType
 from serve_app.sizing import precision
 from serve_app.sizing.adapters import values_per_rank
-from serve_app.sizing.gpu_types import GpuType
 from serve_app.sizing.images import encoder_values
 from serve_app.sizing.kv_cache import KvLayout, kv_layout
 from serve_app.sizing.shape import Shape, read_shape

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from serve_app.config.gpus import GpuType
 from serve_app.core.errors import ConfigError
 from serve_app.sizing.families import BeyondFormula
-from serve_app.sizing.gpu_types import GpuType
 
 _DTYPES = {"auto": 2, "half": 2, "float16": 2, "bfloat16": 2, "float": 4, "float32": 4}
 _KV_DTYPES = {"float16": 2, "bfloat16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}

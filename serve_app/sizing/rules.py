@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from serve_app.config.gpus import GPU_TYPES
 from serve_app.core.errors import ConfigError
 from serve_app.sizing import precision
-from serve_app.sizing.gpu_types import GPU_TYPES
 from serve_app.sizing.memory import GIB, Budget, Setup, budget
 from serve_app.sizing.shape import Shape
 

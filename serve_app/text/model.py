@@ -29,7 +29,7 @@ class ModelText:
 
 def load_model_text(model: ModelSettings) -> ModelText:
     """Blocks while it downloads."""
-    files, simulated = read_tokenizer(model), model.engine == "simulated"
+    files, simulated = read_tokenizer(model), not model.spec.loads_weights
     options, tekken = files.options, files.folder / TEKKEN_FILE
     templates = _templates(files.folder, options)
     if not (templates or model.chat_template) and tekken.is_file():
@@ -48,7 +48,7 @@ def load_model_text(model: ModelSettings) -> ModelText:
 
 def family_at_hand(model: ModelSettings) -> Family | None:
     """The model's formats, told with no download. None if its chat template is not on this machine."""
-    if model.engine == "simulated" and not model.tokenizer:
+    if model.has_built_in_tokenizer:
         return load_family(model, {}, {})
     source = model.model_copy(
         update={"model": model.tokenizer or model.model, "revision": tokenizer_revision(model)}

@@ -18,10 +18,10 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity, get_kv_cache_configs
 
 from serve_app.cli.check import check
+from serve_app.config.gpus import GPU_TYPES
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError
 from serve_app.engines.vllm.loading import build_config
-from serve_app.sizing.gpu_types import GPU_TYPES
 from serve_app.sizing.memory import GIB, Setup, budget
 from tests.support.architectures import (
     DEEPSEEK_V3,

@@ -10,9 +10,9 @@ import yaml
 
 from serve_app.cli.plan.gateways import scaling_keys
 from serve_app.cli.plan.report import as_yaml
+from serve_app.config.gpus import GPU_TYPES
 from serve_app.config.live import LiveSettings
 from serve_app.config.model import ModelSettings
-from serve_app.sizing.gpu_types import GPU_TYPES
 
 _GPU_GROUP = "/spec/rayClusterConfig/workerGroupSpecs/1"
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from serve_app.cli.plan.gateways import GatewayPlan, plan_gateways, scaling_keys
 from serve_app.config.base import suggest
+from serve_app.config.gpus import GPU_TYPES, GpuType
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError
 from serve_app.sizing.families import BeyondFormula
 from serve_app.sizing.fit import read_model_config, setup_of
-from serve_app.sizing.gpu_types import GPU_TYPES, GpuType
 from serve_app.sizing.images import largest_image_tokens
 from serve_app.sizing.memory import Budget, Setup, budget
 from serve_app.sizing.precision import best_dtype, check_gpu_formats

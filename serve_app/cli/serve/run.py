@@ -11,6 +11,7 @@ from serve_app.cli.serve.translate import Translation, translate
 from serve_app.cli.up.machine import has_cpu_vllm, nvidia_gpus
 from serve_app.config.file import ConfigFile
 from serve_app.config.keys import KEYS_VARIABLE
+from serve_app.config.model import ENGINE_FOR_CPUS, ENGINE_FOR_GPUS, ENGINES, ModelSettings
 from serve_app.core.errors import StartFailed
 
 
@@ -53,9 +54,10 @@ def export(line: Translation) -> None:
 def fit_to_machine(line: Translation, chosen: str | None, printing: bool = False) -> ConfigFile:
     has_gpu = bool(nvidia_gpus().names)
     # A config is often printed on one machine for another.
-    engine = chosen or ("vllm" if has_gpu or (printing and line.needing_vllm) else "transformers")
-    on_cpu = chosen == "vllm" and not has_gpu and line.gpus == 1 and has_cpu_vllm()
-    if not chosen and engine != "vllm":
+    for_gpus = has_gpu or (printing and line.needing_vllm)
+    engine = chosen or (ENGINE_FOR_GPUS if for_gpus else ENGINE_FOR_CPUS)
+    on_cpu = bool(chosen) and not has_gpu and line.gpus == 1 and has_cpu_vllm()
+    if not (chosen or for_gpus):
         line.notes.append("No GPU is in sight, so the engine is Transformers, on the CPU.")
     line.use_engine(engine, on_cpu=on_cpu)
     line.config()  # what is wrong with the line is told before the hub is asked
@@ -66,12 +68,11 @@ def fit_to_machine(line: Translation, chosen: str | None, printing: bool = False
 def _task(line: Translation, engine: str, printing: bool) -> str:
     from serve_app.cli.up.one_model import detect_task
     from serve_app.cli.up.preflight import notice_if_offline
-    from serve_app.config.model import ModelSettings
 
     flags = line.engine_flags
     converted = {"embed": "embed", "classify": "rerank"}.get(flags.get("convert", ""))
     pooling = flags.get("runner") == "pooling"
-    if converted or flags.get("runner") == "generate" or engine == "simulated":
+    if converted or flags.get("runner") == "generate" or not ENGINES[engine].loads_weights:
         return converted or ("embed" if pooling else "generate")
     overrides = {"hf_overrides": flags.get("hf_overrides")}
     model = ModelSettings(model=line.model["model"], revision=line.model.get("revision"), vllm=overrides)

@@ -12,7 +12,7 @@ from serve_app.cli.serve.values import read_lora_modules
 from serve_app.config.file import ConfigFile, parse_config
 from serve_app.config.keys import KEYS_VARIABLE, is_guessable, name_for
 from serve_app.config.live import Limits
-from serve_app.config.model import SHARED_WITH_VLLM
+from serve_app.config.model import ENGINES, SHARED_WITH_VLLM
 from serve_app.core.errors import ConfigError
 from serve_app.engines.vllm.refusals import refusal_of
 
@@ -77,7 +77,7 @@ class Translation:
         return count
 
     def use_engine(self, engine: str, *, on_cpu: bool = False) -> None:
-        settings = self._for_vllm(on_cpu) if engine == "vllm" else self._for_other(engine)
+        settings = self._for_vllm(on_cpu) if ENGINES[engine].takes_vllm_arguments else self._for_other(engine)
         self.model = {"model": self.model["model"], "engine": engine, **self.model, **settings}
 
     def config(self) -> ConfigFile:
@@ -92,8 +92,8 @@ class Translation:
             document["applications"][0]["deployments"][0]["num_replicas"] = self.gateways
         try:
             config = parse_config(document)
-            if self.model["engine"] == "vllm":
-                engine_arguments(config.settings.models[0])
+            if (model := config.settings.models[0]).spec.takes_vllm_arguments:
+                engine_arguments(model)
         except ConfigError as error:
             raise ConfigError(_in_flags(str(error))) from None
         return config

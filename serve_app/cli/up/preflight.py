@@ -17,15 +17,13 @@ from serve_app.config.file import ConfigFile
 from serve_app.config.keys import Keys, check_keys
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError, StartFailed
-from serve_app.engines import require_installed
-from serve_app.models.files import read_json
-from serve_app.models.hub import download_weights, go_offline_if_unreachable, model_file, weights_bytes
+from serve_app.engines import check_memory, require_installed
+from serve_app.models.hub import download_weights, go_offline_if_unreachable
 from serve_app.sizing.fit import check_fit
 from serve_app.text.chat.template import template_source
 
 _LOGICAL_GPUS = 64
 _RAY_DISK_BYTES = 32 * 2**20
-_WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
 def prepare(config: ConfigFile, http_options: dict[str, Any]) -> dict[str, Any]:
@@ -34,11 +32,11 @@ def prepare(config: ConfigFile, http_options: dict[str, Any]) -> dict[str, Any]:
     resources = check_machine(config)
     _check_disk()
     warnings.filterwarnings("ignore", "Not enough free disk space")  # the download's failure says it better
-    notice_if_offline(real := [model for model in config.settings.models if model.engine != "simulated"])
+    notice_if_offline(real := [model for model in config.settings.models if model.spec.loads_weights])
     for model in real:
-        _check_memory(model)
+        check_memory(model, memory_bytes())
         check_fit(model, download=True)
-        if model.engine != "vllm" or model.vllm.get("load_format") in (None, "auto", "hf", "safetensors"):
+        if model.vllm_arguments.get("load_format") in (None, "auto", "hf", "safetensors"):
             print(f"Fetching {model.model}", flush=True)
             download_weights(model)
     return resources
@@ -60,7 +58,7 @@ def check_machine(config: ConfigFile) -> dict[str, Any]:
     """The checks of GPUs and engines. Returns what `prepare` does."""
     resources = _check_gpus(config)
     for model in config.settings.models:
-        require_installed(model.engine)
+        require_installed(model)
         if model.chat_template:
             template_source(model.chat_template)
     return resources
@@ -78,21 +76,6 @@ def _check_disk() -> None:
                 f"The disk that holds {folder} is full: {free // 2**20} MiB are free, and Ray needs "
                 f"{_RAY_DISK_BYTES // 2**20} for its logs. Free some space."
             )
-
-
-def _check_memory(model: ModelSettings) -> None:
-    """Only what is sure to fail, so that no long download comes before the kernel's kill."""
-    if model.engine != "transformers" or not (path := model_file(model, "config.json")):
-        return
-    config, dtype = read_json(path), model.transformers.dtype
-    stored_width = _WIDTHS.get(str(config.get("dtype") or config.get("torch_dtype")), 4)
-    needed = weights_bytes(model) * _WIDTHS[dtype] / stored_width
-    if needed > (memory := memory_bytes()):
-        halve = " bfloat16 halves that (--dtype, or transformers.dtype)." if dtype == "float32" else ""
-        raise StartFailed(
-            f"Out of memory: the weights of '{model.model}' take {needed / 2**30:.1f} GiB in {dtype}, and "
-            f"this machine has {memory / 2**30:.1f} GiB.{halve} Choose a smaller model, or use a GPU."
-        )
 
 
 def _check_listener(options: dict[str, Any]) -> None:
@@ -119,7 +102,7 @@ def _check_listener(options: dict[str, Any]) -> None:
 
 def _check_gpus(config: ConfigFile) -> dict[str, Any]:
     on_gpus = [model for model in config.settings.models if model.gpus]
-    real = [model for model in on_gpus if model.engine != "simulated"]
+    real = [model for model in on_gpus if model.spec.loads_weights]
     if on_gpus and not real:
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would check the logical GPUs against it
         types = {f"accelerator_type:{model.gpu}": 1 for model in on_gpus if model.gpu}

@@ -10,19 +10,36 @@ from llguidance import LLMatcher
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.engine import Cancel, Capacity, Engine, EngineStats, Listener, relay
-from serve_app.core.errors import InvalidRequest
+from serve_app.core.errors import InvalidRequest, StartFailed
 from serve_app.core.events import Result, Vector
 from serve_app.core.request import EmbedRequest, Request, Work
 from serve_app.engines.checks import check_request, check_task
 from serve_app.engines.matchers import Matchers
 from serve_app.engines.transformers.loop import StepLoop, Ticket
 from serve_app.engines.warmup import warm_up
-from serve_app.models.hub import explaining_failure
+from serve_app.models.files import read_json
+from serve_app.models.hub import explaining_failure, model_file, weights_bytes
 
 if TYPE_CHECKING:
     from serve_app.engines.transformers.adapters import LoraWeights
     from serve_app.engines.transformers.loading import Loaded
     from serve_app.engines.transformers.vision import Sight
+
+_WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+def check_memory(model: ModelSettings, memory_bytes: int) -> None:
+    if not (path := model_file(model, "config.json")):
+        return
+    config, dtype = read_json(path), model.transformers.dtype
+    stored_width = _WIDTHS.get(str(config.get("dtype") or config.get("torch_dtype")), 4)
+    needed = weights_bytes(model) * _WIDTHS[dtype] / stored_width
+    if needed > memory_bytes:
+        halve = " bfloat16 halves that (--dtype, or transformers.dtype)." if dtype == "float32" else ""
+        raise StartFailed(
+            f"Out of memory: the weights of '{model.model}' take {needed / 2**30:.1f} GiB in {dtype}, and "
+            f"this machine has {memory_bytes / 2**30:.1f} GiB.{halve} Choose a smaller model, or use a GPU."
+        )
 
 
 class TransformersEngine(Engine):

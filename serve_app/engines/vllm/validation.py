@@ -9,15 +9,17 @@ import re
 import signal
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
+from serve_app.config.gpus import GPU_TYPES, GpuType
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError, StartFailed
 from serve_app.engines.vllm.arguments import engine_arguments, typed_arguments
 from serve_app.engines.vllm.environment import set_environment
 from serve_app.engines.vllm.failures import in_short, remedy_for
+from serve_app.engines.vllm.hooks.planned_gpus import stand_in_for_gpus
 from serve_app.models.hub import model_file
 
 _TIMEOUT_S = 600
@@ -25,16 +27,20 @@ _TIMEOUT_S = 600
 _OF_THE_MACHINE = re.compile(r"failed to be inspected|platform|CUDA|Triton|(?i:model runner)|MODEL_RUNNER")
 
 
-def validate(model: ModelSettings, *, gpu_name: str, capability: float, memory_gib: float) -> list[str]:
+def check_settings(model: ModelSettings, gpu: GpuType | None) -> list[str]:
     """Raise `ConfigError` for what vLLM would refuse on such a GPU, and name the checks that were skipped."""
     engine_arguments(model)
+    if not find_spec("vllm"):  # as on a head node
+        return ["vLLM's own checks of its arguments (vLLM is not installed)"]
+    if gpu is None:  # a verdict for a guessed GPU could refuse what the real one runs
+        typed_arguments(model)
+        return ["vLLM's checks beyond names and types: the GPU's type is not known"]
     with TemporaryDirectory(prefix="forebay-check-") as folder:
         verdict = Path(folder, "verdict.json")
-        gpu = [gpu_name, capability, memory_gib]
         try:
             asked = subprocess.run(
                 [sys.executable, "-m", __name__, verdict],
-                input=json.dumps([model.model_dump(mode="json"), gpu]),
+                input=json.dumps([model.model_dump(mode="json"), gpu.name]),
                 env={**os.environ, "HF_HUB_OFFLINE": "1"},
                 capture_output=True,
                 text=True,
@@ -50,6 +56,10 @@ def validate(model: ModelSettings, *, gpu_name: str, capability: float, memory_g
     if refusal:
         raise ConfigError(refusal)
     return list(skipped)
+
+
+def validate(model: ModelSettings, **gpu: object) -> list[str]:
+    return check_settings(model, GPU_TYPES[model.gpu or "H100"])
 
 
 def _ask_vllm(model: ModelSettings) -> list[str]:
@@ -86,48 +96,14 @@ def _folder_of(model: ModelSettings) -> str | None:
     return str(path.parent) if path else None
 
 
-def _stand_in_for_gpus(count: int, name: str, capability: float, memory_gib: float) -> None:
-    """vLLM's CUDA platform needs a driver, and its CPU platform has rules of its own."""
-    import torch
-    import vllm.platforms
-    from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
-
-    class PlannedGpus(Platform):  # type: ignore[misc]
-        _enum = PlatformEnum.OOT
-        device_name = device_type = "cuda"
-        supported_dtypes = [torch.bfloat16] * (capability >= 8) + [torch.float16, torch.float32]
-
-        @classmethod
-        def get_device_capability(cls, device_id: int = 0) -> Any:
-            return DeviceCapability(*divmod(round(capability * 10), 10))
-
-        @classmethod
-        def get_device_name(cls, device_id: int = 0) -> str:
-            return name
-
-        @classmethod
-        def get_device_total_memory(cls, device_id: int = 0) -> int:
-            return int(memory_gib * 2**30)
-
-        @classmethod
-        def device_count(cls) -> int:
-            return count
-
-        @classmethod
-        def import_kernels(cls) -> None:
-            """None will run, and loading those of vLLM's CPU build kills a process without AVX-512."""
-
-    vllm.platforms.current_platform = PlannedGpus()
-
-
 def _main() -> None:
     settings, gpu = json.load(sys.stdin)
     model = ModelSettings.model_validate(settings)
     set_environment()
-    if model.gpus:
-        _stand_in_for_gpus(model.gpus, *gpu)
     verdict: tuple[str, list[str]]
     try:
+        if model.gpus:
+            stand_in_for_gpus(model.gpus, GPU_TYPES[gpu])
         verdict = "", _ask_vllm(model)
     except ConfigError as error:
         verdict = str(error), []

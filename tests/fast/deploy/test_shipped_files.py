@@ -8,8 +8,8 @@ from deploy import reference
 from deploy.generate import GPU_TYPES, generated
 from serve_app.cli.plan.kuberay import template
 from serve_app.cluster.launch.connections import haproxy_balance
+from serve_app.config import gpus
 from serve_app.config.file import parse_config, read_config
-from serve_app.sizing import gpu_types
 from serve_app.sizing.fit import setup_of
 from serve_app.sizing.memory import GIB
 from serve_app.sizing.rules import fit
@@ -32,7 +32,7 @@ def test_no_derived_file_has_drifted_from_its_source():
 def test_a_config_fits_its_gpu_and_its_comment_has_the_planners_figures(path):
     comment = " ".join(re.findall(r"^# (.*)", path.read_text(), re.MULTILINE))
     for model in read_config(path).settings.models:
-        sized = fit(BY_ID[model.model], setup_of(model, gpu_types.GPU_TYPES[model.gpu]))
+        sized = fit(BY_ID[model.model], setup_of(model, gpus.GPU_TYPES[model.gpu]))
 
         assert path.stem not in GPU_TYPES or model.gpu == path.stem.upper()
         if "GiB" in comment:

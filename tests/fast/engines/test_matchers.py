@@ -1,7 +1,7 @@
 from llguidance import LLMatcher
 
 from serve_app.engines.matchers import Matchers
-from serve_app.engines.simulated_text import _grammar_tokenizer
+from serve_app.engines.simulated.writer import _grammar_tokenizer
 
 
 def test_each_request_starts_at_the_beginning_of_a_grammar_that_is_compiled_once(monkeypatch):

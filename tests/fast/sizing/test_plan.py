@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from serve_app.cli.plan import plan
 from serve_app.config.file import parse_config, read_config
-from serve_app.config.model import GPU_TYPES
+from serve_app.config.gpus import GPU_TYPES
 from serve_app.policy.gateways import gateways_for_traffic
 from serve_app.sizing.fit import check_fit
 from tests.support.architectures import BY_ID, PHI3, QWEN3_8B, QWEN3_32B, model_folder

@@ -3,12 +3,11 @@ import re
 
 import pytest
 
-from serve_app.config.model import GPU_TYPES as GPU_NAMES
+from serve_app.config.gpus import GPU_TYPES
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError
 from serve_app.sizing.families import BeyondFormula
 from serve_app.sizing.fit import check_fit
-from serve_app.sizing.gpu_types import GPU_TYPES
 from serve_app.sizing.memory import GIB, Setup, budget
 from serve_app.sizing.rules import fit
 from tests.support.architectures import (
@@ -28,10 +27,6 @@ GEMMA2 = {**QWEN3_8B, "model_type": "gemma2", "num_hidden_layers": 8}
 
 def on(gpu, **settings):
     return Setup(gpu=GPU_TYPES[gpu], **{"slots": 16, **settings})
-
-
-def test_the_planner_and_the_schema_know_the_same_gpu_types():
-    assert tuple(GPU_TYPES) == GPU_NAMES
 
 
 def test_phi3_on_a_t4_holds_three_contexts_and_not_sixteen():

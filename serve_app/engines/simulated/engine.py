@@ -14,8 +14,8 @@ from serve_app.core.request import EmbedRequest, Origin, Request, Work
 from serve_app.core.simulated import CONTEXT_TOKENS
 from serve_app.engines.checks import check_request, check_task
 from serve_app.engines.listening import SubmittingEngine
-from serve_app.engines.simulated_cache import BLOCK_TOKENS, SimulatedCache, block_keys
-from serve_app.engines.simulated_text import BUILT_IN, Writer, load_vocabulary
+from serve_app.engines.simulated.cache import BLOCK_TOKENS, SimulatedCache, block_keys
+from serve_app.engines.simulated.writer import BUILT_IN, Writer, load_vocabulary
 
 _EMBEDDING_SIZE = 32
 
