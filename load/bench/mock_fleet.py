@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from serve_app.config.live import LiveSettings
 from serve_app.config.settings import Settings
+from serve_app.core.backend import Ticket
 from serve_app.core.engine import Capacity
 from serve_app.core.errors import QueueFull
 from serve_app.core.events import Event
@@ -108,7 +109,7 @@ class MockFleet:
     def _fill_cache(self, replica: _Replica) -> None:
         self._chats += (chats := [[self._random.getrandbits(30)] * _OWN_TOKENS for _ in range(2)])
         stale = [self._random.getrandbits(63) for _ in range(_CAPACITY.kv_tokens // 256)]
-        fresh = [prefix_keys(_request(_SYSTEM_PROMPT + chat, "")) for chat in chats]
+        fresh = [prefix_keys(_request(_SYSTEM_PROMPT + chat)) for chat in chats]
         self._report(replica, prefixes=[stale, *fresh])
 
     def _crowd(self, replica: _Replica, *, has_capacity: bool) -> None:
@@ -123,9 +124,9 @@ class MockFleet:
 
     def _arrive(self, prompt_ids: list[int]) -> RequestState | None:
         self._arrivals += 1
-        work = _request(prompt_ids, str(self._arrivals % self._keys))
+        work, ticket = _request(prompt_ids), Ticket(str(self._arrivals % self._keys), len(prompt_ids))
         with suppress(QueueFull):
-            request: RequestState = self._timed(self._dispatcher.submit, work, self._share)
+            request: RequestState = self._timed(self._dispatcher.submit, work, ticket, self._share)
             return request
         return None
 
@@ -160,5 +161,5 @@ class MockFleet:
             self._spent_s += thread_time() - start
 
 
-def _request(prompt_ids: list[int], key_name: str) -> Request:
-    return Request(model="sim", origin=Origin("", key_name), prompt_ids=prompt_ids, max_tokens=100)
+def _request(prompt_ids: list[int]) -> Request:
+    return Request(model="sim", origin=Origin(""), prompt_ids=prompt_ids, max_tokens=100)

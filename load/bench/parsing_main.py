@@ -61,10 +61,15 @@ async def _measure(app: Any, backend: Any, fields: dict[str, Any], text: str, ex
         times.append(thread_time())
         yield Event([EOS_ID], "stop")
 
+    async def run(request: Any, ticket: Any, take: Any) -> None:
+        async for event in generate(request):
+            take(event)
+            await asyncio.sleep(0)
+
     async def send(message: dict[str, Any]) -> None:
         frames.append(message.get("body", b""))
 
-    backend.generate = generate
+    backend.run, backend.generate = run, generate  # releases differ in which one they call
     scope = {"type": "http", "method": "POST", "path": "/v1/chat/completions", "query_string": b""}
     await app({**scope, "headers": [(b"host", b"localhost")]}, incoming.get, send)
     if expected not in (stream := b"".join(frames)) or not stream.endswith(b"[DONE]\n\n"):

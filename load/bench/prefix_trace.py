@@ -20,9 +20,10 @@ from load.bench.virtual_time import VirtualLoop
 from load.client import LoadError
 from serve_app.config.live import LiveSettings
 from serve_app.config.settings import Settings
+from serve_app.core.backend import Ticket
 from serve_app.core.engine import Capacity
 from serve_app.core.errors import TryLater
-from serve_app.core.request import Origin, Request
+from serve_app.core.request import ANONYMOUS, Origin, Request
 from serve_app.protocol.heartbeats import Contact, ModelSummary, Summary
 from serve_app.protocol.messages import HEARTBEAT_S, Assignment
 from serve_app.scheduler.scheduler import Scheduler
@@ -148,8 +149,9 @@ async def _ask(gateway: Scheduler, turn: Turn) -> tuple[float, int]:
     request = Request(
         model="sim", origin=Origin(""), prompt_ids=turn.token_ids(), max_tokens=max(turn.output_length, 1)
     )
-    sent_s = _now_s()
-    events = [(_now_s() - sent_s, event.cached_tokens) async for event in gateway.generate(request)]
+    sent_s, events = _now_s(), list[tuple[float, int]]()
+    ticket = Ticket(ANONYMOUS, len(request.prompt_ids))
+    await gateway.run(request, ticket, lambda event: events.append((_now_s() - sent_s, event.cached_tokens)))
     return events[0]
 
 

@@ -10,7 +10,8 @@ from typing import cast
 from load.scaling.replica import GATEWAY, MODEL, Hardware, Replica, Run
 from load.trace import Arrival
 from serve_app.config.live import Limits, LiveSettings, Share
-from serve_app.core.request import Origin, Request
+from serve_app.core.backend import Ticket
+from serve_app.core.request import ANONYMOUS, Origin, Request
 from serve_app.core.status import Demand
 from serve_app.metrics.recorder import Recorder
 from serve_app.protocol.messages import Assignment, Cause
@@ -67,7 +68,7 @@ class Fleet:
         work = Request(
             model=MODEL, origin=_ORIGIN, prompt_ids=prompt_ids, max_tokens=max(arrival.output_tokens, 1)
         )
-        self._dispatcher.submit(work, _SHARE)
+        self._dispatcher.submit(work, Ticket(ANONYMOUS, arrival.prompt_tokens), _SHARE)
         self._deliver()
 
     def run_until(self, now_s: float) -> None:

@@ -1,21 +1,62 @@
 """What the front of a gateway needs from the fleet behind it."""
 
-from typing import Protocol
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
-from serve_app.core.events import Events
-from serve_app.core.request import EmbedRequest, Request
+from serve_app.core.events import Event
+from serve_app.core.request import Request, Work
 from serve_app.core.status import Quota, Status
+from serve_app.core.trail import Trail, current_trail
+
+Take = Callable[[Event], bool]
+"""Is given each event in order, and returns True when it wants no more. It never waits."""
+
+Generate = Callable[[Request, Take], Awaitable[None]]
+"""Returns when the work has ended or is no longer wanted. Cancelling it cancels the work.
+
+A stage is a `Generate` around another. A token costs a call in each stage, and wakes no task.
+"""
+
+Urgency = Literal["live", "due", "spare"]
+"""`spare` runs only on capacity that live requests leave, and waits without a limit.
+
+`due` is spare work that is late: it goes before the rest, and replicas are added for it.
+"""
+
+current_urgency: ContextVar[Urgency] = ContextVar("urgency", default="live")
+"""That of the requests which this task makes. A batch sets it, so that no API format need know of it."""
+
+
+@dataclass(slots=True)
+class Ticket:
+    """One client request, which all its generations share. It never leaves the gateway."""
+
+    key_name: str
+    prompt_tokens: int  # as `usage` counts them: each prompt once
+    reply_tokens: int = 0  # the most that all its choices may make
+    stepwise: bool = (
+        False  # like a beam search, it comes in steps that each wait their turn in the fair queue
+    )
+    urgency: Urgency = field(default_factory=current_urgency.get)
+    trail: Trail | None = field(default_factory=current_trail.get)
+    # What its key is charged. The scheduler adds up the work done, and a complete reply sets it to its usage.
+    used_tokens: int = 0
+    # Only the scheduler writes these two.
+    queued_prompt_tokens: int = 0  # the part of `prompt_tokens` that generations have been counted with
+    begun: bool = False  # a replica has accepted one of its generations, so a full queue refuses none
 
 
 class Backend(Protocol):
-    """`generate` and `embed` queue, pick a replica and migrate to another when it is lost.
+    """A refusal (`TryLater`) comes before any result, and without waiting."""
 
-    A refusal (`TryLater`) comes from the first step, without waiting.
-    """
+    def admit(self, ticket: Ticket, /) -> AbstractAsyncContextManager[None]:
+        """Count a client request against its key's limits for the length of the block."""
 
-    def generate(self, request: Request, /) -> Events: ...
-
-    async def embed(self, request: EmbedRequest, /) -> list[float]: ...
+    async def run(self, work: Work, ticket: Ticket, take: Callable[[Any], bool | None], /) -> None:
+        """Queue the work, pick a replica, and migrate when that is lost. Otherwise it is like `Generate`."""
 
     def check_queue(self, model: str, key_name: str) -> None:
         """Raises `QueueFull` if the key's next request would be refused, whatever its size."""

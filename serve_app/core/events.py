@@ -1,11 +1,10 @@
-"""What a generation yields, and the callable shapes that every layer shares."""
+"""What work yields."""
 
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Iterator
 from typing import ClassVar, Literal
 
 from msgspec import Struct
-
-from serve_app.core.request import EmbedRequest, Request
+from msgspec.structs import replace
 
 Finish = Literal["stop", "length"]
 
@@ -45,7 +44,16 @@ Result = Event | Vector
 """All that work yields. The last result, and only the last, has `finish`."""
 
 Events = AsyncGenerator[Event, None]
-Generate = Callable[[Request], Events]
 """Closing the generator cancels the work."""
 
-Embed = Callable[[EmbedRequest], Coroutine[None, None, list[float]]]
+
+def one_by_one(event: Event) -> Iterator[Event]:
+    """The same tokens, as an event each."""
+    if (count := len(event.token_ids)) <= 1:
+        yield event
+        return
+    for at, token_id in enumerate(event.token_ids):
+        finish = event.finish if at == count - 1 else None
+        logprobs = event.logprobs and event.logprobs[at : at + 1]
+        first = replace(event, token_ids=[token_id], finish=finish, logprobs=logprobs)
+        yield first if at == 0 else Event([token_id], finish, logprobs)

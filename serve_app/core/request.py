@@ -1,12 +1,10 @@
 """What an engine is asked to do, in token ids and images."""
 
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 
 from serve_app.core.adapters import Adapter
-from serve_app.core.trail import Trail
 
 ANONYMOUS = "anonymous"
 """The key name of every request while API keys are off."""
@@ -39,17 +37,9 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 class Origin(Struct, frozen=True):
-    """Whose work this is. The generations of one client request share one origin."""
+    """Names the work in an engine's log."""
 
     id: str
-    key_name: str = ANONYMOUS
-    spare: bool = False  # runs only on capacity that live requests leave, and waits without a limit
-    due: bool = False  # spare work that is late: it goes before the rest, and replicas are added for it
-    trail: Trail | None = None  # for the scheduler to fill in; it never leaves the gateway
-    continued: bool = False  # the rest of a reply that has begun, which its key's limits must not refuse
-    # While the generator waits, a backend may offer it an event that is neither the first nor the last.
-    # If it answers True, the event is not yielded. It never leaves the gateway either.
-    tap: Callable[[Any], bool] | None = None
 
 
 class Image(Struct, frozen=True, kw_only=True):

@@ -6,14 +6,14 @@ replica's prefix cache holds the rest, and a lost replica costs the search one s
 
 import heapq
 from collections.abc import Collection
-from contextlib import aclosing
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from serve_app.config.live import Limits
+from serve_app.core.backend import Generate
 from serve_app.core.errors import GenerationFailed, InvalidRequest
-from serve_app.core.events import Event, Generate, Logprob
+from serve_app.core.events import Event, Logprob
 from serve_app.core.prompt import Chat
 from serve_app.core.request import Request, Sampling
 from serve_app.frontend.merging import together
@@ -69,7 +69,7 @@ def check_beam_steps(steps: int, limits: Limits) -> None:
         )
 
 
-async def search(
+async def beam_search(
     generate: Generate, request: Request, *, width: int, length_penalty: float, eos_ids: Collection[int]
 ) -> list[Event]:
     """The best `width` replies, best first, each as one event."""
@@ -87,7 +87,6 @@ async def search(
             _step(generate, replace(request, delivered_ids=beam.ids.copy(), max_tokens=made)) for beam in live
         )
         cached_tokens = cached_tokens or steps[0][1]
-        request = replace(request, origin=replace(request.origin, continued=True))
         grown = [
             _Beam(
                 beam.logprob + value,
@@ -117,8 +116,13 @@ async def search(
 
 async def _step(generate: Generate, request: Request) -> tuple[list[tuple[int, float]], int]:
     """The likeliest next tokens, and how much of the prompt was cached."""
-    async with aclosing(generate(request)) as events:
-        async for event in events:
-            if event.logprobs:
-                return event.logprobs[0].top, event.cached_tokens
-    raise GenerationFailed("A step of the beam search gave no token.")
+    scored: list[Event] = []
+
+    def take(event: Event) -> bool:
+        scored.extend([event] if event.logprobs else [])
+        return bool(scored)
+
+    await generate(request, take)
+    if not (scored and scored[0].logprobs):
+        raise GenerationFailed("A step of the beam search gave no token.")
+    return scored[0].logprobs[0].top, scored[0].cached_tokens

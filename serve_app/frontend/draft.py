@@ -7,11 +7,11 @@ draft with no grammar, which is thrown away, and the reply is held to what the d
 
 import dataclasses
 import sys
-from contextlib import aclosing
 
 from msgspec.structs import replace
 
-from serve_app.core.events import Events, Generate
+from serve_app.core.backend import Generate, Take
+from serve_app.core.events import Event
 from serve_app.core.request import Request
 from serve_app.frontend.output_processor import OutputProcessor
 from serve_app.frontend.parsing import ParsingProcessor
@@ -41,14 +41,11 @@ def draft_reader(reading: Reading, task: Task, model: ServedModel) -> ParsingPro
 
 
 async def after_draft(
-    generate: Generate, branches: Branches, reader: ParsingProcessor, request: Request
-) -> Events:
+    generate: Generate, branches: Branches, reader: ParsingProcessor, request: Request, take: Take
+) -> None:
     if not request.delivered_ids:  # or the choice is made, and the grammar for both holds it
-        grammar = await _chosen(generate, branches, reader, request)
-        request = replace(request, grammar=grammar, origin=replace(request.origin, continued=True))
-    async with aclosing(generate(request)) as events:
-        async for event in events:
-            yield event
+        request = replace(request, grammar=await _chosen(generate, branches, reader, request))
+    await generate(request, take)
 
 
 async def _chosen(
@@ -58,16 +55,21 @@ async def _chosen(
     draft = replace(
         request, grammar=None, sampling=sampling, max_tokens=min(_DRAFT_TOKENS, request.max_tokens)
     )
-    said = ""
-    async with aclosing(generate(draft)) as events:
-        async for event in events:
-            delta = reader.decode(event)
-            for part in delta.parts or ():
-                if not isinstance(part, Content):
-                    # Reasoning comes to its own decision, which one grammar for both does not bend.
-                    return branches.calls if isinstance(part, Call) else request.grammar
-                if (said := (said + part.text).lstrip()).startswith("{"):
-                    return branches.answer
-            if delta.finish:
-                break
-    return branches.answer if said else request.grammar
+    grammar, said = request.grammar, ""
+
+    def take(event: Event) -> bool:
+        nonlocal grammar, said
+        delta = reader.decode(event)
+        for part in delta.parts or ():
+            if not isinstance(part, Content):
+                # Reasoning comes to its own decision, which one grammar for both does not bend.
+                grammar = branches.calls if isinstance(part, Call) else request.grammar
+                return True
+            if said := (said + part.text).lstrip():
+                grammar = branches.answer
+            if said.startswith("{"):
+                return True
+        return delta.finish is not None
+
+    await generate(draft, take)
+    return grammar

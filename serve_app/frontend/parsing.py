@@ -1,8 +1,7 @@
 """One choice's events as deltas that also hold the parts of a chat reply."""
 
-from serve_app.core.events import Event
+from serve_app.core.events import Event, one_by_one
 from serve_app.frontend.output_processor import OutputProcessor
-from serve_app.frontend.reasoning_cap import one_by_one
 from serve_app.frontend.served_model import ServedModel
 from serve_app.frontend.task import Delta, Task
 from serve_app.text.parsers.reply import Reading, ReplyParser

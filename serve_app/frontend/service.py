@@ -15,11 +15,11 @@ from msgspec.structs import replace
 from serve_app.config.live import LiveSettings
 from serve_app.config.model import ModelSettings
 from serve_app.config.settings import Settings
-from serve_app.core.backend import Backend
+from serve_app.core.backend import Backend, Ticket
 from serve_app.core.errors import InvalidRequest, ModelNotFound, NotANumber
+from serve_app.core.events import Vector
 from serve_app.core.prompt import Chat
 from serve_app.core.request import EmbedRequest, Origin
-from serve_app.core.trail import current_trail
 from serve_app.frontend.adapters import Adapters
 from serve_app.frontend.beams import check_beam_steps, check_beams
 from serve_app.frontend.checks import (
@@ -32,9 +32,8 @@ from serve_app.frontend.checks import (
 from serve_app.frontend.draft import Branches
 from serve_app.frontend.embedding import EmbedOptions, check_pooling, encode_input, finished
 from serve_app.frontend.generation import Generation
-from serve_app.frontend.images.budget import with_image_budget
+from serve_app.frontend.images.limits import ImageLimits
 from serve_app.frontend.images.pictures import P, with_pictures
-from serve_app.frontend.images.turns import TurnsByKey
 from serve_app.frontend.keys import Keyring
 from serve_app.frontend.merging import together
 from serve_app.frontend.names import Named, Names
@@ -45,7 +44,7 @@ from serve_app.frontend.sampling import settle_sampling
 from serve_app.frontend.served_model import ServedModel, load_served_model
 from serve_app.frontend.task import Embeddings, Scores, Task
 from serve_app.frontend.tenants import cache_salt, check_access
-from serve_app.frontend.usage import AdapterSeries, Series
+from serve_app.frontend.usage import Series
 from serve_app.metrics.recorder import Recorder
 
 T = TypeVar("T")
@@ -74,8 +73,7 @@ class Service:
         self.names = Names(settings.models, live)
         self.adapters = Adapters(self.names, live, recorder)
         self._series = lru_cache(maxsize=1024)(partial(Series, recorder))
-        self._generate_with_images = with_image_budget(backend, live)
-        self._image_turns = TurnsByKey()
+        self._image_limits = ImageLimits(live)
 
     @classmethod
     async def create(
@@ -128,7 +126,7 @@ class Service:
         adapter, series = None, self._series(model.settings.name, task.key_name)
         if model.settings.lora and (name := self.named(task.model).adapter):
             adapter = await self.adapters.current(name)
-            series = AdapterSeries(series, self.recorder, model.settings.name, name)
+            series = Series(self.recorder, model.settings.name, task.key_name, name)
         task = with_switches(settle_sampling(task, model, limits))
         salt = cache_salt(self.live(), task.key_name, task.cache_salt, adapter)
         task = await self.with_pictures(task, model, salt)
@@ -158,7 +156,8 @@ class Service:
             grammar=grammar,
             reading=plan.reading,
             branches=branches,
-            generate=self._generate_with_images if prompts[0].images else self.backend.generate,
+            backend=self.backend,
+            image_limits=self._image_limits,
             series=series,
             arrived=arrived,
             cache_salt=salt,
@@ -172,7 +171,7 @@ class Service:
 
     async def illustrated(self, prompt: P, model: ServedModel, key_name: str, salt: str | None) -> P | Chat:
         live = self.live()
-        turns = partial(self._image_turns.of, key_name, live.limits)
+        turns = partial(self._image_limits.turns, key_name)
         return await with_pictures(prompt, model.settings.name, model.vision, live, salt, turns)
 
     async def embed(
@@ -217,7 +216,7 @@ class Service:
         check_salt(salt)
         return EmbedRequest(
             model=served.settings.name,
-            origin=Origin(secrets.token_hex(12), key_name, trail=current_trail.get()),
+            origin=Origin(secrets.token_hex(12)),
             prompt_ids=[],
             cache_salt=cache_salt(self.live(), key_name, salt),
         )
@@ -230,8 +229,9 @@ class Service:
         encode: Callable[[T], tuple[EmbedRequest, bool]],
     ) -> Embeddings:
         """In parts that fit the queue, which also bounds the memory that a long query, repeated, takes."""
-        name, limits, waiting = served.settings.name, self.live().limits, iter(inputs)
-        vectors, truncated, prompt_tokens = list[list[float]](), list[bool](), 0
+        name, limits = served.settings.name, self.live().limits
+        self.backend.check_queue(name, key_name)
+        waiting, vectors, truncated = iter(inputs), list[list[float]](), list[bool]()
 
         def next_part() -> list[EmbedRequest]:
             part, room = [], limits.queue_tokens // 2
@@ -242,12 +242,23 @@ class Service:
                     break
             return part
 
-        while len(vectors) < len(inputs):
-            self.backend.check_queue(name, key_name)
-            part = await off_loop_if_large(next_part, inputs)
-            vectors += await together(map(self.backend.embed, part))
-            self._series(name, key_name).count_prompt(tokens := sum(len(each.prompt_ids) for each in part))
-            prompt_tokens += tokens
+        async def vector_of(request: EmbedRequest) -> list[float]:
+            results: list[Vector] = []
+            await self.backend.run(request, ticket, results.append)
+            return results[0].values
+
+        part = await off_loop_if_large(next_part, inputs)
+        prompt_tokens, later = sum(len(request.prompt_ids) for request in part), inputs[len(part) :]
+        # A key's limits must know the whole, so the later parts are counted now and encoded again in turn.
+        prompt_tokens += await off_loop_if_large(
+            lambda: sum(len(encode(one)[0].prompt_ids) for one in later), later
+        )
+        ticket = Ticket(key_name, prompt_tokens, stepwise=True)
+        async with self.backend.admit(ticket):
+            while part:
+                vectors += await together(map(vector_of, part))
+                part = await off_loop_if_large(next_part, inputs[len(vectors) :])
+        self._series(name, key_name).count_prompt(prompt_tokens, ticket)
         if not all(math.isfinite(sum(vector)) for vector in vectors):
             raise NotANumber
         return Embeddings(name, vectors, prompt_tokens, truncated)

@@ -27,7 +27,6 @@ class Entry:
     key_name: str
     limits: KeyLimits
     tokens: int
-    continued: bool = False  # counted as a request before, and so never refused
 
 
 @dataclass(slots=True)
@@ -71,10 +70,10 @@ class KeyLedger:
         use, admitted = self._uses[entry.key_name], self._open[gateway_id]
         use.advance(entry.limits, now_s)
         if entry.kind == "admit":
-            if check and not entry.continued and (refusal := _refusal(use, entry)) is not None:
+            if check and (refusal := _refusal(use, entry)) is not None:
                 return Verdict(copy(use), f"The key '{entry.key_name}' {refusal[0]}", refusal[1])
             self._count(admitted.setdefault(entry.number, copy(entry)), 1)
-            use.owed_requests += not entry.continued
+            use.owed_requests += 1
         elif entry.number in admitted:
             self._count(admitted.pop(entry.number), -1)
             use.owed_tokens += entry.tokens

@@ -6,14 +6,14 @@ One call at a time carries every start and end that has come up since the last.
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from serve_app.config.live import Share
+from serve_app.core.backend import Ticket
 from serve_app.core.errors import RateLimited
-from serve_app.core.request import Request, Work
 from serve_app.core.status import Quota
 from serve_app.policy.allowance import Entry, KeyLedger, KeyLimits, Use, Verdict
 
@@ -22,21 +22,6 @@ AskController = Callable[[str, list[Entry]], Awaitable[list[Verdict] | None]]
 _ANSWER_S = 2
 _AWAY_S = 5  # how long a controller that gave no answer is not asked
 _MAX_UNSETTLED = 100_000
-
-
-@dataclass(slots=True)
-class Turn:
-    """One client request. Its generations are admitted and settled together."""
-
-    origin_id: str
-    entry: Entry
-    verdict: "asyncio.Future[Verdict]"
-    generations: int = 0
-    used_tokens: int = 0
-
-    async def wait(self) -> None:
-        if (verdict := await asyncio.shield(self.verdict)).refusal:
-            raise RateLimited(verdict.refusal, verdict.retry_after_s)
 
 
 class Admission:
@@ -49,37 +34,31 @@ class Admission:
     ) -> None:
         self._gateway_id, self._ask, self._gateways, self._clock = gateway_id, ask, gateways, clock
         self._ledger = KeyLedger()
-        self._turns: dict[str, Turn] = {}
         self._uses: dict[str, Use] = {}  # each key's, as last heard
-        self._outbox: list[tuple[Entry, Turn]] = []
+        self._outbox: list[tuple[Entry, asyncio.Future[Verdict] | None]] = []
         self._unsettled: deque[Entry] = deque(maxlen=_MAX_UNSETTLED)  # the controller may not have these
         self._away_until_s = 0.0
         self._numbers = itertools.count()
         self._exchange: asyncio.Task[None] | None = None
 
-    def enter(self, work: Work, share: Share) -> Turn | None:
-        """None for work that no limit applies to. Spare work is free until replicas are added for it."""
-        origin, limits = work.origin, _limits_of(share)
-        if not any(limits) or (origin.spare and not origin.due):
-            return None
-        if (turn := self._turns.get(origin.id)) is None:
-            entry = Entry("admit", next(self._numbers), origin.key_name, limits, 0, origin.continued)
-            turn = self._turns[origin.id] = Turn(origin.id, entry, asyncio.get_running_loop().create_future())
-            self._outbox.append((entry, turn))
-            self.flush()
-        # The exchange starts on the loop's next turn, after the request's other generations have entered.
-        turn.generations += 1
-        turn.entry.tokens += len(work.prompt_ids)
-        if isinstance(work, Request):
-            turn.entry.tokens += work.max_tokens - len(work.delivered_ids)
-        return turn
-
-    def leave(self, turn: Turn, used_tokens: int) -> None:
-        turn.generations -= 1
-        turn.used_tokens += used_tokens
-        if not turn.generations:
-            del self._turns[turn.origin_id]
-            self._outbox.append((replace(turn.entry, kind="settle", tokens=turn.used_tokens), turn))
+    @asynccontextmanager
+    async def admit(self, ticket: Ticket, share: Share) -> AsyncIterator[None]:
+        """Reserve all that the request may use, and afterwards charge what it did use."""
+        # Spare work is free until replicas are added for it.
+        if not any(limits := _limits_of(share)) or ticket.urgency == "spare":
+            yield
+            return
+        tokens = ticket.prompt_tokens + ticket.reply_tokens
+        entry = Entry("admit", next(self._numbers), ticket.key_name, limits, tokens)
+        answer: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
+        self._outbox.append((entry, answer))
+        self.flush()
+        try:
+            if (verdict := await asyncio.shield(answer)).refusal:
+                raise RateLimited(verdict.refusal, verdict.retry_after_s)
+            yield
+        finally:
+            self._outbox.append((replace(entry, kind="settle", tokens=ticket.used_tokens), None))
             self.flush()
 
     def quota(self, key_name: str, share: Share) -> Quota:
@@ -95,11 +74,11 @@ class Admission:
         while True:
             batch, self._outbox = self._outbox, []
             verdicts = await self._ask_controller([entry for entry, _ in batch])
-            for number, (entry, turn) in enumerate(batch):
+            for number, (entry, answer) in enumerate(batch):
                 verdict = self._follow(entry, verdicts[number]) if verdicts else self._decide(entry)
                 self._uses[entry.key_name] = replace(verdict.use, at_s=self._clock())
-                if entry.kind == "admit":
-                    turn.verdict.set_result(verdict)
+                if answer is not None:
+                    answer.set_result(verdict)
             if not self._outbox:
                 return
 

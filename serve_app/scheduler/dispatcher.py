@@ -11,6 +11,7 @@ from random import Random
 from msgspec.structs import replace
 
 from serve_app.config.live import LiveSettings, Share
+from serve_app.core.backend import Ticket
 from serve_app.core.engine import Capacity
 from serve_app.core.errors import ForebayError, GenerationFailed, InvalidRequest, TransientFailure
 from serve_app.core.events import Result
@@ -59,13 +60,14 @@ class Dispatcher:
         lane = self._backlog.live.fair.lane(key_name, share.weight, share.priority)
         self._backlog.check(model, lane, self._live().limits)
 
-    def submit(self, work: Work, share: Share) -> RequestState:
-        queue = self._backlog.queue_of(work)
-        lane = queue.fair.lane(work.origin.key_name, share.weight, share.priority)
-        while displaced := self._backlog.displaced_by(work, lane, self._live().limits):
+    def submit(self, work: Work, ticket: Ticket, share: Share) -> RequestState:
+        queue = self._backlog.queue_of(ticket)
+        lane = queue.fair.lane(ticket.key_name, share.weight, share.priority)
+        request = RequestState(work, ticket, lane, self._clock())
+        while not ticket.begun and (displaced := self._backlog.displaced_by(request, self._live().limits)):
             self._fail_queued(*displaced)
-        may_be_cached = self.capacity.prefix_cache or not self.placements
-        request = RequestState(work, lane, self._clock(), prefix_keys(work) if may_be_cached else [])
+        if self.capacity.prefix_cache or not self.placements:
+            request.prefix_keys = prefix_keys(work)
         self._stats.arrived(request)
         if not self._backlog and (choice := self._choose(request)):
             queue.fair.pass_through(lane)
@@ -79,7 +81,7 @@ class Dispatcher:
     def withdraw(self, request: RequestState) -> None:
         """Forget the request, and cancel its work if it still runs."""
         if request.state == "queued":
-            self._backlog.queue_of(request.work).remove(request)
+            self._backlog.queue_of(request.ticket).remove(request)
         elif request.state != "over":
             self._detach(request, "cancelled").call.cancel()
         self._stats.left(request)
@@ -202,7 +204,7 @@ class Dispatcher:
     def _place(self, request: RequestState, changed: Placement | None, *, search: bool) -> bool:
         known = changed.candidate(request) if changed else None
         if choice := self._choose(request, known) if search or known else None:
-            self._backlog.queue_of(request.work).remove(request)
+            self._backlog.queue_of(request.ticket).remove(request)
             self._send(request, self.offered[choice.id], choice.need)
         return bool(choice)
 
@@ -219,7 +221,7 @@ class Dispatcher:
         ]
         if (choice := RULES[self._live().routing_rule](FixedCandidates(full))) is None:
             return ""
-        self._backlog.queue_of(request.work).remove(request)
+        self._backlog.queue_of(request.ticket).remove(request)
         self._send(request, self.offered[choice.id], choice.need)
         return choice.id
 
@@ -227,20 +229,23 @@ class Dispatcher:
         """Let others pass it, if there are vacancies and only its adapter keeps it from them."""
         return (
             self._lacks_adapter_slot(request)
-            and bool(self.directory.vacancies(spare=request.work.origin.spare).bits)
-            and self._backlog.queue_of(request.work).set_aside(request)
+            and bool(self.directory.vacancies(spare=request.spare).bits)
+            and self._backlog.queue_of(request.ticket).set_aside(request)
         )
 
     def _lacks_adapter_slot(self, request: RequestState) -> bool:
         if (adapter := request.work.adapter) is None:
             return False
-        vacant = self.directory.vacancies(spare=request.work.origin.spare).bits
+        vacant = self.directory.vacancies(spare=request.spare).bits
         return not vacant & self.directory.adapters.able(adapter.digest)
 
     def _send(self, request: RequestState, placement: Placement, need: Need) -> None:
         number = next(self._numbers)
         request.state, request.replica_id, request.attempt = "sent", placement.id, number
-        request.lane.promised_tokens += need.kv_tokens
+        request.promised_tokens = (
+            min(need.prompt_kv_tokens, request.charged_prompt_tokens) + need.headroom_tokens
+        )
+        request.lane.promised_tokens += request.promised_tokens
         keys = request.prefix_keys if placement.capacity.prefix_cache else []
         work = request.remaining_work()
         for image in work.images:
@@ -262,8 +267,9 @@ class Dispatcher:
             self._claimed = ""
         if not request.started:
             self._stats.started(request, self._clock() - request.waiting_since_s)
-            request.lane.charge(len(request.work.prompt_ids))
-        request.state, request.started = "running", True
+            request.lane.charge(request.charged_prompt_tokens)
+        request.state = "running"
+        request.started = request.resumes = request.ticket.begun = True
 
     def _deliver(self, placement: Placement, attempt: Attempt, result: Result) -> None:
         request, finished = attempt.request, result.finish is not None
@@ -302,18 +308,18 @@ class Dispatcher:
             request.fail(GenerationFailed(message))
         else:
             request.state = "queued"
-            self._backlog.queue_of(request.work).put_back(request)
+            self._backlog.queue_of(request.ticket).put_back(request)
             if request is self._slot_claimant:
                 self._set_aside(request)
 
     def _fail_queued(self, request: RequestState, error: ForebayError) -> None:
-        self._backlog.queue_of(request.work).remove(request)
+        self._backlog.queue_of(request.ticket).remove(request)
         request.fail(error)
 
     def _detach(self, request: RequestState, outcome: str) -> Attempt:
         attempt = self.placements[request.replica_id].pop(request.attempt)
         request.state = "over"
-        self._backlog.queue_of(request.work).fair.release(request.lane, attempt.need.kv_tokens)
+        self._backlog.queue_of(request.ticket).fair.release(request.lane, request.promised_tokens)
         if attempt.accepted_s:
             self._stats.ended(attempt, outcome)
         return attempt

@@ -7,9 +7,9 @@ from operator import attrgetter
 
 from serve_app.config.live import Limits
 from serve_app.core.adapters import AdapterCapacity
+from serve_app.core.backend import Ticket
 from serve_app.core.engine import Capacity
 from serve_app.core.errors import QueueFull
-from serve_app.core.request import Work
 from serve_app.policy.fair_queue import FairQueue, Lane
 from serve_app.policy.prefixes import SharedPrefixes
 from serve_app.scheduler.request_state import RequestState
@@ -31,17 +31,21 @@ class RequestQueue:
         self.prefixes = SharedPrefixes()
         self.earliest_s = math.inf  # none has waited since before this, so few ticks need look at every key
         self.requests = self.prompt_tokens = self.kv_tokens = 0
+        self.charged_tokens = 0  # of the prompts, with one that several generations share counted once
 
     def __len__(self) -> int:
         return self.requests
 
     def add(self, request: RequestState) -> None:
-        self.fair.push(request, request.lane)
+        if request.resumes:
+            self._returned[request] = None
+        else:
+            self.fair.push(request, request.lane)
         self._count(request, 1)
 
     def put_back(self, request: RequestState) -> None:
         """Return a request to the head, or if it never ran, to its old place."""
-        if request.started:
+        if request.resumes:
             self._line_of(request)[request] = None
         else:
             self.fair.put_back(request, request.lane, attrgetter("arrival"))
@@ -78,7 +82,7 @@ class RequestQueue:
             del self._woken[request]
         elif self.aside and request in self.aside:
             self.aside.remove(request)
-        elif request.started:
+        elif request.resumes:
             del self._line_of(request)[request]
         else:
             self.fair.remove(request)
@@ -92,7 +96,8 @@ class RequestQueue:
         self.earliest_s = min(self.earliest_s, request.waiting_since_s)
         self.prompt_tokens += tokens
         self.kv_tokens += tokens + sign * request.headroom_tokens
-        request.lane.waiting_tokens += tokens * (not request.started)
+        self.charged_tokens += sign * request.charged_prompt_tokens
+        request.lane.waiting_tokens += sign * request.charged_prompt_tokens * (not request.resumes)
         self.prefixes.count(request.prefix_keys, sign)
 
 
@@ -105,10 +110,8 @@ class Backlog:
     def __len__(self) -> int:
         return self.live.requests + self.due.requests + self.spare.requests
 
-    def queue_of(self, work: Work) -> RequestQueue:
-        if not work.origin.spare:
-            return self.live
-        return self.due if work.origin.due else self.spare
+    def queue_of(self, ticket: Ticket) -> RequestQueue:
+        return self.live if ticket.urgency == "live" else self.due if ticket.urgency == "due" else self.spare
 
     def head(self) -> RequestState | None:
         for queue in self.queues:
@@ -121,18 +124,17 @@ class Backlog:
         if len(self.live) >= limits.queue_requests and self.live.fair.displaced_by(lane) is None:
             raise QueueFull(f"{_too_many(len(self.live), model, limits)} {_REMEDY}")
 
-    def displaced_by(
-        self, work: Work, lane: Lane[RequestState], limits: Limits
-    ) -> tuple[RequestState, QueueFull] | None:
-        """In a full queue, the request that must go before this work can wait. Raises if there is none."""
-        queue, tokens = self.queue_of(work), len(work.prompt_ids)
+    def displaced_by(self, request: RequestState, limits: Limits) -> tuple[RequestState, QueueFull] | None:
+        """In a full queue, the request that must go before this one can wait. Raises if there is none."""
+        work, lane = request.work, request.lane
+        queue, tokens = self.queue_of(request.ticket), request.charged_prompt_tokens
         # One key's flood must not shut the others out.
         if len(queue) >= limits.queue_requests:
             displaced = queue.fair.displaced_by(lane)
             full = _too_many(len(queue), work.model, limits)
-        elif len(queue) and queue.prompt_tokens + tokens > limits.queue_tokens:
+        elif tokens and len(queue) and queue.charged_tokens + tokens > limits.queue_tokens:
             displaced = queue.fair.displaced_by(lane, tokens=tokens)
-            full = f"{queue.prompt_tokens} prompt tokens are waiting for '{work.model}', {tokens} more have "
+            full = f"{queue.charged_tokens} prompt tokens are waiting for '{work.model}', {tokens} more have "
             full += f"come, and the limit is {limits.queue_tokens} (queue_tokens)."
         else:
             return None

@@ -3,28 +3,29 @@
 import itertools
 import os
 import time
-from collections.abc import AsyncGenerator, Callable, Set
+from collections.abc import Callable, Set
+from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import cast
+from typing import Any
 
 from serve_app.config.live import LiveSettings
 from serve_app.config.model import ModelSettings
 from serve_app.config.settings import Settings
+from serve_app.core.backend import Ticket, current_urgency
 from serve_app.core.engine import Capacity
 from serve_app.core.errors import Unavailable
-from serve_app.core.events import Events, Result, Vector
 from serve_app.core.hooks import lost_hooks
-from serve_app.core.request import EmbedRequest, Request, Work
+from serve_app.core.request import Request, Work
 from serve_app.core.status import Quota, Status
 from serve_app.metrics.recorder import Recorder
 from serve_app.metrics.samples import render, samples_of
 from serve_app.protocol.heartbeats import Contact, GatewayHeartbeat, ModelSummary, Summary
 from serve_app.protocol.messages import Report
 from serve_app.scheduler.admission import Admission, AskController
-from serve_app.scheduler.coalescer import Coalescer
 from serve_app.scheduler.dispatcher import Dispatcher
 from serve_app.scheduler.placement import Call
 from serve_app.scheduler.replica_pool import ReplicaPool
+from serve_app.scheduler.request_state import Coalescer
 from serve_app.scheduler.stats import TrafficStats
 
 _CLAIM_EVERY_TICKS = 4
@@ -76,38 +77,24 @@ class Scheduler:
         return self._pools[model].replicas.keys() & self._summary.condemned
 
     def check_queue(self, model: str, key_name: str) -> None:
-        self._pools[model].dispatcher.check_queue(model, key_name, self._live.share_of(key_name))
+        if current_urgency.get() == "live":
+            self._pools[model].dispatcher.check_queue(model, key_name, self._live.share_of(key_name))
 
-    async def run(self, work: Work) -> AsyncGenerator[Result, None]:
+    def admit(self, ticket: Ticket) -> AbstractAsyncContextManager[None]:
         if self._summary.closing:
             raise Unavailable(_CLOSING, retry_after_s=5)
-        dispatcher, request = self._pools[work.model].dispatcher, None
-        share = self._live.share_of(work.origin.key_name)
-        turn = self._admission.enter(work, share)
+        return self._admission.admit(ticket, self._live.share_of(ticket.key_name))
+
+    async def run(self, work: Work, ticket: Ticket, take: Callable[[Any], bool | None]) -> None:
+        dispatcher = self._pools[work.model].dispatcher
+        request = dispatcher.submit(work, ticket, self._live.share_of(ticket.key_name))
         try:
-            if turn is not None:
-                await turn.wait()
-            request = dispatcher.submit(work, share)
-            if isinstance(work, Request) and not work.origin.spare:
+            if isinstance(work, Request) and not request.spare:
                 self._coalescer.count_request()
-            result = await request.take()
-            request.pace(self._coalescer)
-            while not result.finish:
-                yield result
-                result = await request.take()
-            yield result
+            await request.deliver(take, self._coalescer)
         finally:
-            if request is not None:
-                dispatcher.withdraw(request)
-            if turn is not None:
-                self._admission.leave(turn, request.used_tokens if request else 0)
-
-    def generate(self, request: Request) -> Events:
-        return cast(Events, self.run(request))
-
-    async def embed(self, request: EmbedRequest) -> list[float]:
-        (result,) = [result async for result in self.run(request)]
-        return cast(Vector, result).values
+            dispatcher.withdraw(request)
+            ticket.used_tokens += request.used_tokens
 
     def status(self) -> Status:
         models = [

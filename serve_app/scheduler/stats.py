@@ -26,9 +26,9 @@ class TrafficStats:
         self.totals.arrived_prompt_tokens += request.is_demand * len(request.work.prompt_ids)
 
     def started(self, request: RequestState, waited_s: float) -> None:
-        if not request.work.origin.spare:
+        if not request.spare:
             self._queue_wait.observe(waited_s)
-        if (trail := request.work.origin.trail) is not None:
+        if (trail := request.ticket.trail) is not None:
             trail.queue_s = max(trail.queue_s, waited_s)
 
     def prefilled(self, request: RequestState) -> None:
@@ -38,7 +38,7 @@ class TrafficStats:
         request = attempt.request
         if outcome in self._migrations:
             self._migrations[outcome].inc()
-        if (trail := request.work.origin.trail) is not None:
+        if (trail := request.ticket.trail) is not None:
             trail.add(AttemptRecord(request.replica_id, attempt.accepted_s, time.time(), outcome))
 
     def left(self, request: RequestState) -> None:

@@ -216,14 +216,14 @@ class EngineRunner:
         logger.error(message)
         return Ending(number, "transient", message)
 
-    def _adjusted(self, work: Work) -> Work:
+    def _adjusted(self, work: Work, attempt: _Attempt) -> Work:
         if not isinstance(work, Request):
             return work
         # While an update cuts the context, a gateway may still allow the old one.
         left = (self._context_tokens or 0) - len(work.prompt_ids)
         if len(work.delivered_ids) < left < work.max_tokens:
             work = replace(work, max_tokens=left)
-        if work.origin.spare:
+        if attempt.hold.need.spare:
             work = replace(work, prefill_step_tokens=self._occupancy.spare_step_tokens)
         return work
 
@@ -235,9 +235,11 @@ class EngineRunner:
             if attempt.number in attempt.outbox.attempts:
                 try:
                     if work.adapter and self._adapters:
-                        attempt.cancel = self._adapters.submit(work.adapter, self._adjusted(work), attempt)
+                        attempt.cancel = self._adapters.submit(
+                            work.adapter, self._adjusted(work, attempt), attempt
+                        )
                     else:
-                        attempt.cancel = self._engine.submit(self._adjusted(work), attempt)
+                        attempt.cancel = self._engine.submit(self._adjusted(work, attempt), attempt)
                 except Exception as error:
                     attempt.fail(error)
 

@@ -7,19 +7,43 @@ from functools import partial
 
 from serve_app.config.live import LiveSettings
 from serve_app.config.settings import Settings
+from serve_app.core.backend import Ticket
 from serve_app.core.request import Origin, Request
 from serve_app.engines.simulated import SimulatedEngine
+from serve_app.frontend.merging import Unread
 from serve_app.protocol.heartbeats import POST_EVERY_S, Contact, ModelSummary, Summary
 from serve_app.protocol.messages import HEARTBEAT_S
 from serve_app.scheduler.scheduler import Scheduler
 from serve_app.worker.engine_runner import EngineRunner
 
 _origins = itertools.count()
+_senders = {}  # what each request's ticket says, by its origin
 
 
-def make_request(prompt=(1, 2, 3), max_tokens=20, key="anonymous", **more):
-    origin = Origin(str(next(_origins)), key)
+def make_request(prompt=(1, 2, 3), max_tokens=20, key="anonymous", *, urgency="live", trail=None, **more):
+    origin = Origin(str(next(_origins)))
+    _senders[origin] = {"key_name": key, "urgency": urgency, "trail": trail}
     return Request(model="sim", origin=origin, prompt_ids=list(prompt), max_tokens=max_tokens, **more)
+
+
+def ticket_for(work):
+    sender = _senders.get(work.origin, {"key_name": "anonymous"})
+    return Ticket(prompt_tokens=len(work.prompt_ids), reply_tokens=getattr(work, "max_tokens", 0), **sender)
+
+
+class Gateway(Scheduler):
+    """Takes each piece of work as a client request of its own."""
+
+    def generate(self, work):
+        async def run():
+            async with self.admit(ticket := ticket_for(work)):
+                await self.run(work, ticket, unread.put)
+
+        return (unread := Unread()).during(run)
+
+    async def embed(self, work):
+        (vector,) = [result async for result in self.generate(work)]
+        return vector.values
 
 
 async def collect(events, into=None):
@@ -39,7 +63,7 @@ class Bench:
         settings = Settings(models=[{"model": "sim", "engine": "simulated", "simulated": simulated, **model}])
         self.model, self.now_s = settings.models[0], 0.0
         self.gateways = [
-            Scheduler(
+            Gateway(
                 settings,
                 LiveSettings(**live or {}),
                 Contact(str(n)),

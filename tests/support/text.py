@@ -2,13 +2,15 @@
 
 import asyncio
 import json
+from contextlib import aclosing, nullcontext
 
 import tokenizers
 from tokenizers import decoders, normalizers, processors
 
 from serve_app.config.live import LiveSettings
 from serve_app.config.settings import Settings
-from serve_app.core.events import Event
+from serve_app.core.events import Event, Vector
+from serve_app.core.request import Request
 from serve_app.frontend.service import Service
 from serve_app.metrics.recorder import Recorder
 
@@ -62,11 +64,25 @@ class ScriptedBackend:
     def __init__(self):
         self.ids, self.step, self.finish = [], 1, "length"
         self.refuse = lambda request: None
-        self.requests = []
+        self.requests, self.tickets = [], []
         self.open = 0
 
     def check_queue(self, model, key_name):
         pass
+
+    def admit(self, ticket):
+        self.tickets.append(ticket)
+        return nullcontext()
+
+    async def run(self, work, ticket, take):
+        if not isinstance(work, Request):
+            take(Vector(await self.embed(work)))
+            return
+        async with aclosing(self.generate(work)) as events:
+            async for event in events:
+                await asyncio.sleep(0)  # as from a replica, none comes in the turn after the request
+                if take(event):
+                    return
 
     async def generate(self, request):
         self.requests.append(request)

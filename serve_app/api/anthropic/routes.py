@@ -1,7 +1,6 @@
 """`POST /v1/messages` and `POST /v1/messages/count_tokens`."""
 
 from collections.abc import Callable
-from contextlib import aclosing
 from functools import partial
 
 from fastapi import APIRouter, Request
@@ -12,8 +11,7 @@ from serve_app.api.anthropic.errors import AnthropicError, anthropic_form
 from serve_app.api.anthropic.reply import Message, MessageWriter
 from serve_app.api.anthropic.request import CountRequest, MessagesRequest
 from serve_app.api.http.body import read_body
-from serve_app.api.http.connection import WhileConnected
-from serve_app.api.http.exchange import fields_named, json_reply, prepare
+from serve_app.api.http.exchange import collect, fields_named, json_reply, prepare
 from serve_app.api.http.openapi import describe
 from serve_app.api.http.streaming import EVENT_STREAM, StreamedReply
 from serve_app.frontend.counting import count_tokens
@@ -49,8 +47,7 @@ def router(service: Service) -> APIRouter:
         writer = MessageWriter(body, run)
         if body.stream:
             return StreamedReply(run, writer, live)
-        async with WhileConnected(request.receive), aclosing(run.stream()) as deltas:
-            return json_reply(writer.whole([delta async for delta in deltas]))
+        return json_reply(writer.whole(await collect(request, run)))
 
     @routes.post("/v1/messages/count_tokens", openapi_extra=counting)
     async def count_message_tokens(request: Request) -> Response:

@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from functools import partial
 from time import monotonic
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -16,6 +17,7 @@ from serve_app.api.http.errors import ClientLeft, SlowReader, presentable
 from serve_app.config.live import LiveSettings
 from serve_app.core.errors import ForebayError
 from serve_app.frontend.generation import Generation
+from serve_app.frontend.merging import Unread
 from serve_app.frontend.task import Delta
 
 T = TypeVar("T")
@@ -37,7 +39,7 @@ def named_event(name: str, data: bytes) -> bytes:
 
 
 class Source(Protocol[T_co]):
-    """A generation, or what stands between one and its reply."""
+    """What a reply is read from."""
 
     def stream(self) -> AsyncGenerator[T_co, None]: ...
 
@@ -55,6 +57,10 @@ class FramingOf(ABC, Generic[T]):
     def failure(self, error: ForebayError) -> bytes:
         """How a reply ends that cannot go on."""
 
+    async def settle(self) -> None:
+        """Whatever must be done after the last delta, before the client hears that the reply is whole."""
+        return
+
     def ending(self) -> bytes:
         return b""
 
@@ -68,8 +74,6 @@ class StreamedReply(Response):
     An event stream waits only `keepalive_s`, and then holds the connection open with comments.
     A token costs no task and no timer: one timer for the reply looks at when it last wrote.
     """
-
-    _writer: ChunkWriter
 
     def __init__(self, run: Source[T], framing: FramingOf[T], live: LiveSettings) -> None:
         self.status_code = 200
@@ -108,20 +112,20 @@ class StreamedReply(Response):
             if self._comment is not None:
                 self._comment.cancel()
 
-    def is_free(self) -> bool:
-        return self._comment is None and self._writer.is_free()
-
-    def put(self, delta: Any) -> None:
-        if body := self._framing.frame(delta):
-            self._wrote_at = monotonic()
-            self._writer.write(body)
-
     def _stream(self) -> AsyncGenerator[Any, None]:
-        """Where it can, the reply is its generation's `DeltaSink`."""
-        if isinstance(self._run, Generation) and (writer := chunk_writer(self._send_more)):
-            self._writer = writer
-            return self._run.stream(self)
-        return self._run.stream()
+        if not isinstance(run := self._run, Generation):
+            return run.stream()
+        unread, writer = Unread(), chunk_writer(self._send_more)
+        put = partial(self._put, unread, writer) if writer else unread.put
+        return unread.during(partial(run.run, put), merge=True)
+
+    def _put(self, unread: Unread, writer: ChunkWriter, delta: Any) -> None:
+        """While the client keeps up, a frame goes to its socket at once. Otherwise `_relay` sends it."""
+        if not (unread.caught_up and self._comment is None and writer.is_free()):
+            unread.put(delta)
+        elif body := self._framing.frame(delta):
+            self._wrote_at = monotonic()
+            writer.write(body)
 
     async def _relay(self, connection: WhileConnected) -> None:
         frame, send = self._framing.frame, self._send_more
@@ -135,6 +139,7 @@ class StreamedReply(Response):
                             await self._take_turn()
                         await send({"type": "http.response.body", "body": body, "more_body": True})
                         self._writing = False
+            await self._framing.settle()
         finally:
             self._timer.cancel()
 

@@ -1,6 +1,5 @@
 """`POST /v1/chat/completions/batch`: several conversations in one request, in vLLM's shape."""
 
-from secrets import token_hex
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request
@@ -20,8 +19,7 @@ from serve_app.api.openai.replies import Reply, total_usage
 from serve_app.config.live import Limits
 from serve_app.core.errors import InvalidRequest
 from serve_app.frontend.checks import check_logprob_total, check_prompt_count
-from serve_app.frontend.generation import Generation
-from serve_app.frontend.merging import together
+from serve_app.frontend.generation import Generation, collect_together
 from serve_app.frontend.service import Service
 from serve_app.frontend.task import Delta
 
@@ -83,9 +81,8 @@ def router(service: Service) -> APIRouter:
                 error.args = (f"Conversation {len(runs)}: {error}",)
                 raise
             _check_totals(runs, live.limits)
-            runs[-1].origin_id = runs[0].origin_id or token_hex(12)
         async with WhileConnected(request.receive):
-            generated = await together(run.collect() for run in runs)
+            generated = await collect_together(runs)
         return await built_reply(lambda: _whole(bodies, runs, generated), [each for [each] in generated])
 
     return routes

@@ -12,8 +12,8 @@ from cachetools import LRUCache
 from serve_app.config.live import Limits, LiveSettings
 from serve_app.core.errors import InvalidRequest, TooManyImages
 from serve_app.core.prompt import Chat, ImagePart, Prompt
+from serve_app.frontend.images.limits import DECODERS, Turns
 from serve_app.frontend.images.sources import read_files
-from serve_app.frontend.images.turns import DECODERS, Turns
 from serve_app.images.vision import Vision
 from serve_app.text.chat.images import with_slots
 

@@ -9,7 +9,7 @@ import pytest
 
 from serve_app.api.app import create_app
 from serve_app.core.errors import StartFailed
-from serve_app.core.events import Event, Logprob
+from serve_app.core.events import Event, Logprob, Vector
 from serve_app.core.status import Quota
 from tests.support.api import (
     CHAT,
@@ -124,8 +124,10 @@ async def test_a_reranker_whose_texts_would_run_together_does_not_start(tmp_path
 
 @pytest.mark.parametrize("number", [math.nan, math.inf])
 async def test_what_is_not_a_number_is_never_served(number):
-    async def embed_badly(request):
-        return [number]
+    async def embed_badly(work, ticket, take):
+        await run(
+            work, ticket, lambda result: take(Vector([number]) if isinstance(result, Vector) else result)
+        )
 
     async def generate_badly(request):
         yield Event([65], "length", [Logprob(-1.0, [(66, number)])])
@@ -134,7 +136,8 @@ async def test_what_is_not_a_number_is_never_served(number):
     async with open_api(more_models=others) as api:
         for engine in api.service.backend.engines.values():
             engine.generate = generate_badly
-        api.service.backend.embed = embed_badly
+        run = api.service.backend.run
+        api.service.backend.run = embed_badly
         replies = [
             await embed(api),
             await embed(api, encoding_format="base64"),

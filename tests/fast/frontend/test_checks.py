@@ -104,7 +104,8 @@ async def test_requests_carry_plain_settings_one_origin_and_a_seed_for_each_choi
 
     assert [request.sampling.seed for request in first] == [2**63 - 1, -(2**63)] * 2
     assert [request.max_tokens for request in first] == [4095, 4095, 4094, 4094]
-    assert {(r.sampling.top_k, r.sampling.temperature, r.origin.key_name) for r in first} == {(0, 0, "ana")}
+    assert {(r.sampling.top_k, r.sampling.temperature) for r in first} == {(0, 0)}
+    assert [ticket.key_name for ticket in service.backend.tickets] == ["ana", "ana"]
     assert len({request.origin for request in first}) == 1
     assert again[0].origin != first[0].origin
 

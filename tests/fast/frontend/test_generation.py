@@ -96,7 +96,7 @@ async def test_closing_a_stream_ends_every_generation(n):
         assert service.backend.open == n
 
     assert service.backend.open == 0
-    assert counted(service) == [2, 1]
+    assert counted(service) == [2, n]  # each choice had made one
 
 
 @pytest.mark.parametrize(("n", "delivered"), [(1, []), (3, []), (1, [[97]]), (2, [[97, EOS_ID], [97]])])

@@ -14,11 +14,11 @@ from serve_app.api.openai.files import routes as files
 from serve_app.api.openai.responses import routes as responses
 from serve_app.api.runpod import routes as runpod
 from serve_app.config.jobs import JobSettings
+from serve_app.core.backend import current_urgency
 from serve_app.core.errors import GenerationFailed, QueueFull, StartFailed
 from serve_app.core.prompt import Chat
 from serve_app.core.request import Sampling
 from serve_app.frontend.images import pictures
-from serve_app.frontend.spare import SpareService
 from serve_app.frontend.task import Task
 from serve_app.jobs.opening import open_store
 from serve_app.jobs.pin import Pin
@@ -216,16 +216,17 @@ async def test_a_keys_open_images_are_bounded_and_its_batches_count_apart():
     service = await scripted_service(SEES, open_image_bytes=len(RED) + 1)
     service.backend.ids = [65] * 1000
 
-    async def begin(on=service, **fields):
-        stream = (await on.prepare(task_of(RED, max_tokens=1000, **fields))).stream()
+    async def begin(urgency="live", **fields):
+        current_urgency.set(urgency)
+        stream = (await service.prepare(task_of(RED, max_tokens=1000, **fields))).stream()
         await anext(stream)
         return stream
 
     async with aclosing(await begin(n=2)), aclosing(await begin(key_name="other")):
         with pytest.raises(QueueFull, match=r"limits.open_image_bytes"):
             await begin()
-        await (await begin(SpareService(service, due=False))).aclose()
-        assert service.backend.requests[-1].origin.spare
+        await (await begin("spare")).aclose()
+        assert service.backend.tickets[-1].urgency == "spare"
     await (await begin()).aclose()
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from contextlib import aclosing
 from dataclasses import replace
 
 import pytest
@@ -27,17 +26,17 @@ def ids(*files):
 
 def watch(api, answered=1000):
     """The requests that reach the scheduler from now on. All but the first `answered` wait for ever."""
-    seen, generate = [], api.service.backend.generate
+    seen, run = [], api.service.backend.run
+    api.urgencies = []
 
-    async def watched(request):
+    async def watched(request, ticket, take):
         seen.append(request)
+        api.urgencies.append(ticket.urgency)
         if len(seen) > answered:
             await asyncio.Event().wait()
-        async with aclosing(generate(request)) as events:
-            async for event in events:
-                yield event
+        await run(request, ticket, take)
 
-    api.service.backend.generate = watched
+    api.service.backend.run = watched
     return seen
 
 
@@ -171,8 +170,7 @@ async def test_a_batch_is_spare_work_until_it_would_miss_its_window(sqlite):
         now += 3 * 3600
         await until(lambda: len(requests) == 20)
 
-        marks = [(request.origin.spare, request.origin.due) for request in requests]
-        assert marks == [(True, False)] * 10 + [(True, True)] * 10
+        assert api.urgencies == ["spare"] * 10 + ["due"] * 10
         first_tokens = "forebay_time_to_first_token_seconds_count", {"model": "sim"}
         assert api.service.recorder.registry.get_sample_value(*first_tokens) == 0
 
@@ -188,14 +186,14 @@ def test_a_batch_is_late_by_its_pace_so_far(done, watched_h, late):
 
 async def test_a_request_that_the_queue_turns_away_waits(sqlite):
     async with file_api(sqlite, STEADY, model=INSTANT) as api:
-        refusals, generate = [QueueFull("Full.", 0)] * 3, api.service.backend.generate
+        refusals, run = [QueueFull("Full.", 0)] * 3, api.service.backend.run
 
-        def busy(request):
+        def busy(*arguments):
             if refusals:
                 raise refusals.pop()
-            return generate(request)
+            return run(*arguments)
 
-        api.service.backend.generate = busy
+        api.service.backend.run = busy
         _, output, errors = await api.finish(await api.start([batch_line("a"), batch_line("b")]))
 
     assert (ids(output), errors, refusals) == (["a", "b"], [], [])

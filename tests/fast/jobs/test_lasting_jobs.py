@@ -3,16 +3,15 @@
 import asyncio
 import time
 from collections import Counter
-from contextlib import aclosing
 from dataclasses import replace
 
 import pytest
-from msgspec import structs
 
 from serve_app.api.openai import completions
 from serve_app.api.openai.files import routes as files
 from serve_app.api.runpod import routes as runpod
 from serve_app.config.jobs import JobSettings
+from serve_app.core.events import one_by_one
 from serve_app.jobs.opening import open_store
 from serve_app.jobs.store import StoreUnavailable
 from tests.support.jobs import QUICK, JobClient, eventually, gateway, job_api, job_input, outcome
@@ -60,17 +59,13 @@ class Wire:
 
 
 def token_by_token(api):
-    """Tokens that come while a write is under way merge into one step, so a slow store sees few steps."""
-    generate = api.service.backend.generate
+    """Tokens that come in one turn of the loop merge into one step, so the store would see few steps."""
+    run = api.service.backend.run
 
-    async def split(request):
-        async with aclosing(generate(request)) as events:
-            async for event in events:
-                for token_id in event.token_ids[:-1]:
-                    yield structs.replace(event, token_ids=[token_id], finish=None)
-                yield structs.replace(event, token_ids=event.token_ids[-1:])
+    def split(request, ticket, take):
+        return run(request, ticket, lambda event: any(map(take, one_by_one(event))))
 
-    api.service.backend.generate = split
+    api.service.backend.run = split
 
 
 async def undisturbed(api):

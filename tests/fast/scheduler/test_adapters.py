@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from load.bench.adapter_files import write_adapter
 from serve_app.core.adapters import Adapter
 from serve_app.core.errors import AdapterRefused, GenerationFailed, InvalidRequest
-from serve_app.core.request import Origin
 from serve_app.core.status import ReplicaStatus
 from serve_app.engines.simulated import SimulatedEngine
 from serve_app.models.adapter_files import read_adapter
@@ -112,8 +111,8 @@ async def test_a_claim_lapses_when_its_request_has_gone(version):
 
 async def test_spare_work_gives_its_adapters_slot_to_a_live_request(version):
     bench = await Bench(lora=True, max_loras=1).add("a")
-    request = make_request(max_tokens=ENDLESS, adapter=version("batch"))
-    spare, ids = bench.start(replace(request, origin=Origin("spare", spare=True)))
+    request = make_request(max_tokens=ENDLESS, adapter=version("batch"), urgency="spare")
+    spare, ids = bench.start(request)
     await until(lambda: ids)
 
     live, _ = bench.start(make_request(adapter=version("live")))

@@ -3,7 +3,6 @@ from collections import Counter
 from typing import get_args
 
 import pytest
-from msgspec.structs import replace
 
 from serve_app.config.live import LiveSettings
 from serve_app.core.errors import InvalidRequest, QueueFull, QueueTimeout, RateLimited
@@ -157,17 +156,6 @@ async def test_a_refused_request_keeps_its_place_and_gains_none():
         task.cancel()
         await until(lambda place=place: any(ids for _, ids in order[place:]))
         assert order[place][1]
-
-
-async def test_the_concurrency_limit_counts_requests_not_choices():
-    bench = await Bench({"shares": {"k": {"max_concurrent_requests": 1}}}).add("a")
-    request = make_request(key="k")
-    choices = [bench.start(replace(request, prompt_ids=[n]))[0] for n in range(3)]
-    await until(lambda: bench.running("a") == 3)
-    with pytest.raises(RateLimited, match="max_concurrent_requests"):
-        await collect(bench.gateway.generate(make_request(key="k")))
-    await asyncio.gather(*choices)
-    assert await collect(bench.gateway.generate(make_request(key="k")))
 
 
 async def test_a_key_over_its_tokens_a_minute_is_told_when_to_return():

@@ -8,7 +8,7 @@ import pytest
 from serve_app.core.errors import QueueFull
 from serve_app.policy.capacity import HEADROOM_TOKENS, LEAST_HEADROOM_TOKENS
 from serve_app.policy.fair_queue import FairQueue
-from tests.support.fleet import Bench, collect, make_request
+from tests.support.fleet import Bench, collect, make_request, ticket_for
 from tests.support.local import until
 
 LONG = 3000
@@ -97,10 +97,14 @@ async def test_a_prompt_joins_pending_prefill_only_for_a_prefix_that_is_rare(hol
     bench.list({"a", "b"})
     bench.pause()
     dispatcher, share = bench.pool().dispatcher, bench.gateway.live().share_of("")
-    cold = [dispatcher.submit(make_request([number] * 300), share) for number in range(3)]
+
+    def submit(request):
+        return dispatcher.submit(request, ticket_for(request), share)
+
+    cold = [submit(make_request([number] * 300)) for number in range(3)]
     assert [request.state for request in cold] == ["sent", "sent", "queued"]
     dispatcher.withdraw(cold[2])
-    warm = dispatcher.submit(make_request([*prefix, 1]), share)
+    warm = submit(make_request([*prefix, 1]))
     assert (warm.state, warm.replica_id) == (("sent", "a") if waits_on_replica else ("queued", ""))
 
 

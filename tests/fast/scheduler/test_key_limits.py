@@ -1,7 +1,6 @@
 import asyncio
 
 import pytest
-from msgspec.structs import replace
 
 from serve_app.controller.controller import Controller
 from serve_app.core.errors import RateLimited
@@ -40,12 +39,6 @@ async def test_a_reply_that_ends_early_gives_back_what_it_reserved():
         assert bench.gateway.quota("k").tokens.remaining == 0
         await events.aclose()
     await until(lambda: 900 < bench.gateway.quota("k").tokens.remaining <= 967)
-
-
-async def test_every_choice_of_a_request_is_reserved():
-    bench, request = await limited(tokens_per_minute=1000), make_request([1], 199, "k")
-    choices = [replace(request, prompt_ids=[n]) for n in range(5)]
-    assert len(await burst(bench, [*choices, make_request([1], 199, "k")], [0])) == 5
 
 
 @pytest.mark.parametrize("gateways", [[0], [0, 1, 2]])

@@ -1,7 +1,6 @@
 import asyncio
 
 import pytest
-from msgspec.structs import replace
 
 from serve_app.controller.controller import Controller
 from serve_app.core.errors import QueueFull, RateLimited
@@ -12,8 +11,7 @@ LONG = 50_000
 
 
 def spare(*args, due=False, **more):
-    request = make_request(*args, **more)
-    return replace(request, origin=replace(request.origin, spare=True, due=due))
+    return make_request(*args, urgency="due" if due else "spare", **more)
 
 
 @pytest.mark.parametrize("gateway", [0, 1])

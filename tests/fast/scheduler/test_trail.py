@@ -1,35 +1,22 @@
-import msgspec
-from msgspec.structs import replace
-
-from serve_app.core.request import Origin
 from serve_app.core.trail import Trail
 from tests.support.fleet import Bench, make_request
 from tests.support.local import until
-from tests.support.scriptable import Scriptable
 
 
-async def test_the_trail_has_the_wait_and_every_attempt_and_stays_in_the_gateway():
-    seen = []
-
-    class Watched(Scriptable):
-        def generate(self, request):
-            seen.append(msgspec.msgpack.encode(request.origin.trail))
-            return super().generate(request)
-
+async def test_the_trail_has_the_wait_and_every_attempt():
     bench, trail = Bench(), Trail()
-    task, ids = bench.start(replace(make_request(max_tokens=40), origin=Origin("x", trail=trail)))
+    task, ids = bench.start(make_request(max_tokens=40, trail=trail))
     await until(lambda: bench.demand().queued)
     await bench.pass_time(2)
-    await bench.add("a", engine_class=Watched)
+    await bench.add("a")
     await until(lambda: ids)
     bench.kill("a")
-    await bench.add("b", engine_class=Watched)
+    await bench.add("b")
     await task
 
     assert (trail.queue_s, trail.migrations) == (2, 1)
     assert [(each.replica_id, each.outcome) for each in trail.attempts] == [("a", "died"), ("b", "finished")]
     assert all(0 < each.start_s <= each.end_s for each in trail.attempts)
-    assert set(seen) == {msgspec.msgpack.encode(None)}
 
 
 async def test_only_the_same_salt_finds_a_prompt_in_the_cache():

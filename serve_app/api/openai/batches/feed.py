@@ -8,9 +8,9 @@ from typing import Any
 from serve_app.api.http.errors import presentable
 from serve_app.api.openai.batches.lines import Line
 from serve_app.api.openai.batches.results import Results
+from serve_app.core.backend import current_urgency
 from serve_app.core.errors import ForebayError, TryLater
 from serve_app.frontend.service import Service
-from serve_app.frontend.spare import SpareService
 from serve_app.policy.batches import requests_in_flight
 
 Answer = Callable[[Service, dict[str, Any], str], Awaitable[bytes]]
@@ -35,7 +35,6 @@ class Feed:
         self.due = False
         self.ran = 0
         self._service = service
-        self._spare = SpareService(service, due=False)
         self._answer = answer
         self._key_name = key_name
         self._results = results
@@ -82,7 +81,7 @@ class Feed:
 
     def hurry(self) -> None:
         """Count as demand from now on. Requests in flight start again, or they could wait for ever."""
-        self.due, self._spare = True, SpareService(self._service, due=True)
+        self.due = True
         self._interrupt()
 
     def stop(self, reason: ForebayError) -> None:
@@ -125,12 +124,13 @@ class Feed:
         """None if it should be tried again. The batch's window bounds how often."""
         if self.stopped:
             return None
+        current_urgency.set("due" if self.due else "spare")  # each line has a task of its own
         scope = asyncio.timeout(None)
         try:
             async with scope:
                 self._tries.add(scope)
                 try:
-                    return await self._answer(self._spare, body, self._key_name)
+                    return await self._answer(self._service, body, self._key_name)
                 except TryLater as refusal:
                     await asyncio.sleep(refusal.retry_after_s)
         except Exception as error:

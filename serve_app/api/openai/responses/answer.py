@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -24,7 +24,7 @@ from serve_app.frontend.generation import Generation
 from serve_app.frontend.names import Named
 from serve_app.frontend.prompts import off_loop_if_large
 from serve_app.frontend.service import Service
-from serve_app.frontend.task import Task
+from serve_app.frontend.task import Delta, Task
 from serve_app.jobs.stored import Stored
 
 logger = logging.getLogger("forebay")
@@ -50,6 +50,7 @@ class Answer:
         )
         self.response["store"] = self.body.store and self.stored.keeps_responses
         self._opening = opening_events(self.response)
+        self._last: Json = {}
         self._writer = ResponseWriter(
             self.response,
             self.run.reply_reader(),
@@ -63,20 +64,22 @@ class Answer:
             "model": self._named.model.name,
         }
 
-    async def stream(self) -> AsyncGenerator[list[Json], None]:
+    def write(self, delta: Delta) -> list[Json]:
+        """The delta's events, but for the response's last, which `finish` gives."""
+        events = self._writer.write(delta)
+        if delta.finish:
+            self._last = events.pop()
+        return self._opened(events) if self._opening else events
+
+    async def finish(self) -> Json:
         """The response is stored before its last event, which lets the client go on from it at once."""
-        async with aclosing(self.run.stream()) as deltas:
-            async for delta in deltas:
-                events = self._writer.write(delta)
-                if delta.finish and self.response["store"]:
-                    events[-1]["response"]["store"] = await self._kept(events[-1])
-                yield self._opened(events)
+        if self.response["store"]:
+            self._last["response"]["store"] = await self._kept(self._last)
+        return self._last
 
     async def whole(self) -> Json:
-        async with aclosing(self.stream()) as stream:
-            async for events in stream:
-                last = events
-        response: Json = last[-1]["response"]
+        await self.run.run(self.write)
+        response: Json = (await self.finish())["response"]
         return response
 
     def failure(self, error: ForebayError) -> list[Json]:

@@ -2,8 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 
 import msgspec
 
@@ -13,9 +12,6 @@ from serve_app.api.openai.responses.records import Progress, StoredInput
 from serve_app.api.openai.responses.request import ResponsesRequest
 from serve_app.api.openai.responses.writer import ResponseWriter
 from serve_app.core.errors import GenerationFailed
-from serve_app.core.events import Events, Generate
-from serve_app.core.request import Request
-from serve_app.frontend.reasoning_cap import one_by_one
 from serve_app.frontend.service import Service
 from serve_app.jobs.attempt import Run
 from serve_app.jobs.pin import Pin
@@ -40,7 +36,6 @@ async def run_response(service: Service, run: Run) -> None:
     generation = await service.prepare(earlier.pin.applied(task, service) if earlier.pin else task)
     if earlier.pin:
         earlier.pin.check(generation)
-    generation = replace(generation, generate=partial(_token_by_token, generation.generate))
     writer = ResponseWriter(
         records.event_in(first)["response"],
         generation.reply_reader(),
@@ -49,7 +44,7 @@ async def run_response(service: Service, run: Run) -> None:
     )
 
     progress, tokens = Progress(pin=None if earlier.pin else Pin.of(generation)), 0
-    async with aclosing(generation.stream()) as deltas:
+    async with aclosing(generation.stream(token_by_token=True)) as deltas:
         async for delta in deltas:
             run.began()
             if not tokens:
@@ -65,14 +60,6 @@ async def run_response(service: Service, run: Run) -> None:
             if new:
                 await run.append(records.record_of(new[0], progress), *map(records.record_of, new[1:]))
                 progress = Progress()
-
-
-async def _token_by_token(generate: Generate, request: Request) -> Events:
-    """An engine merges steps when it is busy. The events must depend on the tokens alone."""
-    async with aclosing(generate(request)) as events:
-        async for event in events:
-            for single in one_by_one(event):
-                yield single
 
 
 @dataclass

@@ -11,7 +11,7 @@ from serve_app.api.http.connection import WhileConnected
 from serve_app.api.http.errors import OpenAIError, openai_body
 from serve_app.api.http.exchange import fields_named, json_reply, prepare
 from serve_app.api.http.openapi import describe
-from serve_app.api.http.streaming import EVENT_STREAM, FramingOf, StreamedReply, named_event
+from serve_app.api.http.streaming import EVENT_STREAM, Framing, FramingOf, StreamedReply, named_event
 from serve_app.api.openai.responses.answer import OWN_NAMES, Answer, prepare_answer
 from serve_app.api.openai.responses.background import Follower
 from serve_app.api.openai.responses.history import whole_conversation
@@ -22,6 +22,7 @@ from serve_app.core.errors import ForebayError, InvalidRequest, NotFound
 from serve_app.frontend.counting import count_tokens
 from serve_app.frontend.prompts import off_loop_if_large
 from serve_app.frontend.service import Service
+from serve_app.frontend.task import Delta
 from serve_app.jobs.job import Job
 from serve_app.jobs.stored import Stored
 
@@ -30,17 +31,23 @@ _OBJECT = dict[str, Any]
 _MOST_INCLUDES = 16  # named as ignored, in a header
 
 
-class _LiveFraming(FramingOf[list[Json]]):
+class _LiveFraming(Framing):
     media_type = EVENT_STREAM
 
     def __init__(self, answer: Answer) -> None:
-        self._answer = answer
+        self._answer, self._last = answer, b""
 
-    def frame(self, delta: list[Json]) -> bytes:
-        return b"".join(map(frame_of, delta))
+    def frame(self, delta: Delta) -> bytes:
+        return b"".join(map(frame_of, self._answer.write(delta)))
+
+    async def settle(self) -> None:
+        self._last = frame_of(await self._answer.finish())
+
+    def ending(self) -> bytes:
+        return self._last
 
     def failure(self, error: ForebayError) -> bytes:
-        return self.frame(self._answer.failure(error))
+        return b"".join(map(frame_of, self._answer.failure(error)))
 
 
 class _StoredFraming(FramingOf[bytes]):
@@ -88,7 +95,7 @@ def router(service: Service, stored: Stored) -> APIRouter:
             await answer.submit()
             return follow(request, answer.response["id"], 0) if body.stream else json_reply(answer.response)
         if body.stream:
-            reply: Response = StreamedReply(answer, _LiveFraming(answer), live)
+            reply: Response = StreamedReply(answer.run, _LiveFraming(answer), live)
             response = answer.response
         else:
             async with WhileConnected(request.receive):

@@ -1,0 +1,55 @@
+"""How much of a gateway one key's images may take, so that no key can shut the others out.
+
+A key's batches count apart from its live requests.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from weakref import WeakValueDictionary
+
+from serve_app.config.live import Limits, LiveSettings
+from serve_app.core.backend import current_urgency
+from serve_app.core.errors import QueueFull
+
+DECODERS = 2
+
+
+class Turns:
+    """A key fills the decoders but never their queue, so another key waits for one image at most."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.to_read = asyncio.Semaphore(max(limits.open_image_bytes // limits.image_bytes, DECODERS))
+        self.to_decode = asyncio.Semaphore(DECODERS)
+
+
+class ImageLimits:
+    def __init__(self, live: Callable[[], LiveSettings]) -> None:
+        self._live = live
+        self._turns: WeakValueDictionary[tuple[str, bool], Turns] = WeakValueDictionary()
+        self._held_bytes: Counter[tuple[str, bool]] = Counter()
+
+    def turns(self, key_name: str) -> Turns:
+        """For reading and decoding, before the request is queued."""
+        owner = _owner(key_name)
+        return self._turns.get(owner) or self._turns.setdefault(owner, Turns(self._live().limits))
+
+    @contextmanager
+    def holding(self, key_name: str, size: int) -> Iterator[None]:
+        """For the files of a request that waits or runs. The queue counts only tokens."""
+        owner, limit = _owner(key_name), self._live().limits.open_image_bytes
+        if (held := self._held_bytes[owner]) and held + size > limit:
+            raise QueueFull(
+                f"This key's open requests hold {held} bytes of images, {size} more have "
+                f"come, and the limit is {limit} (limits.open_image_bytes). Retry shortly."
+            )
+        self._held_bytes[owner] += size
+        try:
+            yield
+        finally:
+            self._held_bytes[owner] -= size
+
+
+def _owner(key_name: str) -> tuple[str, bool]:
+    return key_name, current_urgency.get() == "live"
