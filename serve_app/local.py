@@ -15,6 +15,7 @@ from serve_app.core.engine import Engine
 from serve_app.core.periodic import every
 from serve_app.core.status import ReplicaStatus, Status
 from serve_app.frontend.service import Service
+from serve_app.models.versions import pinned
 from serve_app.protocol.heartbeats import POST_EVERY_S, Contact, ReplicaHeartbeat
 from serve_app.protocol.messages import HEARTBEAT_S, Assignment
 from serve_app.scheduler.scheduler import Scheduler
@@ -78,6 +79,8 @@ class LocalBackend(Scheduler):
 async def local_service(
     settings: Settings, live: LiveSettings, create_engine: Callable[[ModelSettings], Engine]
 ) -> AsyncIterator[Service]:
+    models = [await asyncio.to_thread(pinned, model, {}) for model in settings.models]
+    settings = settings.model_copy(update={"models": models})
     backend = LocalBackend(settings, live)
     try:
         service = await Service.create(settings, backend.live, backend, backend.recorder)

@@ -10,7 +10,7 @@ from serve_app.config.gpus import GPU_TYPES
 from serve_app.config.keys import share_mismatches
 from serve_app.config.live import AdapterSettings
 from serve_app.config.model import ModelSettings
-from serve_app.core.errors import AdapterRefused, ConfigError, StartFailed
+from serve_app.core.errors import ConfigError, ForebayError, StartFailed
 
 if TYPE_CHECKING:
     from serve_app.text.family import Family
@@ -74,7 +74,7 @@ def _verdict(adapter: AdapterSettings, model: ModelSettings) -> str:
         rank = check_kind(files := read_adapter(folder), model)
         if adapter.check_base_model:
             check_base(files, model, {})
-    except AdapterRefused as error:
+    except ForebayError as error:
         return f"would be refused: {error}"
     return f"rank {rank}"
 

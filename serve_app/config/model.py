@@ -3,7 +3,15 @@
 import hashlib
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
 
 from serve_app.config.base import Section, any_case, suggest
 from serve_app.config.formats import ReasoningFormatSetting, ToolFormatSetting
@@ -49,6 +57,7 @@ SHARED_WITH_VLLM = {
     "max_logprobs": "max_logprobs",
     "revision": "revision",
     "tokenizer": "tokenizer",
+    "tokenizer_revision": "tokenizer_revision",
     "trust_remote_code": "trust_remote_code",
     "tensor_parallel_size": "gpus_per_replica",
     "enable_lora": "lora",
@@ -112,9 +121,11 @@ class ModelSettings(Section):
     gpus_per_replica: int | None = Field(None, ge=0)
     """By default 1 for `vllm` or with `gpu`, else 0. More spreads a replica over one node's GPUs."""
     revision: str | None = None
-    """A branch, tag or commit on the hub."""
+    """A branch, tag or commit on the hub. It is [resolved once](models.md#versions)."""
     tokenizer: str | None = None
     """An id or folder to take the tokenizer from, if not the model's."""
+    tokenizer_revision: str | None = None
+    """The tokenizer's branch, tag or commit. By default `revision`, or `main` for a separate tokenizer."""
     chat_template: str | None = None
     """A Jinja template, or the path of a file that holds one, in place of the tokenizer's."""
     chat_template_kwargs: dict[str, Any] = {}
@@ -174,6 +185,29 @@ class ModelSettings(Section):
     simulated: SimulatedSettings = SimulatedSettings()
     """See the `simulated` block."""
 
+    _commits: dict[str, str] = PrivateAttr({})
+    _configured: "ModelSettings | None" = PrivateAttr(None)
+    _folder_stamps: dict[str, str] = PrivateAttr({})
+
+    def at_version(self, commits: dict[str, str], folder_stamps: dict[str, str]) -> Self:
+        """These settings with commits for their revisions, and with what their folders hold now."""
+        model = self.model_copy(update=commits)
+        model._configured, model._commits, model._folder_stamps = self, commits, folder_stamps
+        return model
+
+    @property
+    def as_configured(self) -> "ModelSettings":
+        return self._configured or self
+
+    @property
+    def commits(self) -> dict[str, str]:
+        """By the name of the setting that each has replaced."""
+        return self._commits
+
+    @property
+    def folder_stamps(self) -> dict[str, str]:
+        return self._folder_stamps
+
     @property
     def names(self) -> list[str]:
         return list(dict.fromkeys([self.name, *self.aliases]))
@@ -210,7 +244,8 @@ class ModelSettings(Section):
     def fingerprint(self) -> str:
         """Equal for two settings when a stream begun under one can continue under the other."""
         identity = (not self.spec.loads_weights, self.model, self.revision, self.tokenizer, self.task)
-        return hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
+        tokenizer = (self.tokenizer_revision,) if self.tokenizer_revision else ()
+        return hashlib.sha256(repr(identity + tokenizer).encode()).hexdigest()[:12]
 
     @classmethod
     def explain_unknown(cls, key: str) -> str:

@@ -75,6 +75,8 @@ class ModelStatus(Struct, kw_only=True):
     name: str
     engine: str
     task: str
+    commit: str | None = None  # of the hub repository, which every process loads
+    tokenizer_commit: str | None = None  # where the tokenizer has one of its own
     queued: int = 0
     running: int = 0
     tokens_per_second: float = 0.0
@@ -90,8 +92,9 @@ class ModelStatus(Struct, kw_only=True):
 class AdapterStatus(Struct, kw_only=True):
     name: str
     model: str
-    state: Literal["checking", "ready", "refused"]
-    problem: str | None = None  # why it is refused
+    state: Literal["checking", "ready", "refused", "unavailable"]
+    problem: str | None = None  # why it is refused or unavailable
+    commit: str | None = None  # for a hub id
     digest: str | None = None  # of the config and weights that new requests get
     rank: int | None = None
     replicas: int = 0  # that have it loaded

@@ -46,6 +46,7 @@ from serve_app.frontend.task import Embeddings, Scores, Task
 from serve_app.frontend.tenants import cache_salt, check_access
 from serve_app.frontend.usage import Series
 from serve_app.metrics.recorder import Recorder
+from serve_app.models.versions import Versions
 
 T = TypeVar("T")
 
@@ -63,6 +64,7 @@ class Service:
         backend: Backend,
         recorder: Recorder,
         models: Sequence[ServedModel],
+        versions: Versions,
     ) -> None:
         self.settings = settings
         self.live = live
@@ -71,17 +73,22 @@ class Service:
         self._models = {model.settings.name: model for model in models}
         self.keys = Keyring(live)
         self.names = Names(settings.models, live)
-        self.adapters = Adapters(self.names, live, recorder)
+        self.adapters = Adapters(self.names, live, recorder, self._models, versions)
         self._series = lru_cache(maxsize=1024)(partial(Series, recorder))
         self._image_limits = ImageLimits(live)
 
     @classmethod
     async def create(
-        cls, settings: Settings, live: Callable[[], LiveSettings], backend: Backend, recorder: Recorder
+        cls,
+        settings: Settings,
+        live: Callable[[], LiveSettings],
+        backend: Backend,
+        recorder: Recorder,
+        versions: Versions | None = None,
     ) -> Self:
-        """Load every model's tokenizer, or raise `StartFailed`."""
+        """Load every model's tokenizer, or raise `StartFailed`. Gateways share `versions`."""
         models = [await asyncio.to_thread(load_served_model, model) for model in settings.models]
-        service = cls(settings, live, backend, recorder, models)
+        service = cls(settings, live, backend, recorder, models, {} if versions is None else versions)
         service.adapters.follow_settings()
         return service
 

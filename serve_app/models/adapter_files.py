@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from serve_app.core.errors import AdapterRefused, StartFailed
+from serve_app.core.errors import AdapterRefused, ForebayError, StartFailed, Unavailable
 from serve_app.models.files import read_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -39,11 +39,11 @@ class AdapterFiles:
 
 
 def read_adapter(folder: Path) -> AdapterFiles:
-    """Raises `AdapterRefused`."""
+    """Raises `AdapterRefused` or `Unavailable`."""
     try:
         return AdapterFiles(folder, _config(folder), _shapes(folder / WEIGHTS))
     except OSError as error:
-        raise AdapterRefused(f"{WEIGHTS} cannot be read: {error.strerror}.") from error
+        raise _kind(error)(f"{WEIGHTS} cannot be read: {error.strerror}.") from error
 
 
 def copy_adapter(folder: Path, to: Path) -> AdapterFiles:
@@ -53,7 +53,7 @@ def copy_adapter(folder: Path, to: Path) -> AdapterFiles:
         (to / CONFIG).write_text(json.dumps(config))
         shutil.copyfile(folder / WEIGHTS, to / WEIGHTS)
     except OSError as error:
-        raise AdapterRefused(f"it cannot be copied to {to.parent}: {error.strerror}.") from error
+        raise _kind(error)(f"it cannot be copied to {to.parent}: {error.strerror}.") from error
     return read_adapter(to)
 
 
@@ -67,7 +67,12 @@ def stamp_of(folder: Path) -> Stamp:
             return ()
         return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
-    return of_file(CONFIG), of_file(WEIGHTS)
+    return tuple(map(of_file, (CONFIG, WEIGHTS, "tokenizer_config.json", "chat_template.jinja")))
+
+
+def _kind(error: OSError) -> type[ForebayError]:
+    """A full disk or a network folder's fault may pass."""
+    return AdapterRefused if isinstance(error, PermissionError | FileNotFoundError) else Unavailable
 
 
 def _config(folder: Path) -> dict[str, Any]:

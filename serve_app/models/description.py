@@ -56,7 +56,7 @@ def describe_model(model: ModelSettings) -> ModelDescription:
         usual = min(trained, longest or trained)
     elif model.task != "generate" and (sentence or config.get("position_embedding_type") == "absolute"):
         usual = min(usual, read_json(folder / "tokenizer_config.json").get("model_max_length") or usual)
-    if model.engine == "vllm" and model.vllm.get("disable_sliding_window"):
+    if model.vllm_arguments.get("disable_sliding_window"):
         usual = min(usual, (config.get("use_sliding_window", True) and config.get("sliding_window")) or usual)
     context_tokens = model.context_tokens or usual
     return ModelDescription(
@@ -71,7 +71,7 @@ def describe_model(model: ModelSettings) -> ModelDescription:
 
 def overridden(config: Config, model: ModelSettings) -> dict[str, Any]:
     """With `vllm.hf_overrides`, which merge into a nested config and replace any other value."""
-    given = model.vllm.get("hf_overrides") if model.engine == "vllm" else None
+    given = model.vllm_arguments.get("hf_overrides")
     given = dict(given) if isinstance(given, dict) else {}
     if isinstance(config.get("text_config"), dict) and isinstance(given.get("text_config"), dict):
         given["text_config"] = _merged(config["text_config"], given["text_config"], deep=True)

@@ -43,7 +43,8 @@ def read_tokenizer(model: ModelSettings) -> TokenizerFiles:
             update={"model": source, "revision": revision, "context_tokens": context_tokens}
         )
     description = describe_model(model)
-    folder = description.folder if source == model.model else small_files(model, source, revision)
+    is_own = (source, revision) == (model.model, model.revision)
+    folder = description.folder if is_own else small_files(model, source, revision)
     options = read_json(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in options:
         options |= read_json(folder / "special_tokens_map.json")

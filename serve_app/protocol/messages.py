@@ -32,7 +32,7 @@ class Ending(Struct, array_like=True):
     """How an attempt ended, when not with a last result."""
 
     attempt: int
-    kind: Literal["refused", "yielded", "invalid", "failed", "transient"]
+    kind: Literal["refused", "yielded", "invalid", "failed", "transient", "unavailable"]
     message: str = ""
     param: str | None = None
 

@@ -13,7 +13,13 @@ from msgspec.structs import replace
 from serve_app.config.live import LiveSettings, Share
 from serve_app.core.backend import Ticket
 from serve_app.core.engine import Capacity
-from serve_app.core.errors import ForebayError, GenerationFailed, InvalidRequest, TransientFailure
+from serve_app.core.errors import (
+    ForebayError,
+    GenerationFailed,
+    InvalidRequest,
+    TransientFailure,
+    Unavailable,
+)
 from serve_app.core.events import Result
 from serve_app.core.request import Request, Work
 from serve_app.core.status import Demand
@@ -30,6 +36,8 @@ from serve_app.scheduler.request_state import RequestState
 from serve_app.scheduler.stats import TrafficStats
 
 _CLAIM_LOOKS = 4
+
+_FAILURES: dict[str, type[ForebayError]] = {"transient": TransientFailure, "unavailable": Unavailable}
 
 
 class Dispatcher:
@@ -290,8 +298,7 @@ class Dispatcher:
         if ending.kind == "invalid":
             request.fail(InvalidRequest(ending.message, ending.param))
         else:
-            failure = TransientFailure if ending.kind == "transient" else GenerationFailed
-            request.fail(failure(ending.message))
+            request.fail(_FAILURES.get(ending.kind, GenerationFailed)(ending.message))
 
     def _migrate(self, request: RequestState, cause: Cause, *, cancel: bool = True) -> None:
         attempt = self._detach(request, cause)

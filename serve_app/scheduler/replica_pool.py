@@ -154,6 +154,8 @@ class ReplicaPool:
             name=model.name,
             engine=model.engine,
             task=model.task,
+            commit=model.commits.get("revision"),
+            tokenizer_commit=model.commits.get("tokenizer_revision"),
             queued=demand.queued + summary.queued_elsewhere,
             running=demand.running + summary.running_elsewhere,
             tokens_per_second=summary.tokens_per_second,

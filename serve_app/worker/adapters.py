@@ -13,7 +13,7 @@ from cachetools import LRUCache
 from serve_app.config.model import ModelSettings
 from serve_app.core.adapters import Adapter, AdapterCapacity
 from serve_app.core.engine import Cancel, Engine, Listener
-from serve_app.core.errors import AdapterRefused, GenerationFailed, TransientFailure
+from serve_app.core.errors import AdapterRefused, GenerationFailed, TransientFailure, Unavailable
 from serve_app.core.request import Work
 from serve_app.core.status import ReplicaStatus
 from serve_app.protocol.messages import Assignment
@@ -155,6 +155,8 @@ def _naming(adapter: Adapter, error: Exception) -> Exception:
     """Under the request's own name for it: two names may have the same files."""
     if isinstance(error, AdapterRefused):
         return AdapterRefused(f"The adapter '{adapter.name}' is refused: {error}", "model")
+    if isinstance(error, Unavailable):
+        return Unavailable(f"The adapter '{adapter.name}' cannot be read now: {error}")
     if isinstance(error, GenerationFailed):
         return TransientFailure(f"The adapter '{adapter.name}' cannot be loaded: {error}")
     return error

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.engine import Cancel, Capacity, Engine
-from serve_app.core.errors import EngineDied, ForebayError, InvalidRequest
+from serve_app.core.errors import EngineDied, ForebayError, InvalidRequest, Unavailable
 from serve_app.core.events import Result
 from serve_app.core.hooks import lost_hooks
 from serve_app.core.request import Request, Work
@@ -209,6 +209,8 @@ class EngineRunner:
             return None
         if isinstance(error, InvalidRequest):
             return Ending(number, "invalid", str(error), error.param)
+        if isinstance(error, Unavailable):
+            return Ending(number, "unavailable", str(error))
         if isinstance(error, ForebayError):
             return Ending(number, "transient" if error.should_retry else "failed", str(error))
         # Only the type: an unknown error's message may quote the prompt.

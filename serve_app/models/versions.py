@@ -1,0 +1,86 @@
+"""One version of a model's files for every process, though a branch moves or a folder is overwritten."""
+
+import hashlib
+from pathlib import Path
+from typing import Protocol
+
+from serve_app.config.model import ModelSettings
+from serve_app.core.errors import StartFailed
+from serve_app.models.hub import commit_of, local_folder, small_files, tokenizer_revision
+
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tekken.json")
+_WEIGHTS = ("model*.safetensors", "consolidated*.safetensors", "pytorch_model*.bin")
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
+
+
+class Versions(Protocol):
+    """The version that was chosen under each key. The first writer wins. In one process, a dict will do."""
+
+    def get(self, key: str, /) -> str | None: ...
+
+    def setdefault(self, key: str, version: str, /) -> str: ...
+
+    def pop(self, key: str, default: None, /) -> object: ...
+
+
+def version_keys(model: ModelSettings, replicas: str = "") -> dict[tuple[str, str | None], str]:
+    """By hub id or folder, and revision. A folder's version lasts only as long as `replicas` is the same."""
+    return {
+        (source, revision): f"model/{model.name}/{source}@{replicas if local_folder(source) else revision}"
+        for source, revision in _sources(model)
+    }
+
+
+def pinned(model: ModelSettings, versions: Versions, replicas: str = "") -> ModelSettings:
+    """The model with a commit in place of each branch or tag. Blocks while it asks the hub."""
+    commits, stamps = dict[tuple[str, str | None], str](), dict[str, str]()
+    for (source, revision), key in version_keys(model, replicas).items():
+        if folder := local_folder(source):
+            stamps[source] = versions.get(key) or versions.setdefault(key, _stamp(folder))
+        else:
+            commits[source, revision] = versions.get(key) or versions.setdefault(
+                key, commit_of(model, source, revision)
+            )
+    settings = {"revision": (model.model, model.revision)}
+    if model.tokenizer not in (None, model.model) or model.tokenizer_revision or not model.spec.loads_weights:
+        settings["tokenizer_revision"] = _tokenizer(model)
+    changes = {name: commits[source] for name, source in settings.items() if source in commits}
+    return model.at_version(changes, stamps)
+
+
+def check_files(model: ModelSettings) -> None:
+    """Before a process loads the model: its small files are whole, and a folder is still as it was pinned."""
+    for source, revision in _sources(model):
+        folder = small_files(model, source, revision)
+        if stamp := model.folder_stamps.get(source):
+            pairs = zip(stamp.split(":"), _stamp(folder).split(":"), strict=True)
+            # A machine that only runs gateways need not have the weights.
+            if any(then and now and then != now for then, now in pairs):
+                raise StartFailed(
+                    f"The folder '{source}' has other weights or another tokenizer than when its model was "
+                    "deployed, and one model never mixes two versions. Put the files back, or roll out the "
+                    "new ones: name another folder, or change a variable in the application's runtime_env."
+                )
+
+
+def _tokenizer(model: ModelSettings) -> tuple[str, str | None]:
+    return model.tokenizer or model.model, tokenizer_revision(model)
+
+
+def _sources(model: ModelSettings) -> list[tuple[str, str | None]]:
+    if not model.spec.loads_weights:  # its `model` is only a name
+        return [_tokenizer(model)] if model.tokenizer else []
+    return list(dict.fromkeys([(model.model, model.revision), _tokenizer(model)]))
+
+
+def _stamp(folder: Path) -> str:
+    """By content, since each machine's copy has its own times. Reading all the weights would take minutes."""
+    tokenizer = b"".join(path.read_bytes() for name in _TOKENIZERS if (path := folder / name).is_file())
+    weights = bytearray()
+    for path in next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHTS)), []):
+        with path.open("rb") as file:
+            last = max(path.stat().st_size - _SAMPLE_BYTES, 0)
+            for sample in range(_SAMPLES + 1):
+                file.seek(last * sample // _SAMPLES)
+                weights += file.read(_SAMPLE_BYTES)
+    return ":".join(hashlib.sha256(part).hexdigest()[:16] if part else "" for part in (tokenizer, weights))
