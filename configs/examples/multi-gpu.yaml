@@ -13,7 +13,6 @@ applications:
           engine: vllm
           gpu: L4
           gpus_per_replica: 4
-          split_reasoning: true
           context_tokens: 32768
           slots: 64
           prefill_tokens: 2048

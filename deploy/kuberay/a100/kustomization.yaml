@@ -21,7 +21,6 @@ patches:
                   - model: Qwen/Qwen3-14B
                     engine: vllm
                     gpu: A100
-                    split_reasoning: true
                     context_tokens: 32768
                     slots: 64
                     prefill_tokens: 2048

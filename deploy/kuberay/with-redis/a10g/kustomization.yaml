@@ -23,7 +23,6 @@ patches:
                   - model: Qwen/Qwen3-8B
                     engine: vllm
                     gpu: A10G
-                    split_reasoning: true
                     context_tokens: 16384
                     slots: 32
                     prefill_tokens: 2048
