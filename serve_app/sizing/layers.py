@@ -1,8 +1,10 @@
 """What each kind of layer weighs, and what it keeps for a request. Norms and biases are left out."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from serve_app.sizing.families import BeyondFormula, Dimensions, Family
+from serve_app.sizing.families import BeyondFormula, Dimensions, Family, text_model
 
 _PATTERN = {"M": "mamba", "*": "full_attention", "-": "mlp", "E": "moe"}
 _SHARED_WIDTH_KEYS = "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"
@@ -141,3 +143,23 @@ def _mamba(size: Dimensions) -> tuple[int, Recurrence]:
         float32_state=size.config.get("mamba_ssm_cache_dtype") == "float32",
         blocks=3,
     )
+
+
+def adapter_values_per_rank(config: Mapping[str, Any], tensor_gpus: int) -> int:
+    """What vLLM sets aside for one adapter slot, on each GPU of a replica with one pipeline stage.
+
+    A matrix has the model's width on one side. An update keeps a vector for each side, and tensor
+    parallelism splits only the other one.
+    """
+    family, size = text_model(config)
+    hidden, vocab = size("hidden_size", "n_embd"), size("vocab_size")
+    matrices = parameters = 0
+    for index, kind in enumerate(layer_kinds(family, size)):
+        mixed, fed = mixer(kind, family, size)[0], mlp(index, kind, family, size)
+        matrices += 4 * bool(mixed) + family.mlp_matrices * bool(fed.dense_parameters)
+        if fed.expert_parameters:
+            width = size("moe_intermediate_size", "intermediate_size")
+            matrices += fed.expert_parameters // (hidden * width)
+        parameters += mixed + fed.dense_parameters + fed.expert_parameters
+    embeddings = 2 * hidden + vocab + vocab // tensor_gpus
+    return matrices * hidden + parameters // hidden // tensor_gpus + embeddings

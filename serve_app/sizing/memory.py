@@ -7,9 +7,9 @@ from typing import Any
 
 from serve_app.config.gpus import GpuType
 from serve_app.sizing import precision
-from serve_app.sizing.adapters import values_per_rank
 from serve_app.sizing.images import encoder_values
 from serve_app.sizing.kv_cache import KvLayout, kv_layout
+from serve_app.sizing.layers import adapter_values_per_rank
 from serve_app.sizing.shape import Shape, read_shape
 
 GIB = 2**30
@@ -101,7 +101,7 @@ def budget(config: Mapping[str, Any], setup: Setup) -> Budget:
     weights = max(0, int(all_weights / setup.gpus - setup.cpu_offload_gb * GIB))
     adapters = setup.adapter_slots * setup.adapter_rank * value_bytes
     if adapters:
-        adapters *= values_per_rank(config, setup.tensor_gpus) // setup.pipeline_parallel_size
+        adapters *= adapter_values_per_rank(config, setup.tensor_gpus) // setup.pipeline_parallel_size
 
     step_values = setup.prefill_tokens * (4 * shape.hidden + 3 * shape.mlp_width // setup.tensor_gpus)
     logits = _LOGIT_COPIES * 4 * setup.slots * shape.vocab if shape.cached_layers else 0

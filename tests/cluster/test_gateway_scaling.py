@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import httpx
 
-from serve_app.cli.plan.gateways import scaling_keys
+from serve_app.cli.plan.proposal import scaling_keys
 from tests.support.server import forebay_up, gateway_of, load_config, wait_for
 from tests.support.streams import finish, start_streams
 

@@ -15,7 +15,7 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import ModelRegistry
 from vllm.platforms.interface import Platform
 from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity, get_kv_cache_configs
+from vllm.v1.core import kv_cache_utils
 
 from serve_app.cli.check import check
 from serve_app.config.gpus import GPU_TYPES
@@ -65,17 +65,26 @@ def vllms_concurrency(config, folder):
             with torch.device("meta"):
                 initialize_model(config)
             layers = config.compilation_config.static_forward_context
-            cached = {name: layer for name, layer in layers.items() if hasattr(layer, "get_kv_cache_spec")}
             if config.model_config.is_hybrid:
-                backend = next(layer.attn_backend for layer in cached.values() if hasattr(layer, "attn_type"))
+                backend = next(layer.attn_backend for layer in layers.values() if hasattr(layer, "attn_type"))
                 Platform._align_hybrid_block_size(config, backend)
-            specs = {name: layer.get_kv_cache_spec(config) for name, layer in cached.items()}
+            config.cache_config.kv_cache_layout = "LBNHC"
+            return kv_cache_utils.get_kv_cache_capacity(config, cache_layout(config, layers))[1]
         finally:
             destroy_model_parallel()
             destroy_distributed_environment()
-    config.cache_config.kv_cache_layout = "LBNHC"
-    (layout,) = get_kv_cache_configs(config, [specs], [CACHE_BYTES])
-    return get_kv_cache_capacity(config, layout)[1]
+
+
+def cache_layout(config, layers):
+    if hasattr(kv_cache_utils, "get_kv_cache_configs"):  # vLLM 0.32
+        cached = {name: layer for name, layer in layers.items() if hasattr(layer, "get_kv_cache_spec")}
+        specs = {name: layer.get_kv_cache_spec(config) for name, layer in cached.items()}
+        return kv_cache_utils.get_kv_cache_configs(config, [specs], [CACHE_BYTES])[0]
+    from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, plan_kv_cache
+    from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
+
+    by_worker = [get_kv_cache_layer_configs(config)]
+    return plan_kv_cache(config, by_worker, [CACHE_BYTES], get_global_kv_cache_groups(config, by_worker))[0]
 
 
 @pytest.mark.skipif(ON_GPU, reason="the layers are built for the CPU")

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from serve_app.cli.plan.gateways import scaling_keys
+from serve_app.cli.plan.proposal import scaling_keys
 from serve_app.cli.plan.report import as_yaml
 from serve_app.config.gpus import GPU_TYPES
 from serve_app.config.live import LiveSettings

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from serve_app.cli.plan.gateways import GatewayPlan, plan_gateways, scaling_keys
 from serve_app.config.base import suggest
 from serve_app.config.gpus import GPU_TYPES, GpuType
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError
+from serve_app.policy.gateways import gateways_for_traffic
 from serve_app.sizing.families import BeyondFormula
 from serve_app.sizing.fit import read_model_config, setup_of
 from serve_app.sizing.images import largest_image_tokens
@@ -17,6 +17,20 @@ from serve_app.sizing.precision import best_dtype, check_gpu_formats
 from serve_app.sizing.rules import fit
 
 _MIN_SLOTS, _MAX_SLOTS = 16, 256
+_STREAM_TOKENS_PER_S = 40
+_REPLY_SHARE = 0.25  # of a request's tokens
+
+
+@dataclass(frozen=True)
+class GatewayPlan:
+    replica_tokens_per_s: int
+    least: int  # for the fewest replicas, all of them full
+    most: int
+
+    @property
+    def bound(self) -> int:
+        """The sizing rests on guesses, and a gateway that is never needed is never started."""
+        return 2 * self.most
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +87,7 @@ def propose(wishes: Wishes) -> Proposal:
         sized = fit(config, setup())
     except BeyondFormula as reason:
         sized = reason
-    gateways = plan_gateways(
+    gateways = _plan_gateways(
         wishes.min_replicas,
         wishes.max_replicas,
         entry["slots"] or _MIN_SLOTS,
@@ -163,3 +177,27 @@ def _document(entry: dict[str, Any], wishes: Wishes, gateways: GatewayPlan) -> d
         ],
     }
     return {"http_options": {"host": "127.0.0.1", "port": 8000}, "applications": [application]}
+
+
+def _plan_gateways(
+    min_replicas: int, max_replicas: int, slots: int, request_tokens: int, replica_tokens_per_s: int | None
+) -> GatewayPlan:
+    rate, reply_tokens = replica_tokens_per_s or slots * _STREAM_TOKENS_PER_S, _REPLY_SHARE * request_tokens
+    least, most = (
+        gateways_for_traffic(each * rate, max(reply_tokens, 1)) for each in (min_replicas, max_replicas)
+    )
+    return GatewayPlan(rate, least, most)
+
+
+def scaling_keys(least: int, most: int) -> dict[str, Any]:
+    """For the Gateway's entry in `deployments`."""
+    return {
+        "num_replicas": "auto",
+        "autoscaling_config": {
+            "min_replicas": least,
+            "max_replicas": most,
+            "upscale_delay_s": 5,
+            "downscale_delay_s": 600,
+            "policy": {"policy_function": "serve_app:GatewayScaling"},
+        },
+    }

@@ -2,8 +2,8 @@
 
 import pytest
 
-from serve_app.cli.runpod_loop import lasting_problem
 from serve_app.cli.runpod_settings import worker_settings
+from serve_app.cli.runpod_worker import lasting_problem
 from serve_app.core.errors import ConfigError
 from tests.support.local import simulated_service
 from tests.support.programs import ROOT
