@@ -8,7 +8,7 @@ __all__ = ["GatewayScaling", "build", "limit_connections"]
 # The names that Ray is told to import, and the modules that hold them.
 _HOMES = {
     "build": "cluster.application",
-    "limit_connections": "cluster.launch.python_proxy",
+    "limit_connections": "cluster.hooks.python_proxy",
     "GatewayScaling": "cluster.gateway_scaling",
 }
 

@@ -3,9 +3,6 @@
 import hashlib
 import json
 import logging
-import re
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 from ray import serve
@@ -15,15 +12,18 @@ from ray.serve.exceptions import RayServeException
 from serve_app.cluster.controller_actor import ON_HEAD
 from serve_app.cluster.environment import inherited_environment, variables_left_out
 from serve_app.cluster.gateway import Gateway
+from serve_app.cluster.hooks.fit import REQUIRED, require_fit
+from serve_app.cluster.hooks.rollouts import with_version
 from serve_app.cluster.logs import start_logging
+from serve_app.cluster.rollout.code import code_version
 from serve_app.cluster.rollout.plan import RolloutPlan, plan_rollout, resources_of
 from serve_app.cluster.rollout.replicas import RollingWorker, StoppedRollout
-from serve_app.cluster.rollout.serve_internals import with_version
 from serve_app.cluster.scaling import FollowController
 from serve_app.config.file import GATEWAY
 from serve_app.config.model import ModelSettings
-from serve_app.controller.release import STOPPED, parse_args, replica_settings
-from serve_app.core.errors import ConfigError
+from serve_app.controller.release import STOPPED, deployment_name, parse_args, replica_settings
+from serve_app.core.errors import ForebayError
+from serve_app.core.hooks import disabled_speed_hooks
 
 logger = logging.getLogger("forebay")
 
@@ -41,15 +41,20 @@ _ONE_AT_A_TIME = 1e-6  # a share of the replicas, which Serve rounds up to one
 
 def build(args: dict[str, Any]) -> serve.Application:
     start_logging()
+    code = code_version()
     try:
-        settings, plan = parse_args(args), plan_rollout(args)
-    except ConfigError as error:
+        require_fit(REQUIRED)
+        disabled_speed_hooks()
+        settings, plan = parse_args(args), plan_rollout(args, code)
+    except ForebayError as error:
         # Serve would try any other exception three more times, and bury the message in a traceback.
         raise RayServeException(str(error)) from None
     for name in variables_left_out():
         logger.warning("runtime_env.env_vars.%s does not reach replicas. Set it before Ray starts.", name)
-    workers = {model.name: worker_deployment(model, plan).bind(model) for model in settings.models}
-    others = [worker_deployment(model, plan).bind(model) for model in plan.leaving]
+    workers = {
+        model.name: worker_deployment(model, plan, code).bind(model, code) for model in settings.models
+    }
+    others = [worker_deployment(model, plan, code).bind(model, code) for model in plan.leaving]
     if cause := args.get(STOPPED):
         notice: serve.Deployment = serve.deployment(
             StoppedRollout, ray_actor_options=_options(num_cpus=0), max_constructor_retry_count=1
@@ -65,12 +70,14 @@ def build(args: dict[str, Any]) -> serve.Application:
         max_surge_percent=100,
         **_SHARED,
     )
-    return with_version(gateway, _version(settings.model_dump())).bind(settings, workers, others)
+    return with_version(gateway, _version(settings.model_dump(), code)).bind(settings, workers, others, code)
 
 
-def worker_deployment(model: ModelSettings, plan: RolloutPlan | None = None) -> serve.Deployment:
+def worker_deployment(
+    model: ModelSettings, plan: RolloutPlan | None = None, code: str = ""
+) -> serve.Deployment:
     plan = plan or RolloutPlan()
-    name = "Worker-" + re.sub(r"[^\w.-]", "--", model.name)
+    name = deployment_name(model.name)
     options = _options(num_gpus=model.gpus, num_cpus=resources_of(model).get("CPU", 0))
     if model.gpu:
         options["accelerator_type"] = model.gpu
@@ -94,6 +101,7 @@ def worker_deployment(model: ModelSettings, plan: RolloutPlan | None = None) -> 
                     "model": model.name,
                     "fingerprint": model.fingerprint,
                     "context_tokens": model.context_tokens,
+                    "code": code,
                 },
             ),
         ),
@@ -102,19 +110,12 @@ def worker_deployment(model: ModelSettings, plan: RolloutPlan | None = None) -> 
         max_surge_percent=int(model.name in plan.new_first),
         **_SHARED,
     )
-    return with_version(deployment, _version(replica_settings(model)))
+    return with_version(deployment, _version(replica_settings(model), code))
 
 
 def _options(**resources: Any) -> dict[str, Any]:
     return {**resources, "runtime_env": inherited_environment()}
 
 
-def _version(settings: dict[str, Any]) -> str:
-    return hashlib.sha256(_source_digest() + json.dumps(settings, sort_keys=True).encode()).hexdigest()
-
-
-@cache
-def _source_digest() -> bytes:
-    """After an upgrade in place every process must be new, since they speak one release's protocol."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
+def _version(settings: dict[str, Any], code: str) -> str:
+    return hashlib.sha256(json.dumps([code, settings], sort_keys=True).encode()).hexdigest()

@@ -1,6 +1,7 @@
-"""The controller as a Ray actor: one for each application, on the head node."""
+"""The controller as a Ray actor on the head node: one for each application and version of Forebay's code."""
 
 import asyncio
+import logging
 import os
 import time
 from typing import Any
@@ -8,25 +9,37 @@ from typing import Any
 import ray
 
 from serve_app.cluster.logs import start_logging
+from serve_app.cluster.rollout.code import NAMESPACE, controller_name
 from serve_app.cluster.rollout.watch import WATCH_EVERY_S, RolloutWatch
 from serve_app.controller.controller import Controller
 from serve_app.core.fleet_events import take_events
 from serve_app.core.periodic import every
 from serve_app.protocol.heartbeats import POST_EVERY_S
+from serve_app.protocol.version import VERSION
+
+logger = logging.getLogger("forebay")
 
 ON_HEAD = {"node:__internal_head__": 0.001}
-NAMESPACE = "forebay"
 _CALL_TIMEOUT_S = 5
 
 
 class ControllerActor(Controller):
-    def __init__(self, app_name: str) -> None:
+    def __init__(self, app_name: str, code: str = "") -> None:
         super().__init__()
         start_logging()
-        self._deserted_s = 0.0
-        watch = RolloutWatch(app_name, self.rollout)
+        self._deserted_s, self._refused = 0.0, False
+        watch = RolloutWatch(app_name, code, self.rollout)
         loops = (every(POST_EVERY_S, self._keep_time), every(WATCH_EVERY_S, watch.look))
         self._loops = [asyncio.get_event_loop().create_task(loop) for loop in loops]
+
+    def take(self, version: str, method: str, *args: Any) -> Any:
+        """A gateway's or replica's message. To one of another protocol, the controller seems to be away."""
+        if version == VERSION:
+            return getattr(self, method)(*args)
+        if not self._refused:
+            self._refused = True
+            logger.error("The controller speaks protocol %s, and a process of its own %s.", VERSION, version)
+        return None
 
     def gateway_may_start(self) -> bool:
         return self.rollout.gateway_may_start()
@@ -45,28 +58,20 @@ class ControllerActor(Controller):
             os._exit(0)  # the application was deleted; whoever needs a controller makes a new one
 
 
-def find_controller(app_name: str) -> Any:
-    """The application's controller, or None."""
-    try:
-        return ray.get_actor(f"controller-{app_name}", NAMESPACE)
-    except ValueError:
-        return None
-
-
 class ControllerClient:
     """Calls the controller, and makes a new one when there is none."""
 
-    def __init__(self, app_name: str) -> None:
-        self._app_name = app_name
+    def __init__(self, app_name: str, code: str) -> None:
+        self._app_name, self._code = app_name, code
         self._actor: Any = None
 
     async def call(self, method: str, *args: Any) -> Any:
         """None if the controller did not answer. This process's recorded events go along."""
         try:
-            self._actor = self._actor or await asyncio.to_thread(self._open)
+            self._actor = actor = self._actor or await asyncio.to_thread(self._open)
             if events := take_events():
-                self._actor.post_events.remote(events)
-            return await asyncio.wait_for(getattr(self._actor, method).remote(*args), _CALL_TIMEOUT_S)
+                actor.take.remote(VERSION, "post_events", events)
+            return await asyncio.wait_for(actor.take.remote(VERSION, method, *args), _CALL_TIMEOUT_S)
         except (ray.exceptions.RayError, TimeoutError, ValueError):
             self._actor = None
             return None
@@ -74,11 +79,11 @@ class ControllerClient:
     def _open(self) -> Any:
         actor_class: Any = ray.remote(ControllerActor)
         return actor_class.options(
-            name=f"controller-{self._app_name}",
+            name=controller_name(self._app_name, self._code),
             namespace=NAMESPACE,
             get_if_exists=True,
             lifetime="detached",
             num_cpus=0,
             resources=ON_HEAD,
             enable_task_events=False,
-        ).remote(self._app_name)
+        ).remote(self._app_name, self._code)

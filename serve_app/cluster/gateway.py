@@ -18,13 +18,15 @@ from serve_app.api.stored import open_stored
 from serve_app.cluster.channel import Inlet
 from serve_app.cluster.controller_actor import ON_HEAD, ControllerClient
 from serve_app.cluster.gateway_scaling import LoopLoad
-from serve_app.cluster.ingress import shorten_ingress
+from serve_app.cluster.hooks.ingress import hook_ingress
+from serve_app.cluster.hooks.ray_start import is_lean
+from serve_app.cluster.hooks.replica_set import ReplicaSet
+from serve_app.cluster.hooks.rollouts import http_host, leave_without_notice
 from serve_app.cluster.logs import start_logging
 from serve_app.cluster.orders import OrderSender
 from serve_app.cluster.precedence import give_way_to_engines
-from serve_app.cluster.replica_set import ReplicaSet
+from serve_app.cluster.rollout.code import require_protocol
 from serve_app.cluster.rollout.gateways import first_live_settings, wait_for_turn
-from serve_app.cluster.rollout.serve_internals import leave_without_notice
 from serve_app.config.file import parse_live
 from serve_app.config.keys import check_keys, is_loopback
 from serve_app.config.settings import Settings
@@ -44,13 +46,15 @@ _Workers = dict[str, DeploymentHandle[Any]]  # by model name
 
 
 class Gateway:
-    async def __init__(self, settings: Settings, workers: _Workers, others: object) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings, workers: _Workers, others: object, code: str = "") -> None:  # type: ignore[misc]
         """`others` are deployments that it never calls. Serve deploys only what the gateway is given."""
         start_logging()
+        require_protocol(code)
         give_way_to_engines()
-        shorten_ingress()
+        hook_ingress()
+        is_lean()
         context = serve.get_replica_context()
-        self._settings, self._controller = settings, ControllerClient(context.app_name)
+        self._settings, self._controller = settings, ControllerClient(context.app_name, code)
         self._exits, self._stored = AsyncExitStack(), Stored()
         try:
             await self._start(context, workers)
@@ -92,8 +96,7 @@ class Gateway:
     async def _start(self, context: serve.context.ReplicaContext, workers: _Workers) -> None:
         settings = self._settings
         live = first_live_settings(context, settings)
-        client: Any = serve.context._get_global_client()
-        self._host = client.http_config.host
+        self._host = http_host()
         check_keys(live, self._host)
         address = ray.util.get_node_ip_address()
         inlet, orders = Inlet(context.replica_id.unique_id, address), OrderSender()

@@ -1,18 +1,21 @@
-"""Serve's autoscaling hook. It only fetches the controller's decision, and never waits for it."""
+"""Serve's autoscaling hook. It only fetches the controller's decision, and never waits for it.
 
+Serve's own controller runs it, and outlives an upgrade. It gets this module anew with each build, but
+would keep the first version of any other, so this one imports nothing of Forebay's.
+"""
+
+from contextlib import suppress
 from typing import Any
 
 import ray
 from ray.serve.config import AutoscalingContext
 
-from serve_app.cluster.controller_actor import find_controller
-
 _LOOK_EVERY_S = 0.25
 
 
 class FollowController:
-    def __init__(self, model: str, fingerprint: str, context_tokens: int | None = None) -> None:
-        self._question = (model, fingerprint, context_tokens)
+    def __init__(self, model: str, fingerprint: str, context_tokens: int | None, code: str) -> None:
+        self._question, self._code = (model, fingerprint, context_tokens), code
         self._controller: Any = None
         self._answer: Any = None
         self._target: int | None = None
@@ -23,8 +26,9 @@ class FollowController:
             self._collect()
         elif abs((now_s := context.current_time or 0) - self._looked_s) >= _LOOK_EVERY_S:
             self._looked_s = now_s
-            self._controller = self._controller or find_controller(context.app_name or "")
-            if self._controller is not None:
+            with suppress(ValueError):  # there is no controller yet
+                name = f"controller-{context.app_name}@{self._code}"
+                self._controller = self._controller or ray.get_actor(name, "forebay")
                 ask = self._controller.target.remote
                 self._answer = ask(*self._question, context.target_num_replicas).future()
         return context.target_num_replicas if self._target is None else self._target, {}

@@ -13,8 +13,10 @@ from ray import serve
 
 from serve_app.cluster.controller_actor import ControllerClient
 from serve_app.cluster.gateway_links import GatewayLinks
+from serve_app.cluster.hooks.rollouts import own_deployment_config
 from serve_app.cluster.logs import start_logging
 from serve_app.cluster.precedence import give_way_to_engines, stop_giving_way
+from serve_app.cluster.rollout.code import require_protocol
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError, ForebayError, StartFailed
 from serve_app.core.periodic import every
@@ -30,11 +32,12 @@ _LAST_REPORT_S = 0.1  # for ZeroMQ's thread to send it
 
 
 class Worker:
-    async def __init__(self, model: ModelSettings) -> None:  # type: ignore[misc]
+    async def __init__(self, model: ModelSettings, code: str) -> None:  # type: ignore[misc]
         start_logging()
+        require_protocol(code)
         stop_giving_way()
         context = serve.get_replica_context()
-        self._model, self._controller = model, ControllerClient(context.app_name)
+        self._model, self._controller = model, ControllerClient(context.app_name, code)
         self._status = ReplicaStatus(
             id=context.replica_id.unique_id,
             state="starting",
@@ -94,7 +97,7 @@ class Worker:
 
 
 def _refuse_foreign_scaling(context: serve.context.ReplicaContext) -> None:
-    scaling = context._deployment_config.autoscaling_config
+    scaling = own_deployment_config().autoscaling_config
     if scaling is None or "fingerprint" not in scaling.policy.policy_kwargs:
         raise ConfigError(
             f"The config overrides the scaling of the deployment '{context.deployment}', which turns off "

@@ -1,5 +1,7 @@
 """One application's entry in a Serve config, and what differs between two of them."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -30,6 +32,10 @@ _OF_THE_GATEWAY = {
 }
 
 
+def deployment_name(model: str) -> str:
+    return "Worker-" + re.sub(r"[^\w.-]", "--", model)
+
+
 def replica_settings(model: ModelSettings) -> dict[str, Any]:
     return model.model_dump(exclude=_OF_THE_GATEWAY)
 
@@ -41,6 +47,7 @@ def parse_args(args: dict[str, Any]) -> Settings:
 @dataclass(frozen=True)
 class Release:
     config: dict[str, Any]
+    code: str = ""  # the version of Forebay that builds it
 
     @cached_property
     def settings(self) -> Settings:
@@ -69,7 +76,14 @@ class Release:
         return self._args.get(STOPPED)
 
     def restored(self, cause: str) -> "Release":
-        return Release(self.config | {"args": self._args | {STOPPED: cause}})
+        return Release(self.config | {"args": self._args | {STOPPED: cause}}, self.code)
+
+    def serves(self, running: Mapping[str, int]) -> bool:
+        """Whether a client can use any of its models, given each deployment's running replicas."""
+        return bool(running.get(GATEWAY)) and any(
+            running.get(deployment_name(name)) or not self.live.scaling_of(name).min_replicas
+            for name in self.models
+        )
 
     def needs_rollout_from(self, earlier: "Release") -> bool:
         return self._processes != earlier._processes
@@ -84,7 +98,11 @@ class Release:
         ]
 
     def shares_environment(self, other: "Release") -> bool:
-        return (self.config.get("runtime_env") or {}) == (other.config.get("runtime_env") or {})
+        return self._environment == other._environment
+
+    @property
+    def _environment(self) -> tuple[dict[str, Any], str]:
+        return self.config.get("runtime_env") or {}, self.code
 
     @property
     def _args(self) -> dict[str, Any]:
@@ -98,4 +116,4 @@ class Release:
     def _processes(self) -> tuple[Any, ...]:
         """All that cannot change in a running process."""
         args = {key: value for key, value in self._args.items() if key != STOPPED}
-        return args, self.config.get("runtime_env") or {}, self._gateway.get("ray_actor_options")
+        return args, self._environment, self._gateway.get("ray_actor_options")

@@ -61,6 +61,10 @@ class Rollout:
         """Why the last config is not the one that serves."""
         return self._refusal or self._cause or (self._deployed.release.stopped if self._deployed else None)
 
+    def adopt(self, working: Release | None) -> None:
+        """Start afresh from a config that another process knows to have worked."""
+        self.working, self._deployed, self._to = working, None, None
+
     def refuse(self, cause: str) -> None:
         """A config was turned down before it reached Serve."""
         self._refusal = cause
@@ -95,6 +99,8 @@ class Rollout:
             self._to = None
             if release.is_valid and release.stopped is None:
                 self.working = release
+            elif working is not None:  # an upgrade holds, even if the config that came with it did not
+                self.working = Release(working.config, release.code)
         return None
 
     def gateway_may_start(self) -> bool:
@@ -171,11 +177,12 @@ class Rollout:
         return [*(release.restarted_models(self.working) if self._to else ()), GATEWAYS]
 
     def _is_replaced(self, model: str) -> bool:
-        """Whether the rollout removes the model, or gives its name to another."""
+        """Whether the rollout removes the model, gives its name to another, or upgrades Forebay."""
         if self._to is None or self.working is None or not self._to.is_valid:
             return False
         old, new = self.working.models.get(model), self._to.models.get(model)
-        return old is not None and (new is None or new.fingerprint != old.fingerprint)
+        upgraded = self._to.code != self.working.code
+        return old is not None and (new is None or new.fingerprint != old.fingerprint or upgraded)
 
     def _progress(self, name: str) -> Progress:
         return (self._deployed.progress if self._deployed else {}).get(name, Progress())

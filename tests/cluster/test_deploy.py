@@ -99,6 +99,24 @@ def test_with_no_spare_gpu_requests_wait_while_the_old_version_comes_back(cluste
     assert cluster.status()["gateway_pids"] == gateways
 
 
+def test_the_failed_config_costs_nothing_when_an_operator_submits_it_again(cluster, one_replica):
+    before, config = pids(cluster), deepcopy(one_replica)
+    model = config["applications"][0]["args"]["models"][0]
+    model["slots"], model["simulated"]["start_error"] = 99, "CUDA out of memory."
+    with traffic(cluster, "sim", max_tokens=5):
+        assert "CUDA out of memory." in roll_out(cluster, cluster.deploy, config)["message"]
+        wait_for(lambda: "StoppedRollout" in cluster.serve("status"), 180)
+    assert pids(cluster) == before
+
+
+def test_a_mistyped_import_path_is_taken_back_too(cluster, one_replica):
+    before, config = pids(cluster), deepcopy(one_replica)
+    config["applications"][0]["import_path"] = "serve_app:biuld"
+    assert "biuld" in roll_out(cluster, cluster.deploy, config)["message"]
+    wait_for(lambda: "StoppedRollout" in cluster.serve("status"), 180)
+    assert pids(cluster) == before
+
+
 def test_the_cpu_config_serves_a_real_model(cluster):
     config = load_config("cpu.yaml")
     name = config["applications"][0]["args"]["models"][0]["model"]

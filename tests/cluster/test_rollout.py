@@ -28,10 +28,26 @@ def config():
 
 
 @pytest.fixture(scope="module")
-def server(config):
+def started(config):
     with forebay_up(config, env={"HF_HUB_OFFLINE": "1"}) as server:
-        wait_for(lambda: len(server.replicas()) == 2, 300)
         yield server
+
+
+@pytest.fixture(scope="module")
+def server(started):
+    wait_for(lambda: len(started.replicas()) == 2, 300)
+    return started
+
+
+def test_a_bad_config_that_follows_ready_at_once_is_taken_back(started, config):
+    broken = deepcopy(config)
+    for model in models_of(broken):
+        model["simulated"]["start_error"] = "A mistake."
+    started.apply(broken)
+    with traffic(started, "kept", "changed"):
+        assert "A mistake." in wait_for(lambda: started.status()["stopped_rollout"], 120)
+    started.apply(config)
+    wait_for(lambda: started.status()["stopped_rollout"] is None)
 
 
 def test_gateways_and_replicas_get_the_configs_variables_and_the_users_home(server):

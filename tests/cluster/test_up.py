@@ -1,11 +1,13 @@
 """`forebay up` and `forebay check`, as a user types them."""
 
+import secrets
 import socket
 import ssl
 import subprocess
 import sys
 from subprocess import PIPE
 
+import psutil
 import pytest
 import trustme
 import yaml
@@ -114,3 +116,16 @@ def test_https_with_keys_and_two_models_outlasts_a_mistyped_config(tmp_path):
         wait_for(lambda: "Keeping the last config" in server.output())
         assert "num_replicas" in server.output()
         assert ann.http.post("/v1/completions", json={"prompt": "a"}).status_code == 200
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has Ray's HAProxy")
+def test_any_ipv6_address_takes_both_families_and_nothing_listens_beside_haproxy():
+    env = {"FOREBAY_API_KEYS": f"ann:{(key := secrets.token_hex(16))}", "FOREBAY_DISABLE_SPEED_HOOKS": "all"}
+    with forebay_up(load_config("sim.yaml"), "--host", "::", env=env) as server:
+        for url in (server.url, server.url.replace("127.0.0.1", "[::1]")):
+            ann = Client(url, headers={"Authorization": f"Bearer {key}"})
+            assert ann.http.post("/v1/completions", json={"prompt": "a", "stream": True}).status_code == 200
+        status = ann.status()
+        listening = [each.laddr for each in psutil.Process(status["gateway_pids"][0]).net_connections()]
+        assert {each.ip for each in listening if 30000 <= each.port < 31000} == {"127.0.0.1"}
+        assert {"direct_ingress", "gateway_sockets"} <= {hook["name"] for hook in status["lost_hooks"]}

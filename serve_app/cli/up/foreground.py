@@ -114,7 +114,8 @@ def _drain(cluster: LocalCluster, terminal: Terminal) -> None:
 
 
 def _url(config: ConfigFile, options: dict[str, Any]) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options["host"], options["host"])
+    # A socket on `::` takes IPv4 too, and a container often has no ::1.
+    host = "127.0.0.1" if options["host"] in ("0.0.0.0", "::") else options["host"]
     scheme = "https" if options.get("ssl_keyfile") else "http"
     prefix = (config.application.get("route_prefix") or "").rstrip("/")
     return f"{scheme}://{f'[{host}]' if ':' in host else host}:{options['port']}{prefix}"

@@ -1,5 +1,4 @@
 """Starting and stopping a private Ray, and the limits on its proxies' connections.
 
-Runs in the command line, but `python_proxy` in Ray's proxy.
-May import the rest of `cluster`, `config` and `core`.
+Runs in the command line. May import the rest of `cluster`, `config` and `core`.
 """

@@ -5,7 +5,7 @@ import asyncio
 from ray import serve
 
 from serve_app.cluster.controller_actor import ControllerClient
-from serve_app.cluster.rollout.serve_internals import stored_release
+from serve_app.cluster.hooks.rollouts import own_deployment_config, stored_release
 from serve_app.config.file import parse_live
 from serve_app.config.live import LiveSettings
 from serve_app.config.settings import Settings
@@ -18,7 +18,7 @@ _MAX_UNANSWERED = 6
 def first_live_settings(context: serve.context.ReplicaContext, settings: Settings) -> LiveSettings:
     """Those of the config, or the last good ones if they are invalid. `reconfigure` then reports that."""
     try:
-        return parse_live(context._deployment_config.user_config, settings)
+        return parse_live(own_deployment_config().user_config, settings)
     except ConfigError:
         working = stored_release(context.app_name)
         if working is None or working.settings != settings:

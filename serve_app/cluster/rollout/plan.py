@@ -6,9 +6,11 @@ from typing import Any
 
 import ray
 
-from serve_app.cluster.rollout import serve_internals
+from serve_app.cluster.hooks import rollouts
+from serve_app.cluster.rollout.watch import working_release
 from serve_app.config.file import GATEWAY
 from serve_app.config.model import ModelSettings
+from serve_app.controller.release import Release, deployment_name
 from serve_app.core.errors import ConfigError, ForebayError
 from serve_app.engines.vllm.arguments import engine_arguments, typed_arguments
 from serve_app.engines.vllm.validation import validate
@@ -25,20 +27,21 @@ class RolloutPlan:
     leaving: list[ModelSettings] = field(default_factory=list)  # removed, but kept for the old gateways
 
 
-def plan_rollout(args: dict[str, Any]) -> RolloutPlan:
+def plan_rollout(args: dict[str, Any], code: str) -> RolloutPlan:
     """Raises `ConfigError` for a new config that cannot work. Nothing has stopped by then."""
-    if not ray.is_initialized() or (found := serve_internals.being_built(args)) is None:
+    if not ray.is_initialized() or (found := rollouts.being_built(args, code)) is None:
         return RolloutPlan()
     app_name, release = found
-    plan = RolloutPlan(serve_internals.replica_counts(app_name))
-    working = serve_internals.stored_release(app_name)
+    plan = RolloutPlan(rollouts.replica_counts(app_name))
+    if (working := working_release(app_name, release)) is None:
+        rollouts.store_release(app_name, release, "first")
     if working is None or GATEWAY not in plan.replicas or release.stopped is not None:
         return plan
     live = release.live
     for model in release.settings.models:
         if model != working.models.get(model.name):
             _check(model)
-    nodes, plan.tried, crowded = serve_internals.node_resources(), set(), False
+    nodes, plan.tried, crowded = rollouts.node_resources(), set(), False
     # Added models come first: they keep their place, while a changed one hands its old place on.
     for name in sorted(release.restarted_models(working), key=working.models.__contains__):
         model, old = release.models[name], working.models.get(name)
@@ -52,7 +55,27 @@ def plan_rollout(args: dict[str, Any]) -> RolloutPlan:
             plan.new_first.add(name)
     if not crowded and release.shares_environment(working):
         plan.leaving = [model for name, model in working.models.items() if name not in release.models]
+    failed = rollouts.stored_release(app_name, "failed")
+    if failed and not release.needs_rollout_from(failed) and _puts_at_risk(plan, release, working):
+        # KubeRay's operator submits its config again whenever it restarts.
+        raise ConfigError(
+            f"{failed.stopped} This config has failed before, and another try could stop a working model. "
+            "Change it, or apply the last working config first."
+        )
     return plan
+
+
+def _puts_at_risk(plan: RolloutPlan, release: Release, working: Release) -> bool:
+    """Whether a model would change untried, or lose a replica, running or starting, before a new one runs."""
+    changed = set(release.restarted_models(working))
+    kept = {model.name for model in plan.leaving} | plan.new_first
+    return not changed <= (plan.tried or set()) or any(
+        name not in kept
+        if plan.replicas.get(deployment_name(name))
+        else working.live.scaling_of(name).min_replicas
+        for name in working.models
+        if name in changed or name not in release.models
+    )
 
 
 def resources_of(model: ModelSettings) -> dict[str, float]:

@@ -2,9 +2,6 @@
 
 import asyncio
 
-from ray import serve
-
-from serve_app.cluster.controller_actor import ControllerClient
 from serve_app.cluster.worker import Worker
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
@@ -16,11 +13,10 @@ _ROUTES_SETTLE_S = 2  # proxies still send to a gateway for a moment after Serve
 class RollingWorker(Worker):
     """Not ready in Serve's eyes until gateways that can use it take the requests."""
 
-    async def __init__(self, model: ModelSettings) -> None:  # type: ignore[misc]
-        await super().__init__(model)
-        controller = ControllerClient(serve.get_replica_context().app_name)
+    async def __init__(self, model: ModelSettings, code: str = "") -> None:  # type: ignore[misc]
+        await super().__init__(model, code)
         for tries in range(_HANDOVER_TIMEOUT_S):
-            if await controller.call("replica_may_serve", model.name) is not False:
+            if await self._controller.call("replica_may_serve", model.name) is not False:
                 await asyncio.sleep(_ROUTES_SETTLE_S if tries else 0)
                 return
             await asyncio.sleep(1)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import ray
 from ray import serve
@@ -20,6 +20,7 @@ from serve_app.controller.release import Release
 from serve_app.controller.rollout import GATEWAYS, Deployed, Progress
 
 _KV_NAMESPACE = "forebay"
+_Kept = Literal["working", "first", "failed"]
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -47,12 +48,14 @@ class ServeState:
 
     details: dict[str, Any]
 
-    def deployed(self, app_name: str) -> Deployed | None:
+    def deployed(self, app_name: str, code: str) -> Deployed | None:
         """None for an application that is gone, or that no config describes."""
         application = self.details["applications"].get(app_name) or {}
         config = application.get("deployed_app_config") or {}
-        if config.get("import_path") not in IMPORT_PATHS or application["status"] == "DELETING":
+        if not config or application["status"] == "DELETING":
             return None
+        if config.get("import_path") not in IMPORT_PATHS and application["deployments"]:
+            return None  # until it is built, the path may only be mistyped
         progress = {
             model: _progress(deployment)
             for deployment in application["deployments"].values()
@@ -60,11 +63,25 @@ class ServeState:
         }
         failed = not progress and application["status"] == "DEPLOY_FAILED"
         failure = _cause_in(application["message"]) if failed else None
-        return Deployed(Release(config), progress, failure, application["last_deployed_time_s"])
+        return Deployed(Release(config, code), progress, failure, application["last_deployed_time_s"])
+
+    def code_of(self, app_name: str) -> str | None:
+        """The version of the code that built the application. None during a build."""
+        policies = (_policy_of(deployment) for deployment in self._deployments(app_name))
+        return next((policy.get("code", "") for policy in policies if "model" in policy), None)
+
+    def is_settled(self, app_name: str) -> bool:
+        """Whether it is built, and has no process left of an earlier version."""
+        deployments = self._deployments(app_name)
+        return bool(deployments) and all(
+            replica.get("version") == each["target_version"]
+            for each in deployments
+            for replica in each["replicas"]
+        )
 
     def end_unplaced_replicas(self, app_name: str) -> None:
         """Serve waits out the drain time for one that it no longer wants, and rolls nothing meanwhile."""
-        for deployment in self.details["applications"].get(app_name, {}).get("deployments", {}).values():
+        for deployment in self._deployments(app_name):
             for replica in deployment["replicas"]:
                 if replica["state"] == "STOPPING" and not replica.get("pid"):
                     with contextlib.suppress(ValueError):  # already gone
@@ -81,6 +98,20 @@ class ServeState:
         }
         await _serve_controller().apply_config.remote(ServeDeploySchema.model_validate(document))
 
+    def _deployments(self, app_name: str) -> list[dict[str, Any]]:
+        return list(self.details["applications"].get(app_name, {}).get("deployments", {}).values())
+
+
+def own_deployment_config() -> Any:
+    """Of the replica that this process is, with the config file's changes."""
+    return serve.get_replica_context()._deployment_config
+
+
+def http_host() -> str | None:
+    client: Any = serve.context._get_global_client()
+    host: str | None = client.http_config.host
+    return host
+
 
 def leave_without_notice() -> None:
     """Have this gateway stop as soon as it is told to. When the whole server stops, none takes its place."""
@@ -95,12 +126,12 @@ def serve_state() -> ServeState | None:
         return None
 
 
-def being_built(args: dict[str, Any]) -> tuple[str, Release] | None:
+def being_built(args: dict[str, Any], code: str) -> tuple[str, Release] | None:
     """The application's name and config. Serve tells a builder nothing but its `args`."""
     if (state := serve_state()) is None:
         return None
     for name in state.details["applications"]:
-        deployed = state.deployed(name)
+        deployed = state.deployed(name, code)
         if deployed and not deployed.progress and deployed.release.config.get("args") == args:
             return name, deployed.release
     return None
@@ -119,14 +150,24 @@ def node_resources() -> list[tuple[dict[str, float], dict[str, float]]]:
     return [(total, dict(free.get(node, {}))) for node, total in totals.items()]
 
 
-def stored_release(app_name: str) -> Release | None:
-    """The last config that worked. It is kept in Ray's own store, so that it outlives the controller."""
-    config = json.loads(internal_kv._internal_kv_get(app_name, namespace=_KV_NAMESPACE) or "null")
-    return None if config is None else Release(config)
+def stored_release(app_name: str, kept: _Kept = "working") -> Release | None:
+    """Configs are kept in Ray's own store, so that they outlive the controller.
+
+    One that this version of Forebay cannot read counts as none: nothing could be built from it.
+    """
+    config = json.loads(internal_kv._internal_kv_get(_key(app_name, kept), namespace=_KV_NAMESPACE) or "null")
+    release = config and Release(config, config.pop("code", ""))
+    return release if release and release.is_valid else None
 
 
-def store_release(app_name: str, release: Release | None) -> None:
-    internal_kv._internal_kv_put(app_name, json.dumps(release and release.config), namespace=_KV_NAMESPACE)
+def store_release(app_name: str, release: Release | None, kept: _Kept = "working") -> None:
+    key, text = _key(app_name, kept), json.dumps(release and release.config | {"code": release.code})
+    if internal_kv._internal_kv_get(key, namespace=_KV_NAMESPACE) != text.encode():
+        internal_kv._internal_kv_put(key, text, namespace=_KV_NAMESPACE)
+
+
+def _key(app_name: str, kept: _Kept) -> str:
+    return app_name if kept == "working" else f"{kept}:{app_name}"
 
 
 def _serve_controller() -> Any:
@@ -136,9 +177,12 @@ def _serve_controller() -> Any:
 def _model_of(deployment: dict[str, Any]) -> str | None:
     if deployment["name"] == GATEWAY:
         return GATEWAYS
+    return _policy_of(deployment).get("model")
+
+
+def _policy_of(deployment: dict[str, Any]) -> dict[str, Any]:
     scaling = deployment["deployment_config"].get("autoscaling_config") or {}
-    model: str | None = (scaling.get("policy") or {}).get("policy_kwargs", {}).get("model")
-    return model
+    return dict((scaling.get("policy") or {}).get("policy_kwargs") or {})
 
 
 def _progress(deployment: dict[str, Any]) -> Progress:
