@@ -12,6 +12,8 @@ class ImagePart:
     url: str
     where: str  # its place in the client's request
     detail: str | None = None
+    kind: str = "image"  # its type there
+    newest: bool = True  # whether it is in the newest user message
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     image_text: ImageText | None = None  # with it, the slots for images in the messages are filled
+    ignored: Sequence[str] = ()  # the kinds of part that the model is not given, to name in the reply
 
 
 Prompt = str | list[int] | Chat

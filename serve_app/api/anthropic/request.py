@@ -1,5 +1,6 @@
 """The body of a Messages request, and the task that it asks for."""
 
+import json
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
@@ -24,6 +25,8 @@ class Tool(_Open):
     name: str = ""
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    input_examples: Annotated[list[dict[str, Any]], FIRST_ERROR] = []
+    """The model reads them after the description."""
     strict: bool = False
     defer_loading: bool = False
     """Leave it out of the prompt until a `tool_reference` or `tool_addition` block names it."""
@@ -83,7 +86,7 @@ class CountRequest(_Open):
         if "tool_calls" in last:
             raise InvalidRequest("'messages' ends with a tool_use block. Add its tool_result.", "messages")
         prefilled = last["role"] == "assistant" and bool(last["content"])
-        tools = self._offered(transcript.tools_loaded)
+        tools = self._offered(transcript)
         choice, form = self._choice(tools), self.output_config.format or self.output_format
         if prefilled and (choice.required or form):
             raise InvalidRequest(
@@ -97,6 +100,7 @@ class CountRequest(_Open):
             template_kwargs=self.chat_template_kwargs,
             add_generation_prompt=not prefilled,
             continue_final_message=prefilled,
+            ignored=transcript.ignored,
         )
         return Task(
             prompts=[chat],
@@ -120,10 +124,11 @@ class CountRequest(_Open):
             split=True,
         )
 
-    def _offered(self, loaded: dict[str, bool]) -> list[dict[str, Any]]:
-        offered = {}
-        for index, tool in enumerate(self.tools):
-            where = f"tools[{index}]"
+    def _offered(self, transcript: Transcript) -> list[dict[str, Any]]:
+        offered, loaded, defined = {}, transcript.tools_loaded, transcript.tools_defined
+        listed = [(f"tools[{at}]", tool) for at, tool in enumerate(self.tools) if tool.name not in defined]
+        listed += [("tool_addition.tool", Tool.parse(tool)) for name, tool in defined.items() if loaded[name]]
+        for where, tool in listed:
             if tool.type != "custom":
                 raise InvalidRequest(
                     f"'{where}' is Anthropic's own tool '{tool.type[:64]}', which this server does not have. "
@@ -135,9 +140,11 @@ class CountRequest(_Open):
             if tool.name in offered:
                 raise InvalidRequest(f"'{where}' repeats the name '{tool.name[:64]}'.", where)
             if loaded.get(tool.name, not tool.defer_loading or tool.name == self.tool_choice.name):
-                offered[tool.name] = function_tool(
-                    tool.name, tool.description, tool.input_schema, strict=tool.strict
-                )
+                examples = [
+                    f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in tool.input_examples
+                ]
+                about = "\n".join(filter(None, (tool.description, *examples)))
+                offered[tool.name] = function_tool(tool.name, about, tool.input_schema, strict=tool.strict)
         return list(offered.values())
 
     def _choice(self, tools: list[dict[str, Any]]) -> ToolChoice:

@@ -11,7 +11,7 @@ from serve_app.api.anthropic.errors import AnthropicError, anthropic_form
 from serve_app.api.anthropic.reply import Message, MessageWriter
 from serve_app.api.anthropic.request import CountRequest, MessagesRequest
 from serve_app.api.http.body import read_body
-from serve_app.api.http.exchange import collect, fields_named, json_reply, prepare
+from serve_app.api.http.exchange import collect, fields_named, json_reply, name_unread, prepare
 from serve_app.api.http.openapi import describe
 from serve_app.api.http.streaming import EVENT_STREAM, StreamedReply
 from serve_app.frontend.counting import count_tokens
@@ -54,6 +54,8 @@ def router(service: Service) -> APIRouter:
         """Count a prompt's tokens, even beyond the context. It needs no replica."""
         body = await read_body(request, service.live().limits, CountRequest.parse)
         request.state.model = service.model(body.model or None).name
-        return json_reply(TokenCount(await count_tokens(service, await _task(request, body, body.task))))
+        tokens, chat = await count_tokens(service, await _task(request, body, body.task))
+        name_unread(request, chat)
+        return json_reply(TokenCount(tokens))
 
     return routes

@@ -1,13 +1,18 @@
 """Chat messages from the blocks and items in which agents' API formats keep a conversation."""
 
+import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import ImagePart
+from serve_app.text.chat.attachments import Attachments
 
 Piece = str | ImagePart
+
+_DATA_URL = re.compile(r"data:[\w/+.;=-]*;base64,")
 
 
 def function_tool(
@@ -41,6 +46,7 @@ class Conversation:
     """
 
     def __init__(self) -> None:
+        self.attachments = Attachments()
         self._turns: list[dict[str, Any]] = []
         self._calls: dict[str, tuple[int, str]] = {}  # by id: the call's place, and the tool's name
 
@@ -60,6 +66,24 @@ class Conversation:
         calls = self._turn("assistant").setdefault("tool_calls", [])
         self._calls[call_id] = len(calls), name
         calls.append(call)
+
+    def has_call(self, call_id: str | None) -> bool:
+        return call_id in self._calls
+
+    def as_text(self, value: Any, kind: str, where: str) -> str:
+        """What another server's own tool gave, as JSON, with a note for what only that server can read."""
+
+        def readable(item: Any, key: str = "") -> Any:
+            if isinstance(item, dict):
+                return {name: readable(each, name) for name, each in item.items() if each is not None}
+            if isinstance(item, list):
+                return [readable(each) for each in item]
+            if key.startswith("encrypted_"):
+                return self.attachments.note("encrypted content", key, where)
+            media = isinstance(item, str) and _DATA_URL.match(item)
+            return self.attachments.note("a file", kind, where) if media else item
+
+        return value if isinstance(value, str) else json.dumps(readable(value), ensure_ascii=False)
 
     def add_result(self, call_id: str, pieces: Sequence[Piece], where: str) -> None:
         if call_id not in self._calls:

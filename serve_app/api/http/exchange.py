@@ -9,8 +9,10 @@ from msgspec.json import encode
 from starlette.requests import Request
 from starlette.responses import Response
 
+from serve_app.api.http.body import name_ignored
 from serve_app.api.http.connection import WhileConnected
 from serve_app.core.errors import InvalidRequest
+from serve_app.core.prompt import Chat, Prompt
 from serve_app.frontend.generation import Generation
 from serve_app.frontend.names import Named
 from serve_app.frontend.output_processor import INLINE_LOGPROBS
@@ -54,7 +56,15 @@ async def prepare(service: Service, request: Request, task: Task, *, runs_now: b
     if runs_now:  # a flood is refused before its prompts are tokenized
         service.backend.check_queue(service.served(task.model, task.key_name).settings.name, task.key_name)
     async with WhileConnected(request.receive):  # images and grammars can take seconds
-        return await service.prepare(task)
+        run = await service.prepare(task)
+    name_unread(request, run.task.prompts[0])
+    return run
+
+
+def name_unread(request: Request, prompt: Prompt) -> None:
+    """Have the reply name the kinds of part in a chat that the model is not given."""
+    if isinstance(prompt, Chat):
+        name_ignored(request, prompt.ignored)
 
 
 async def collect(request: Request, run: Generation) -> list[Delta]:

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from serve_app.api.http.body import read_body
 from serve_app.api.http.errors import OpenAIError
-from serve_app.api.http.exchange import json_reply
+from serve_app.api.http.exchange import json_reply, name_unread
 from serve_app.api.http.fields import FIRST_ERROR, Body, TokenIds
 from serve_app.api.http.openapi import describe
 from serve_app.api.openai.chat_request import Message, Tool, opens_turn
@@ -83,6 +83,7 @@ def router(service: Service) -> APIRouter:
         special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
         salt = cache_salt(service.live(), request.state.key_name, None)
         given = await service.illustrated(body.given(), model, request.state.key_name, salt)
+        name_unread(request, given)
         ids, names = await tokenize(given, model, limits, special=special, names=body.return_token_strs)
         return json_reply(TokenizeReply(len(ids), model.context_tokens, ids, names))
 

@@ -15,6 +15,7 @@ from serve_app.core.prompt import Chat, ImagePart, Prompt
 from serve_app.frontend.images.limits import DECODERS, Turns
 from serve_app.frontend.images.sources import read_files
 from serve_app.images.vision import Vision
+from serve_app.text.chat.attachments import has_attachments, with_attachments_read
 from serve_app.text.chat.images import with_slots
 
 P = TypeVar("P", bound=Prompt)
@@ -44,15 +45,19 @@ class IllustratedChat(Chat):
 async def with_pictures(
     prompt: P, name: str, vision: Vision, live: LiveSettings, salt: str | None, own_turns: Callable[[], Turns]
 ) -> P | Chat:
-    """The prompt itself, unless it is a chat with images. Only work with one salt shares what is cached."""
-    if not isinstance(prompt, Chat) or (found := with_slots(prompt.messages)) is None:
+    """The prompt itself, unless it is a chat with attachments. Only work with one salt shares a cache."""
+    if not isinstance(prompt, Chat) or not has_attachments(prompt.messages):
         return prompt
+    refusal = None if vision.layout else f"the model '{name}' {vision.refusal}"
+    chat = await asyncio.to_thread(with_attachments_read, prompt, refusal)
+    if (found := with_slots(chat.messages)) is None:
+        return chat
     messages, parts = found
-    _check_count(parts, name, vision, live.limits)
+    _check_count(parts, vision, live.limits)
     turns = own_turns()
     async with turns.to_read:
         pictures = await _read(parts, live, salt, turns)
-    return IllustratedChat(**vars(replace(prompt, messages=messages)), pictures=pictures)
+    return IllustratedChat(**vars(replace(chat, messages=messages)), pictures=pictures)
 
 
 async def _read(
@@ -73,10 +78,7 @@ async def _read(
     return pictures
 
 
-def _check_count(parts: Sequence[ImagePart], name: str, vision: Vision, limits: Limits) -> None:
-    if vision.layout is None:
-        where = parts[0].where
-        raise InvalidRequest(f"'{where}' is an image, but the model '{name}' {vision.refusal}.", where)
+def _check_count(parts: Sequence[ImagePart], vision: Vision, limits: Limits) -> None:
     for limit, setting in ((vision.max_images, "the model's max_images"), (limits.images, "limits.images")):
         if limit is not None and len(parts) > limit:
             raise TooManyImages(

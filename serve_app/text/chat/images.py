@@ -13,7 +13,7 @@ from serve_app.text.chat.sandbox import Render
 
 _STEM = f"forebay{secrets.token_hex(8)}image"  # which no client can write
 _SLOT = re.compile(rf"{_STEM}(\d+)_")
-_KINDS = ("image_url", "input_image", "image")
+IMAGE_KINDS = ("image_url", "input_image", "image")
 _DETAILS = (None, "auto", "low", "high", "original")
 
 
@@ -69,7 +69,7 @@ def _parts(text: str) -> Sequence[dict[str, str]]:
 
 
 def _is_image(part: Any) -> bool:
-    return isinstance(part, ImagePart) or (isinstance(part, dict) and part.get("type") in _KINDS)
+    return isinstance(part, ImagePart) or (isinstance(part, dict) and part.get("type") in IMAGE_KINDS)
 
 
 def _checked(part: ImagePart | Mapping[str, Any], where: str, role: Any) -> ImagePart:

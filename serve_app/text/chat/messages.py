@@ -92,6 +92,9 @@ def text_of_part(part: Any, where: str) -> str:
 
 def _parsed_call(call: Any, where: str) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, Mapping) else None
+    if isinstance(call, Mapping) and isinstance(custom := call.get("custom"), Mapping) and not function:
+        function = {"name": custom.get("name"), "arguments": {"input": custom.get("input", "")}}
+        call = {"id": call.get("id", ""), "type": "function"}
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InvalidRequest(f"Each of {where}.tool_calls needs a 'function' with a 'name'.", "messages")
     arguments = function.get("arguments") or {}

@@ -8,7 +8,7 @@ from pydantic import Field
 from serve_app.api.http.constraints import StructuredOutputs, sole_constraint
 from serve_app.api.http.fields import FIRST_ERROR, Body, Integer, Schema, Strings
 from serve_app.api.http.sampling import ReplyFields
-from serve_app.api.openai.responses.items import Input, Item, messages_of
+from serve_app.api.openai.responses.items import Input, Item, conversation_of
 from serve_app.api.openai.responses.tools import GivenChoice, NamedTool, Tool, Toolbox
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import Chat, Constraint, JsonSchema
@@ -89,14 +89,18 @@ class CountRequest(Body):
         toolbox = Toolbox()
         toolbox.add(self.tools, "tools")
         for item in items:
-            if item.kind == "additional_tools":
-                toolbox.add(item.tools or (), "additional_tools.tools")
+            if item.brings_tools:
+                toolbox.add(item.tools or (), f"{item.kind}.tools", found=item.kind == "tool_search_output")
         return toolbox
 
     def task(self, items: Sequence[Item], toolbox: Toolbox, key_name: str, **task_fields: Any) -> Task:
         """`items` is the whole conversation, which ends with this request's own input."""
+        conversation = conversation_of(self.instructions, items, len(items) - len(self.input))
+        if not (messages := conversation.messages()):
+            raise InvalidRequest("'input' is required, and needs at least one message.", "input")
         chat = Chat(
-            messages=messages_of(self.instructions, items, len(items) - len(self.input)),
+            messages=messages,
+            ignored=conversation.attachments.ignored,
             tools=list(toolbox.functions.values()) or None,
             template_kwargs=self.chat_template_kwargs,
         )
@@ -135,7 +139,9 @@ class ResponsesRequest(CountRequest, ReplyFields):
     """`auto` drops the oldest turns of a conversation that does not fit the context."""
     include: Strings = []
     top_logprobs: Integer = 0
-    metadata: dict[str, str] = {}
+    metadata: dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] = Field(
+        {}, max_length=16
+    )
     include_reasoning: bool = True
     """If false, the model still reasons, but the output has no item for it."""
     user: str | None = None

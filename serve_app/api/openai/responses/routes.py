@@ -9,7 +9,7 @@ from starlette.responses import Response
 from serve_app.api.http.body import name_ignored, read_body
 from serve_app.api.http.connection import WhileConnected
 from serve_app.api.http.errors import OpenAIError, openai_body
-from serve_app.api.http.exchange import fields_named, json_reply, prepare
+from serve_app.api.http.exchange import fields_named, json_reply, name_unread, prepare
 from serve_app.api.http.openapi import describe
 from serve_app.api.http.streaming import EVENT_STREAM, Framing, FramingOf, StreamedReply, named_event
 from serve_app.api.openai.responses.answer import OWN_NAMES, Answer, prepare_answer
@@ -117,9 +117,10 @@ def router(service: Service, stored: Stored) -> APIRouter:
         items = await whole_conversation(body, stored, key_name)
         name_ignored(request, (toolbox := body.toolbox(items)).ignored)
         with fields_named(OWN_NAMES):
-            tokens = await count_tokens(
+            tokens, chat = await count_tokens(
                 service, await off_loop_if_large(partial(body.task, items, toolbox, key_name), items)
             )
+        name_unread(request, chat)
         return json_reply({"object": "response.input_tokens", "input_tokens": tokens})
 
     @routes.get(

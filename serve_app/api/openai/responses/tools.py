@@ -11,8 +11,8 @@ from serve_app.api.http.fields import FIRST_ERROR, Body, LenientBody, described_
 from serve_app.core.errors import InvalidRequest
 from serve_app.frontend.task import ToolChoice
 
-# Codex sends these with every request, and works without them.
-_IGNORED_TYPES = ("web_search", "tool_search")
+# Clients such as Codex send these with every request, and work without them.
+_IGNORED_TYPE = re.compile(r"web_search(_preview)?(_\d{4}_\d\d_\d\d)?|tool_search|image_generation")
 
 
 class CustomFormat(Body):
@@ -90,12 +90,17 @@ class Toolbox:
         self.ignored: list[str] = []
         self.functions: dict[str, dict[str, Any]] = {}
 
-    def add(self, tools: Iterable[Tool], field: str) -> None:
-        """A tool replaces one of its name that an earlier call added."""
+    def add(self, tools: Iterable[Tool], field: str, *, found: bool = False) -> None:
+        """A tool replaces one of its name that an earlier call added.
+
+        Tools that an earlier search `found` are history, so OpenAI's own among them are no reason to refuse.
+        """
         names: set[str] = set()
         for index, tool in enumerate(tools):
             where = f"{field}[{index}]"
-            if tool.type in _IGNORED_TYPES:
+            if found and tool.type not in ("function", "custom", "namespace"):
+                self.ignored.append(field)
+            elif _IGNORED_TYPE.fullmatch(tool.type):
                 self.ignored.append(f"tools.{tool.type}")
             elif tool.type != "namespace":
                 self._add(tool, None, where, names)
