@@ -67,7 +67,9 @@ _IGNORED = {
         "every yield has DEFAULT_BATCH_SIZE items",
     ),
     **each("VLLM_STARTUP_TIMEOUT REQUEST_TIMEOUT", "the platform's own time-outs apply"),
-    **each("RAW_OPENAI_OUTPUT VLLM_BASE_URL VLLM_API_KEY", _NO_LISTENER),
+    **each("RAW_OPENAI_OUTPUT VLLM_PORT VLLM_BASE_URL VLLM_API_KEY", _NO_LISTENER),
+    **each("VLLM_VERSION TRANSFORMERS_VERSION", "the worker installs nothing"),
+    "VLLM_ATTENTION_BACKEND": "ATTENTION_BACKEND has taken its place",
 }
 
 

@@ -58,7 +58,7 @@ class Worker:
             cause = str(error) if isinstance(error, ForebayError) else f"{type(error).__name__}: {error}"
             await self._controller.call("post_replica", ReplicaHeartbeat(model.name, self._status, cause))
             raise StartFailed(cause) from error
-        if model.engine == "vllm":  # the others run in this process
+        if model.spec.own_process:
             give_way_to_engines()
         self._links = GatewayLinks(self._status.id, self._runner)
         self._status.state, self._startup_s = "running", time.time() - psutil.Process().create_time()

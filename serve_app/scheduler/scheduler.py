@@ -154,5 +154,5 @@ class Scheduler:
 
 def _guess_capacity(model: ModelSettings) -> Capacity:
     """What the autoscaler assumes of a model that has never had a replica."""
-    slots = model.slots or (256 if model.engine == "vllm" else 16)
+    slots = model.slots or model.spec.usual_slots
     return Capacity(slots, slots * (model.context_tokens or 4096), model.prefill_tokens or 2048)

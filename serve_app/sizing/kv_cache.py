@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from serve_app.sizing.layers import Attention, Recurrence
 
 _BLOCK_TOKENS = 16
+_CACHED_STATE_BLOCKS = 3  # the running state, the one before it, and a checkpoint within the prompt
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +61,7 @@ def kv_layout(
                 # All blocks have one size, so a block of tokens grows until a state fits in it.
                 block_tokens = _BLOCK_TOKENS * _parts(block, _BLOCK_TOKENS * token)
                 block = block_tokens * token
-            state_bytes += padded[layer] * block * (layer.blocks if prefix_cache else 1)
+            state_bytes += padded[layer] * block * (_CACHED_STATE_BLOCKS if prefix_cache else 1)
     token_bytes: dict[int, int] = {}
     for layer, token in one_token.items():
         token_bytes[layer.window_tokens] = token_bytes.get(layer.window_tokens, 0) + padded[layer] * token

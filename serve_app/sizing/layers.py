@@ -25,7 +25,6 @@ class Recurrence:
     convolution_values: int
     state_values: int
     float32_state: bool
-    blocks: int  # that vLLM reserves for a request, with prefix caching
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,7 +127,6 @@ def _delta_net(size: Dimensions) -> tuple[int, Recurrence]:
         convolution_values=mixed * (size("linear_conv_kernel_dim") - 1),
         state_values=values * key,
         float32_state=size.config.get("mamba_ssm_dtype") == "float32",
-        blocks=2,
     )
 
 
@@ -141,7 +139,6 @@ def _mamba(size: Dimensions) -> tuple[int, Recurrence]:
         convolution_values=mixed * (size("mamba_d_conv", "conv_kernel") - 1),
         state_values=inner * state,
         float32_state=size.config.get("mamba_ssm_cache_dtype") == "float32",
-        blocks=3,
     )
 
 

@@ -2,16 +2,18 @@
 
 import itertools
 import json
+import os
 import shlex
 import signal
 import ssl
 import time
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from serve_app.cli.up.preflight import check_access, check_machine, prepare
-from serve_app.cli.up.terminal import Terminal
 from serve_app.cluster.launch.local_cluster import LocalCluster, local_cluster
 from serve_app.config.file import GATEWAY, ConfigFile, parse_config, read_config
 from serve_app.core.errors import ConfigError, StartFailed
@@ -20,6 +22,44 @@ _POLL_S = 0.2
 _FAILURE_EVERY_POLLS = 5  # asking Serve takes CPU from the replicas that are starting
 _PROGRESS_EVERY_S = 15
 _DRAIN_TIMEOUT_S = 600
+_OUTPUTS = (1, 2)
+
+
+class Terminal:
+    """What reaches the server from its terminal or its supervisor, and what it says back.
+
+    Signals are only counted, so that none breaks into a call to Ray.
+    """
+
+    def __init__(self) -> None:
+        self.stops = self.reloads = 0
+        self._screens = list(filter(os.isatty, _OUTPUTS))
+        self._unheard = False
+        self.listen()
+
+    @property
+    def wants_stop(self) -> bool:
+        # A terminal that closes sends SIGHUP, like a reload. Unlike a reload, it stops being a terminal.
+        return bool(self.stops) or self._unheard or not all(map(os.isatty, self._screens))
+
+    def listen(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, self._count)
+
+    def say(self, text: str, end: str = "\n") -> None:
+        try:
+            print(text, end=end, flush=True)
+        except OSError:
+            self._unheard = True
+            # Python would fail again when it flushes at exit, and change the exit status.
+            with suppress(OSError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+    def _count(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGHUP:
+            self.reloads += 1
+        else:
+            self.stops += 1
 
 
 def serve_in_foreground(

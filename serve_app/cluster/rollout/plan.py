@@ -1,7 +1,6 @@
 """What the builder does about the version that is serving: check the new one, and find it a place."""
 
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from typing import Any
 
 import ray
@@ -9,14 +8,13 @@ import ray
 from serve_app.cluster.hooks import rollouts
 from serve_app.cluster.rollout.watch import working_release
 from serve_app.config.file import GATEWAY
+from serve_app.config.gpus import GPU_TYPES
 from serve_app.config.model import ModelSettings
 from serve_app.controller.release import Release, deployment_name
 from serve_app.core.errors import ConfigError, ForebayError
-from serve_app.engines.vllm.arguments import engine_arguments, typed_arguments
-from serve_app.engines.vllm.validation import validate
+from serve_app.engines import check_settings
 from serve_app.frontend.served_model import load_served_model
 from serve_app.sizing.fit import check_fit
-from serve_app.sizing.gpu_types import GPU_TYPES
 
 
 @dataclass
@@ -80,7 +78,7 @@ def _puts_at_risk(plan: RolloutPlan, release: Release, working: Release) -> bool
 
 def resources_of(model: ModelSettings) -> dict[str, float]:
     """What one replica takes from its node."""
-    wanted = {"GPU": model.gpus, "CPU": int(model.engine != "simulated" and not model.gpus)}
+    wanted = {"GPU": model.gpus, "CPU": int(model.spec.loads_weights and not model.gpus)}
     return {key: amount for key, amount in wanted.items() if amount}
 
 
@@ -99,17 +97,6 @@ def _check(model: ModelSettings) -> None:
     try:
         load_served_model(model)
         check_fit(model, download=True)
-        if model.engine == "vllm":
-            _check_vllm(model)
+        check_settings(model, GPU_TYPES.get(model.gpu or ""))
     except ForebayError as error:
         raise ConfigError(f"The model '{model.name}' cannot be served. {error}") from None
-
-
-def _check_vllm(model: ModelSettings) -> None:
-    if not find_spec("vllm"):  # as on a head node
-        engine_arguments(model)
-    elif model.gpu:
-        gpu = GPU_TYPES[model.gpu]
-        validate(model, gpu_name=gpu.name, capability=gpu.capability, memory_gib=gpu.largest_gib)
-    else:  # a verdict for a guessed GPU could refuse what the real one runs
-        typed_arguments(model)

@@ -58,10 +58,6 @@ def check_settings(model: ModelSettings, gpu: GpuType | None) -> list[str]:
     return list(skipped)
 
 
-def validate(model: ModelSettings, **gpu: object) -> list[str]:
-    return check_settings(model, GPU_TYPES[model.gpu or "H100"])
-
-
 def _ask_vllm(model: ModelSettings) -> list[str]:
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext

@@ -108,7 +108,7 @@ async def test_a_stream_withholds_its_stop_string_and_ends_with_the_full_count(h
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image"),
         (job_input(temperature=float("nan")), "temperature"),
         (job_input(seed=2**63), "seed"),
-        (job_input(n=512), "32"),
+        (job_input(n=512), "limits.choices"),
         (job_input(logit_bias={"9999999": 1}), "vocabulary"),
         (job_input(use_beam_search=True), "use_beam_search"),
         (job_input(prompt="a" * 5000, batch_size=1), "context"),

@@ -14,6 +14,10 @@ def programs(tmp_path, monkeypatch):
     """The only folder on PATH, so that the machine's own GPUs make no difference."""
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    # "org/model" is then a folder, so that no hub is asked.
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "org/model").mkdir(parents=True)
+    (tmp_path / "org/model/config.json").write_text("{}")
     return tmp_path
 
 
