@@ -17,6 +17,8 @@ SPEED_HOOKS = (
     "gateway_sockets",
     "lean_ray",
     "vllm_steps",
+    "vllm_head_start",
+    "vllm_prefill_limit",
 )
 """The hooks that change no answer, and only make Forebay faster."""
 

@@ -104,7 +104,7 @@ def choices(model, folder):
             if kernel := getattr(method, name, None):
                 chosen.add(getattr(kernel, "__name__", type(kernel).__name__))
     sampler = ["FlashInfer's sampler"] * flashinfer_sampler_supported()
-    runner = "V2" if config.use_v2_model_runner else "V1"
+    runner = "V2" if getattr(config, "use_v2_model_runner", True) else "V1"
     return [runner, config.additional_config["forebay_scheduler"].split(".")[-1], *sorted(chosen), *sampler]
 
 

@@ -11,8 +11,8 @@ from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError, StartFailed
 from serve_app.engines import create_engine
 from serve_app.engines.vllm.arguments import check_arguments, typed_arguments
+from serve_app.engines.vllm.hooks.scheduler import hooked_scheduler
 from serve_app.engines.vllm.loading import build_config
-from serve_app.engines.vllm.scheduler import hooked_scheduler
 from tests.support.real_models import SMOL, vllm_model
 
 CONFIGS = Path(__file__).parents[2] / "configs"

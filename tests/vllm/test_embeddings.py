@@ -1,7 +1,6 @@
 import asyncio
 
 import numpy as np
-import psutil
 import pytest
 import pytest_asyncio
 
@@ -34,8 +33,8 @@ class TestVllmEmbeddings(EmbeddingContract):
 
 @pytest.mark.asyncio(loop_scope="module")
 async def test_closing_ends_open_work_and_leaves_no_process(embedder):
-    (core,) = embedder.engine.llm.engine_core.resources.engine_manager.processes
-    family = [psutil.Process(core.pid), *psutil.Process(core.pid).children(recursive=True)]
+    (core,) = embedder.engine.vllm.processes
+    family = [core, *core.children(recursive=True)]
     requests = [embed_request([2000 + n] * 200) for n in range(64)]
     backlog = [asyncio.create_task(embedder.engine.embed(request)) for request in requests]
     await asyncio.sleep(0)

@@ -2,7 +2,6 @@
 
 import asyncio
 
-import psutil
 import pytest
 import pytest_asyncio
 
@@ -77,12 +76,12 @@ async def test_the_planner_agrees_with_vllm(subject):
     assert planned.kv_bytes_per_token == pytest.approx(kv_bytes_per_token, rel=0.05)
 
 
-async def test_the_death_of_the_engine_core_reaches_everyone_and_leaves_no_process(subject):
-    (core,) = subject.engine.llm.engine_core.resources.engine_manager.processes
-    family = [psutil.Process(core.pid), *psutil.Process(core.pid).children(recursive=True)]
+async def test_sigterm_to_the_engine_core_lets_its_streams_migrate_and_leaves_no_process(subject):
+    (core,) = subject.engine.vllm.processes
+    family = [core, *core.children(recursive=True)]
 
     async def kill():
-        family[0].kill()
+        core.terminate()
 
     await assert_death_reaches_everyone(subject, kill)
     await subject.engine.close()

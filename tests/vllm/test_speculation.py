@@ -3,7 +3,6 @@
 import asyncio
 import re
 
-import psutil
 import pytest
 import pytest_asyncio
 from msgspec.structs import replace
@@ -71,8 +70,8 @@ async def test_the_capacity_is_the_pool_and_not_what_full_contexts_would_add_up_
 
 async def test_the_death_of_the_engine_core_ends_its_worker_too(subject):
     """It comes last, as it ends the shared engine."""
-    (core,) = subject.engine.llm.engine_core.resources.engine_manager.processes
-    family = [psutil.Process(core.pid), *psutil.Process(core.pid).children(recursive=True)]
+    (core,) = subject.engine.vllm.processes
+    family = [core, *core.children(recursive=True)]
     assert len(family) > 1
 
     async def kill():

@@ -55,7 +55,6 @@ def engine_arguments(model: ModelSettings) -> dict[str, Any]:
         # Inside a Ray actor vLLM would ask Ray for more GPUs, and the replica already holds them.
         "distributed_executor_backend": "mp" if model.gpus > 1 else None,
         "worker_extension_cls": WORKER_EXTENSION,
-        "worker_cls": None if model.gpus else "serve_app.engines.vllm.cpu_worker.CpuWorker",
         "enable_log_requests": False,
         "disable_log_stats": True,
     }

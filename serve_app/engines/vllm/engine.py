@@ -1,60 +1,61 @@
-"""The `vllm` engine: vLLM's engine core, in token ids only."""
+"""The `vllm` engine: vLLM's `AsyncLLM`, in token ids only."""
 
 import asyncio
 import gc
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
-from functools import partial
+from contextlib import contextmanager
+from importlib import import_module
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from serve_app.config.model import ModelSettings
-from serve_app.core.engine import Cancel, Capacity, EngineStats, Listener
-from serve_app.core.errors import EngineDied, ForebayError, GenerationFailed, InvalidRequest
+from serve_app.core.engine import Cancel, Capacity, Engine, EngineStats, Listener, relay
+from serve_app.core.errors import AdapterRefused, EngineDied, ForebayError, InvalidRequest, TransientFailure
 from serve_app.core.events import Result, Vector
-from serve_app.core.request import EmbedRequest, Request, Work
+from serve_app.core.request import EmbedRequest, Origin, Request, Work
 from serve_app.engines.checks import check_request, check_task
-from serve_app.engines.listening import SubmittingEngine, listen, relay
 from serve_app.engines.vllm.adapters import VllmAdapters
-from serve_app.engines.vllm.arguments import engine_arguments
 from serve_app.engines.vllm.capacity import capacity_of
 from serve_app.engines.vllm.environment import set_environment
 from serve_app.engines.vllm.failures import naming_remedy
-from serve_app.engines.vllm.head_start import forking, import_vllm
+from serve_app.engines.vllm.hooks import Hooks
+from serve_app.engines.vllm.hooks.head_start import start_fork_server
+from serve_app.engines.vllm.hooks.steps import Steps
+from serve_app.engines.vllm.hooks.trials import Trials
+from serve_app.engines.vllm.outputs import DIED
 from serve_app.engines.warmup import warm_up
 from serve_app.models.hub import explaining_failure
 
 if TYPE_CHECKING:
-    from serve_app.engines.vllm.steps import Steps
-
-_DIED = "vLLM's engine process has stopped."
+    from serve_app.engines.vllm.loading import Started
 
 
-class VllmEngine(SubmittingEngine):
+class VllmEngine(Engine):
     """vLLM is imported inside the methods: `start` does it first, in a thread."""
 
+    vllm: "Started"
     _vocab_size: int
 
     def __init__(self, model: ModelSettings) -> None:
         self.llm: Any = None
+        self.hooks = Hooks()
         self._model = model
         self._capacity = Capacity(slots=0, kv_tokens=0, prefill_tokens=0)
         self._closed = False
         self._adapters = VllmAdapters()
         self._steps: Steps | None = None
+        self._numbers = count()
+        self._open: set[str] = set()  # the ids of what runs through `AsyncLLM`
 
     async def start(self) -> Capacity:
         try:
             with explaining_failure(self._model), naming_remedy(self._model):
-                constrained = await asyncio.to_thread(self._load)
-                from serve_app.engines.vllm.steps import Steps
-
-                log_stats = not engine_arguments(self._model)["disable_log_stats"]
-                self._steps = Steps(self.llm, await self.llm.get_supported_tasks(), log_stats=log_stats)
-                groups = await self.llm.engine_core.call_utility_async("get_kv_cache_group_metadata")
-                self._capacity = capacity_of(self.llm.vllm_config, groups)
+                while not await self._start_with_hooks():  # each turn has one hook fewer
+                    await self._stop()
+                self._capacity = capacity_of(self.llm.vllm_config, await self.vllm.cache_groups(self.hooks))
                 context_tokens = self.llm.model_config.max_model_len
-                await warm_up(self, self._model, self._capacity, context_tokens, constrained=constrained)
+                await warm_up(self, self._model, self._capacity, context_tokens, constrained=True)
         except BaseException:
             await self.close()
             raise
@@ -65,16 +66,24 @@ class VllmEngine(SubmittingEngine):
         from serve_app.engines.vllm.translate import prompt_of
 
         if not self._alive:
-            raise EngineDied(_DIED)
+            raise EngineDied(DIED)
         check_task(work, self._model)
         check_request(work, vocab_size=self._vocab_size, context_tokens=self.llm.model_config.max_model_len)
         if isinstance(work, EmbedRequest) and work.method == "input_mean":
+            self.hooks.require("vllm_input_embeddings", "input")
             return relay(self._input_mean(work), listener)
-        if isinstance(work, Request) and work.images:
-            return relay(self._with_images(work), listener)
-        return self._add(work, listener, prompt_of(work))
+        with self._in_our_terms():
+            params = self._params(work)
+            if self._steps and self._steps.carries(work):
+                return self._steps.add(
+                    work, listener, prompt_of(work), params, self._adapters.request_for(work)
+                )
+            return relay(self._results(work, params), listener)
 
     async def load_adapter(self, digest: str, folder: Path, /) -> None:
+        for name in ("vllm_adapters", "vllm_cpu_worker"):
+            if reason := self.hooks.lost.get(name):
+                raise AdapterRefused(f"this replica refuses all adapters. {reason}")
         with self._in_our_terms():
             await self._adapters.load(self.llm, digest, folder)
 
@@ -83,85 +92,104 @@ class VllmEngine(SubmittingEngine):
             await self._adapters.unload(self.llm, digest)
 
     def stats(self) -> EngineStats:
-        if (steps := self._steps) is None:
+        if self.llm is None:
             return EngineStats(alive=not self._closed)
+        progress = self.vllm.progress
         return EngineStats(
-            steps=steps.count,
-            kv_used_tokens=round(steps.kv_share * self._capacity.kv_tokens),
-            prefix_queried_tokens=steps.prefix_queried_tokens,
-            prefix_hit_tokens=steps.prefix_hit_tokens,
+            steps=progress.steps,
+            kv_used_tokens=round(progress.kv_share * self._capacity.kv_tokens),
+            prefix_queried_tokens=progress.prefix_queried_tokens,
+            prefix_hit_tokens=progress.prefix_hit_tokens,
             alive=self._alive,
         )
 
     async def close(self) -> None:
         self._closed = True
-        if self._steps is not None:
-            self._steps.close()
-        if self.llm is not None:
-            from serve_app.engines.vllm.loading import stop_llm
-
-            await asyncio.to_thread(stop_llm, self.llm)
+        await self._stop()
 
     @property
     def _alive(self) -> bool:
-        return not self._closed and self._steps is not None and self._steps.alive
+        return not (self._closed or self.llm is None or self.llm.errored or self.vllm.progress.stopped)
 
-    def _add(self, work: Work, listener: Listener, prompt: Any) -> Cancel:
+    async def _start_with_hooks(self) -> bool:
+        await asyncio.to_thread(self._load)
+        if "vllm_steps" in self.hooks.on:
+            self._steps = Steps(self.llm, await self.llm.get_supported_tasks(), self.vllm.progress)
+        # If vLLM cannot serve at all, no hook is to blame.
+        work: Work = Request(model="", origin=Origin("warm-up"), prompt_ids=[10], max_tokens=1)
+        if self._model.task != "generate":
+            method: Any = "score" if self._model.task == "rerank" else "pooled"
+            work = EmbedRequest(model="", origin=work.origin, prompt_ids=[10], method=method)
+        async for _ in self._results(work, self._params(work)):
+            pass
+        return await Trials(self, self.llm, self._steps, self._model.task).run(self.hooks)
+
+    def _load(self) -> None:
+        set_environment()
+        start_fork_server(self._model)
+        from serve_app.engines.vllm import loading, translate  # noqa: F401
+
+        self.vllm = loading.start_llm(self._model, self.hooks)
+        self._vocab_size = self.vllm.llm.model_config.get_vocab_size()
+        if "vllm_images" in self.hooks.on:
+            self._images = import_module(f"{__package__}.hooks.images").ImagePrompts(self.vllm.llm.renderer)
+        self.llm = self.vllm.llm
+        if self._closed:  # the start was cancelled, which a thread does not notice
+            self.vllm.stop()
+
+    async def _stop(self) -> None:
+        steps, self._steps = self._steps, None
+        if steps:
+            steps.close()
+        if self.llm is not None:
+            await self.llm.abort(list(self._open))  # or they would wait for ever
+            await asyncio.to_thread(self.vllm.stop)
+
+    def _params(self, work: Work) -> Any:
         from serve_app.engines.vllm.translate import check_sampling, pooling_params, sampling_params
 
-        assert self._steps, "start() comes first"
-        with self._in_our_terms():
-            if isinstance(work, Request):
-                check_sampling(work.sampling, self.llm.vllm_config)
-                params = sampling_params(work, self._vocab_size)
-            else:
-                params = pooling_params(work)
-            return self._steps.add(
-                work, listener, prompt, params, lora_request=self._adapters.request_for(work)
-            )
+        if not isinstance(work, Request):
+            return pooling_params(work)
+        if work.images:
+            self.hooks.require("vllm_images", "messages")
+        check_sampling(work.sampling, self.llm.vllm_config, self.hooks)
+        return sampling_params(work, self._vocab_size, self.hooks)
 
-    async def _with_images(self, request: Request) -> AsyncGenerator[Result, None]:
+    async def _results(self, work: Work, params: Any) -> AsyncGenerator[Result, None]:
+        """Through vLLM's public interface. Closing the generator aborts the work."""
+        from serve_app.engines.vllm.translate import prompt_of
+
         with self._in_our_terms():
-            prompt = await self._images.prompt_of(request)
-        if not self._alive:
-            raise EngineDied(_DIED)
-        async with aclosing(listen(partial(self._add, prompt=prompt), request)) as results:
-            async for result in results:
-                yield result
+            prompt = await self._images.prompt_of(work) if work.images else prompt_of(work)
+            run = self.llm.generate if isinstance(work, Request) else self.llm.encode
+            request_id, first = f"{work.origin.id}-{next(self._numbers)}", True
+            outputs = run(prompt, params, request_id, lora_request=self._adapters.request_for(work))
+            self._open.add(request_id)
+            try:
+                async for output in outputs:
+                    yield self.vllm.progress.result_of(output, work, first=first)
+                    first = False
+            finally:
+                self._open.remove(request_id)
+                await outputs.aclose()
 
     async def _input_mean(self, request: EmbedRequest) -> AsyncGenerator[Result, None]:
         with self._in_our_terms():
             by_rank = await self.llm.collective_rpc("mean_input_embedding", args=(request.prompt_ids,))
         yield Vector(list(by_rank[0]))
 
-    def _load(self) -> bool:
-        """Start vLLM, and say whether its tokenizer can carry constraints."""
-        set_environment()
-        import_vllm(self._model)
-        from serve_app.engines.vllm import grammar, images, loading, translate  # noqa: F401
-
-        with forking(self._model):
-            llm = loading.start_llm(self._model)
-        self._vocab_size = llm.model_config.get_vocab_size()
-        self._images = images.ImagePrompts(llm.renderer)
-        self.llm = llm
-        if self._closed:  # the start was cancelled, which a thread does not notice
-            llm.shutdown()
-        return bool(grammar.GatewayGrammars.is_tokenizer_supported(llm.renderer.tokenizer))
-
     @contextmanager
     def _in_our_terms(self) -> Iterator[None]:
-        from vllm.exceptions import VLLMClientError
-        from vllm.v1.engine.exceptions import EngineDeadError
-
         try:
             yield
         except Exception as error:
-            if not self._alive or isinstance(error, EngineDeadError):
-                raise EngineDied(_DIED) from error
+            from vllm.exceptions import VLLMClientError
+
+            if not self._alive:
+                raise EngineDied(DIED) from error
             if isinstance(error, ForebayError):
                 raise
             if isinstance(error, VLLMClientError):
                 raise InvalidRequest(str(error), getattr(error, "parameter", None)) from error
             # The cause's own message may quote the request.
-            raise GenerationFailed(f"vLLM failed with {type(error.__cause__ or error).__name__}.") from error
+            raise TransientFailure(f"vLLM failed with {type(error.__cause__ or error).__name__}.") from error

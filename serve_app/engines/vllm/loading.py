@@ -1,15 +1,17 @@
 """Starting and stopping vLLM. Importing this module imports vLLM, which takes many seconds."""
 
+import multiprocessing
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
-from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.metrics.loggers import StatLoggerBase
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
@@ -17,27 +19,88 @@ from serve_app.engines.vllm.arguments import typed_arguments
 from serve_app.engines.vllm.environment import can_run_flashinfer
 from serve_app.engines.vllm.failures import NO_DRIVER
 from serve_app.engines.vllm.formats import with_image_defaults
-from serve_app.engines.vllm.scheduler import install_hook
-from serve_app.engines.vllm.start_log import raising_root_cause
-from serve_app.engines.vllm.steps import NoStatLogger
+from serve_app.engines.vllm.hooks import CPU_WORKER, Hooks, cache_groups, head_start, misfit
+from serve_app.engines.vllm.hooks.scheduler import install_scheduler
+from serve_app.engines.vllm.hooks.start_log import raising_root_cause
+from serve_app.engines.vllm.outputs import Progress
 
-_PACKAGE = __name__.rpartition(".")[0]
 _EXIT_S = 30
 
 
-def build_config(model: ModelSettings) -> Any:
+class _StepLogger(StatLoggerBase):  # type: ignore[misc]
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def record(self, scheduler_stats: Any, iteration_stats: Any, *args: Any, **others: Any) -> None:
+        self._progress.record(scheduler_stats, has_output=iteration_stats is not None)
+
+    def log_engine_initialized(self) -> None:
+        pass
+
+
+@dataclass
+class Started:
+    llm: Any
+    progress: Progress
+    processes: list[psutil.Process]  # the engine core's
+
+    async def cache_groups(self, hooks: Hooks) -> list[Any]:
+        if "vllm_cache_groups" in hooks.on:
+            return await cache_groups(self.llm)
+        if "vllm_cache_groups" in hooks.lost:
+            return []
+        return list(self.llm.get_kv_cache_group_metadata())
+
+    def stop(self) -> None:
+        """Blocks. vLLM kills its slow processes and returns while they still hold their memory."""
+        family = list(self.processes)
+        for process in self.processes:
+            with suppress(psutil.NoSuchProcess):
+                family += process.children(recursive=True)
+        self.llm.shutdown()
+        deadline = time.monotonic() + _EXIT_S
+        while any(map(_holds_memory, family)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+
+def start_llm(model: ModelSettings, hooks: Hooks) -> Started:
+    _check_devices(model)
+    arguments, earlier = typed_arguments(model), set(multiprocessing.active_children())
+    with ExitStack() as stack:
+        if not misfit("vllm_head_start"):  # it is needed before there is a config to choose hooks by
+            stack.enter_context(head_start.forking(model))
+        config = build_config(model, hooks)
+        if "vllm_start_log" in hooks.on:
+            stack.enter_context(raising_root_cause(config.logging_config))
+        progress = Progress(config.model_config.max_model_len)
+        llm = AsyncLLM.from_vllm_config(
+            config,
+            usage_context=UsageContext.OPENAI_API_SERVER,
+            stat_loggers=[lambda *_: _StepLogger(progress)],
+            enable_log_requests=arguments["enable_log_requests"],
+            disable_log_stats=arguments["disable_log_stats"],
+        )
+    cores = set(multiprocessing.active_children()) - earlier
+    return Started(llm, progress, [psutil.Process(core.pid) for core in cores])
+
+
+def build_config(model: ModelSettings, hooks: Hooks | None = None) -> Any:
     """vLLM's whole configuration. The hooks go in last: which apply depends on what vLLM chose."""
     arguments = AsyncEngineArgs(**with_image_defaults(typed_arguments(model), model))
     # In any other context, large GPUs get small batches.
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    if model.task == "generate":
-        install_hook(config)
-        if _picks_flashinfer_where_triton_can_serve(config) and not can_run_flashinfer():
-            config.attention_config.backend = AttentionBackendEnum.TRITON_ATTN
-        # V1 refuses logits processors beside speculative decoding.
-        if not config.use_v2_model_runner and not config.speculative_config:
-            processors = config.model_config.logits_processors or []
-            config.model_config.logits_processors = [*processors, f"{_PACKAGE}.penalties:DeliveredPenalties"]
+    if (
+        model.task == "generate"
+        and _picks_flashinfer_where_triton_can_serve(config)
+        and not can_run_flashinfer()
+    ):
+        attention = config.attention_config
+        attention.backend = type(attention)(backend="TRITON_ATTN").backend
+    hooks = hooks or Hooks()
+    hooks.choose(config, model)
+    install_scheduler(config, hooks.on)
+    if "vllm_cpu_worker" in hooks.on:
+        config.parallel_config.worker_cls = CPU_WORKER
     return config
 
 
@@ -49,32 +112,6 @@ def _picks_flashinfer_where_triton_can_serve(config: Any) -> bool:
     # Hopper's FlashAttention reads an FP8 cache, and before 8.9 Triton cannot.
     for_fp8 = config.cache_config.cache_dtype.startswith("fp8") and (major, minor) >= (8, 9) and major != 9
     return bool(major == 10 or for_fp8)
-
-
-def start_llm(model: ModelSettings) -> Any:
-    _check_devices(model)
-    config, arguments = build_config(model), typed_arguments(model)
-    with raising_root_cause(config.logging_config):
-        return AsyncLLM.from_vllm_config(
-            config,
-            usage_context=UsageContext.OPENAI_API_SERVER,
-            stat_loggers=[NoStatLogger],
-            enable_log_requests=arguments["enable_log_requests"],
-            disable_log_stats=arguments["disable_log_stats"],
-        )
-
-
-def stop_llm(llm: Any) -> None:
-    """Blocks. vLLM kills its slow processes and returns while they still hold their memory."""
-    processes: list[psutil.Process] = []
-    with suppress(AttributeError, psutil.NoSuchProcess):  # it has been stopped before, or has died
-        for core in llm.engine_core.resources.engine_manager.processes:
-            process = psutil.Process(core.pid)
-            processes += [process, *process.children(recursive=True)]
-    llm.shutdown()
-    deadline = time.monotonic() + _EXIT_S
-    while any(map(_holds_memory, processes)) and time.monotonic() < deadline:
-        time.sleep(0.05)
 
 
 def _holds_memory(process: psutil.Process) -> bool:

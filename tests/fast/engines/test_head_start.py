@@ -1,7 +1,7 @@
 import os
 from multiprocessing import forkserver
 
-from serve_app.engines.vllm import head_start
+from serve_app.engines.vllm.hooks import head_start
 
 
 def test_the_engine_core_gets_the_variables_of_its_start_not_of_its_fork_server(monkeypatch, tmp_path):

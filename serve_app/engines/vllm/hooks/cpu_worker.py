@@ -1,11 +1,10 @@
-"""Repairs to the worker of vLLM's CPU build."""
+"""Repairs to the worker of vLLM 0.32's CPU build."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
-
-from serve_app.engines.vllm.cpu_lora import spare_the_base_model
 
 
 class _PositionGenerator(torch.Generator):  # type: ignore[misc]
@@ -22,7 +21,7 @@ class CpuWorker(CPUWorker):  # type: ignore[misc]
     def init_device(self) -> None:
         super().init_device()
         if self.lora_config:
-            spare_the_base_model()
+            _mask_rows_without_adapter()
         if self.model_config.enforce_eager:
             # Even in eager mode, logprobs would start a C++ compiler and stall every stream meanwhile.
             torch.compiler.set_stance("force_eager")
@@ -36,3 +35,21 @@ class CpuWorker(CPUWorker):  # type: ignore[misc]
             generator = batch.generators[index] = _PositionGenerator()
             generator.manual_seed(hash((request.sampling_params.seed, request.num_tokens)))
         return super().sample_tokens(grammar_output)
+
+
+def _mask_rows_without_adapter() -> None:
+    """A token with no adapter has the slot -1, which these kernels take to mean the last adapter."""
+    from vllm.lora.ops.torch_ops import lora_ops
+    from vllm.lora.punica_wrapper import punica_cpu
+
+    for name in ("bgmv_expand", "bgmv_expand_slice"):
+        kernel = _masked(getattr(lora_ops, name))
+        for module in (lora_ops, punica_cpu):
+            setattr(module, name, kernel)
+
+
+def _masked(kernel: Callable[..., None]) -> Callable[..., None]:
+    def masked(inputs: Any, weights: Any, output: Any, slots: Any, *args: Any, **options: Any) -> None:
+        kernel(inputs.masked_fill((slots < 0)[:, None], 0), weights, output, slots, *args, **options)
+
+    return masked

@@ -17,17 +17,18 @@ from multiprocessing.context import ForkServerContext, ForkServerProcess
 from typing import Any
 
 from serve_app.config.model import ModelSettings
+from serve_app.core.hooks import disabled_speed_hooks
 
 _PRELOAD = f"{__package__}.preload"
 _USER_CHOSE = "VLLM_WORKER_MULTIPROC_METHOD" in os.environ  # before `set_environment` gives it a default
 
 
-def import_vllm(model: ModelSettings) -> None:
-    """Call it after `set_environment`."""
+def start_fork_server(model: ModelSettings) -> None:
+    """Call it after `set_environment`, and before vLLM is imported."""
     if _applies(model):
         forkserver.set_forkserver_preload([_PRELOAD])
         forkserver.ensure_running()
-    import_module(_PRELOAD)
+        import_module(_PRELOAD)
 
 
 @contextmanager
@@ -41,8 +42,8 @@ def forking(model: ModelSettings) -> Iterator[None]:
         spawning = usual_context()  # it also sets variables
         return _Context() if _may_fork() else spawning
 
-    def run(function: Callable[[], Any]) -> Any:
-        return _run_forked(function) if _may_fork() else usual_run(function)
+    def run(fn: Callable[[], Any]) -> Any:
+        return _run_forked(fn) if _may_fork() else usual_run(fn)
 
     if _applies(model):
         utils.get_mp_context, registry._run_in_subprocess = context, run
@@ -74,7 +75,8 @@ def _run_with_plugins(pickled: bytes) -> Any:
 
 
 def _applies(model: ModelSettings) -> bool:
-    return not (_USER_CHOSE or model.vllm.get("numa_bind"))  # numactl must run the interpreter itself
+    # numactl must run the interpreter itself.
+    return not (_USER_CHOSE or model.vllm.get("numa_bind") or "vllm_head_start" in disabled_speed_hooks())
 
 
 class _Variables:

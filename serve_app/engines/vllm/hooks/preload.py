@@ -4,10 +4,12 @@ That import leaves millions of lasting objects, which the garbage collector woul
 """
 
 import gc
+from contextlib import suppress
 
 gc.disable()
 try:
-    import vllm.v1.engine.core  # noqa: F401
+    with suppress(ImportError):  # if it matters, the start will meet it again
+        import vllm.v1.engine.core  # noqa: F401
 finally:
     gc.freeze()
     gc.enable()

@@ -1,23 +1,23 @@
-"""Frequency and presence penalties, and bad words, for a migrated request, on the V1 model runner.
-
-That runner starts every new request with no output, whatever the scheduler tells it.
-"""
+"""Repairs to the sampler of the V1 model runner, which vLLM 0.36 no longer has."""
 
 from collections import Counter
 from typing import Any
 
 import torch
 from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
+from vllm.v1.sample.sampler import Sampler
 
-from serve_app.engines.vllm.scheduler import counts_output, delivered_count
+from serve_app.engines.vllm.hooks.scheduler import penalised_count
 
 
 class DeliveredPenalties(AdapterLogitsProcessor):  # type: ignore[misc]
+    """That runner starts every new request with no output, whatever the scheduler tells it."""
+
     def is_argmax_invariant(self) -> bool:
         return False
 
     def new_req_logits_processor(self, params: Any) -> Any:
-        if not (count := delivered_count(params)) or not counts_output(params):
+        if not (count := penalised_count(params)):
             return None
         counts: Counter[int] = Counter()
 
@@ -43,3 +43,19 @@ class DeliveredPenalties(AdapterLogitsProcessor):  # type: ignore[misc]
             return logits
 
         return penalise
+
+
+def keep_neighbours_alternatives() -> None:
+    """One request with `logprob_token_ids` takes the likeliest alternatives from the rest of its batch."""
+    forward, gather = Sampler.forward, Sampler.gather_specific_token_logprobs
+
+    def noting_width(sampler: Any, logits: Any, sampling_metadata: Any, *args: Any, **options: Any) -> Any:
+        if sampling_metadata.logprob_token_ids:
+            sampler.alternatives = sampling_metadata.max_num_logprobs or 0
+        return forward(sampler, logits, sampling_metadata, *args, **options)
+
+    def for_every_row(sampler: Any, logprobs: Any, listed: dict[int, list[int]], sampled: Any) -> Any:
+        likeliest = logprobs.topk(sampler.alternatives).indices.tolist() if sampler.alternatives else ()
+        return gather(sampler, logprobs, dict(enumerate(likeliest)) | listed, sampled)
+
+    Sampler.forward, Sampler.gather_specific_token_logprobs = noting_width, for_every_row

@@ -9,6 +9,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+QUOTING_LOGGERS = ("vllm.logging_utils.dump_input", "vllm.v1.structured_output.backend_guidance")
+"""They log the running requests' schemas after a crash, and a reply that broke its grammar."""
+
 
 class FirstException(logging.Handler):
     """Writes the first logged exception, of all processes, to a file while its folder exists."""
@@ -41,6 +44,7 @@ def raising_root_cause(logging_config: Any) -> Iterator[None]:
         document["handlers"]["cause"] = {"()": f"{__name__}.{FirstException.__name__}", "path": str(cause)}
         document["handlers"]["vllm"]["level"] = logging_config.log_level
         document["loggers"]["vllm"] |= {"handlers": ["vllm", "cause"], "level": logging_config.log_level}
+        document["loggers"] |= {name: {"level": "CRITICAL"} for name in QUOTING_LOGGERS}
         settings.write_text(json.dumps(document), encoding="utf-8")
         logging_config.pylogging_config_file = str(settings)
         try:
