@@ -20,7 +20,7 @@ KV_BYTES, KV_BYTES_PER_TOKEN = 2**28, 46_080
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def subject():
     # The window is longer than any text here, so the reference needs none.
-    layers = {"sliding_window": 256, "layer_types": ["sliding_attention"] * 20 + ["full_attention"] * 10}
+    layers = {"sliding_window": 512, "layer_types": ["sliding_attention"] * 20 + ["full_attention"] * 10}
     vllm = {
         "speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3},
         "distributed_executor_backend": "mp",

@@ -7,13 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from serve_app.config.model import ModelSettings
-from serve_app.core.engine import Cancel, Capacity, EngineStats, Listener
+from serve_app.core.engine import Cancel, Capacity, Engine, EngineStats, Listener
 from serve_app.core.errors import EngineDied, ForebayError, StartFailed
 from serve_app.core.events import Vector
 from serve_app.core.request import EmbedRequest, Origin, Request, Work
 from serve_app.core.simulated import CONTEXT_TOKENS
 from serve_app.engines.checks import check_request, check_task
-from serve_app.engines.listening import SubmittingEngine
 from serve_app.engines.simulated.cache import BLOCK_TOKENS, SimulatedCache, block_keys
 from serve_app.engines.simulated.writer import BUILT_IN, Writer, load_vocabulary
 
@@ -33,7 +32,7 @@ class _Sequence:
         self.embeds = False
 
 
-class SimulatedEngine(SubmittingEngine):
+class SimulatedEngine(Engine):
     def __init__(self, model: ModelSettings) -> None:
         self._model = model
         self._settings = settings = model.simulated
