@@ -17,8 +17,8 @@ from serve_app.config.jobs import JobSettings
 from serve_app.jobs.attempt import Run
 from serve_app.jobs.job import Job, new_id
 from serve_app.jobs.opening import open_store
+from serve_app.jobs.retention import Timing
 from serve_app.jobs.store import Store
-from serve_app.jobs.terms import Timing
 
 _STEP_S = 0.02
 _EVENT = bytes(220)  # the size of a stored text delta

@@ -43,6 +43,7 @@ _STORED_API_FORMATS = (
     "runpod.routes",
     "openai.files.routes",
     "openai.batches.routes",
+    "work",
 )
 
 

@@ -9,19 +9,20 @@ from msgspec.json import encode
 
 from serve_app.api.openai import chat, completions, embeddings
 from serve_app.api.openai.batches.feed import Answer
-from serve_app.api.openai.batches.work import BatchWork
+from serve_app.api.openai.batches.work import BatchHandler
 from serve_app.api.openai.responses import answer as responses
 from serve_app.api.openai.responses.background import run_response
 from serve_app.api.runpod.job_input import run_job
 from serve_app.frontend.service import Service
-from serve_app.jobs.attempt import Work
+from serve_app.jobs.attempt import Handler
+from serve_app.jobs.deployment import Site
 from serve_app.jobs.job import Kind
 from serve_app.jobs.opening import open_store
+from serve_app.jobs.retention import Timing
 from serve_app.jobs.stored import Stored
-from serve_app.jobs.terms import Timing
 
 
-def works(service: Service, stored: Stored) -> dict[Kind, Work]:
+def handlers(service: Service, stored: Stored) -> dict[Kind, Handler]:
     async def respond(service: Service, document: dict[str, Any], key_name: str) -> bytes:
         return encode(await responses.run_body(service, stored, document, key_name))
 
@@ -32,18 +33,20 @@ def works(service: Service, stored: Stored) -> dict[Kind, Work]:
         "/v1/responses": respond,
     }
     return {
-        "batch": BatchWork(service, stored, answers),
+        "batch": BatchHandler(service, stored, answers),
         "job": partial(run_job, service),
         "response": partial(run_response, service),
     }
 
 
 @asynccontextmanager
-async def open_stored(service: Service, timing: Timing | None = None) -> AsyncIterator[Stored]:
+async def open_stored(
+    service: Service, timing: Timing | None = None, site: Site | None = None
+) -> AsyncIterator[Stored]:
     """Open the store that the settings name, or raise `StartFailed`, and run its work."""
     store, stored = await open_store(service.settings.jobs), Stored()
     try:
-        async with stored.running(store, service, works(service, stored), timing):
+        async with stored.running(store, service, handlers(service, stored), timing, site):
             yield stored
     finally:
         await store.close()

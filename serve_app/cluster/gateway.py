@@ -21,7 +21,7 @@ from serve_app.cluster.gateway_scaling import LoopLoad
 from serve_app.cluster.hooks.ingress import hook_ingress
 from serve_app.cluster.hooks.ray_start import is_lean
 from serve_app.cluster.hooks.replica_set import ReplicaSet
-from serve_app.cluster.hooks.rollouts import http_host, leave_without_notice
+from serve_app.cluster.hooks.rollouts import http_address, leave_without_notice
 from serve_app.cluster.logs import start_logging
 from serve_app.cluster.orders import OrderSender
 from serve_app.cluster.precedence import give_way_to_engines
@@ -35,6 +35,7 @@ from serve_app.core.fleet_events import record_event
 from serve_app.core.periodic import every
 from serve_app.core.status import ReplicaStatus
 from serve_app.frontend.service import Service
+from serve_app.jobs.deployment import Site
 from serve_app.jobs.stored import Stored
 from serve_app.protocol.heartbeats import POST_EVERY_S, ReplicaHeartbeat, Summary
 from serve_app.protocol.messages import HEARTBEAT_S
@@ -96,7 +97,7 @@ class Gateway:
     async def _start(self, context: serve.context.ReplicaContext, workers: _Workers) -> None:
         settings = self._settings
         live = first_live_settings(context, settings)
-        self._host = http_host()
+        self._host, port = http_address()
         check_keys(live, self._host)
         address = ray.util.get_node_ip_address()
         inlet, orders = Inlet(context.replica_id.unique_id, address), OrderSender()
@@ -127,7 +128,10 @@ class Gateway:
             logger.info("Nothing is stored: no jobs, responses, files or batches. %s", reason)
             self._stored = Stored(reason)
         else:
-            self._stored = await self._exits.enter_async_context(open_stored(service))
+            site = Site(
+                context.app_name, ray.get_runtime_context().get_session_name(), f"{self._host}:{port}"
+            )
+            self._stored = await self._exits.enter_async_context(open_stored(service, site=site))
         self._app = create_app(service, self._stored)
         self._exits.push_async_callback(self._app.state.records.close)
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from serve_app.config.base import Section, any_case
 
@@ -17,8 +17,12 @@ class JobSettings(Section):
     """`sqlite` serves one machine. `redis` takes its address from `FOREBAY_REDIS_URL`."""
     path: str | None = None
     """The SQLite file. By default `jobs.db` in `FOREBAY_STATE_DIR`, or in `~/.local/state/forebay`."""
+    deployment: str | None = Field(None, pattern=r"^[A-Za-z0-9_.-]{1,64}$")
+    """The name under which this server keeps its part of the store. By default it finds its own."""
+    redis_may_forget: bool = False
+    """Accept a Redis that keeps nothing on disk."""
     max_jobs: PositiveInt = 10_000
-    """The most jobs stored at once."""
+    """The most jobs stored at once. Keys divide it, and each bound in bytes, among them."""
     max_bytes: PositiveInt = 2**30
     """No job is accepted while the stored jobs' inputs and outputs would exceed this."""
     result_ttl_s: PositiveFloat = 1800
@@ -26,7 +30,7 @@ class JobSettings(Section):
     response_ttl_s: NonNegativeFloat = 30 * 24 * 3600
     """How long a response of `/v1/responses` is kept. With 0, none is stored."""
     responses_bytes: PositiveInt = 2**30
-    """Past this, the oldest finished responses of the key that holds most are dropped."""
+    """A key that has filled its part of this loses its own oldest finished responses."""
     file_ttl_s: PositiveFloat = 30 * 24 * 3600
     """The longest that a file or a finished batch is kept."""
     files_bytes: PositiveInt = 4 * 2**30

@@ -40,6 +40,11 @@ class Keyring:
         self._refresh()
         return self._keys.sources.required
 
+    @property
+    def names(self) -> set[str]:
+        self._refresh()
+        return self._names
+
     def identify(self, authorization: bytes | None, api_key: bytes | None = None) -> str:
         """The name of the key in an Authorization header (`Bearer KEY` or bare), or else in `x-api-key`."""
         live = self._refresh()

@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from serve_app.core.errors import ForebayError, TryLater
 from serve_app.jobs.job import Job, JobStatus
+from serve_app.jobs.retention import Timing
 from serve_app.jobs.store import Store, change, pages
-from serve_app.jobs.terms import Timing
 
 logger = logging.getLogger("forebay")
 
 _WRITE_BYTES = 2**20
 
-Work = Callable[["Run"], Awaitable[None]]
+Handler = Callable[["Run"], Awaitable[None]]
 """Returning completes the job, `TryLater` puts it back, and any other error fails it.
 
 A gateway can die at any point, so it may be called again even after its last event.
@@ -41,6 +41,7 @@ class Run:
         self._keep_s = keep_s
         self._timing = timing
         self._on_write = on_write
+        self._claimed_at = time.monotonic()
         self._began: float | None = None
         self._limit = asyncio.timeout(None)
         self._events: list[bytes] = []
@@ -80,13 +81,13 @@ class Run:
         self._due.set()
         await self._written.wait()
 
-    async def attempt(self, work: Work) -> None:
+    async def attempt(self, handler: Handler) -> None:
         """Leaves the job unfinished, and still held, if it raises `TryLater` or is cancelled."""
         if (job_input := await self._store.input(self.job.id)) is None:
             return
         self.input = job_input
         # Only this task writes, so nothing that stops the work can leave a gap between two writes.
-        working = asyncio.create_task(self._outcome(work))
+        working = asyncio.create_task(self._outcome(handler))
         working.add_done_callback(lambda _: self._due.set())
         try:
             while not self.job.finished:
@@ -102,14 +103,12 @@ class Run:
             working.cancel()
             await asyncio.wait([working])
 
-    async def _outcome(self, work: Work) -> _Outcome | TryLater:
+    async def _outcome(self, handler: Handler) -> _Outcome | TryLater:
         try:
             async with self._limit:
-                await work(self)
-        except TryLater as refusal:
-            return refusal
+                await handler(self)
         except ForebayError as error:
-            return "FAILED", str(error)
+            return error if isinstance(error, TryLater) and error.should_retry else ("FAILED", str(error))
         except Exception:
             if self._limit.expired():
                 limit_ms = (self.job.execution_timeout_s or 0) * 1000
@@ -131,6 +130,8 @@ class Run:
             if job.runner != self._claimed.runner:
                 raise _Taken
             now, job = self._timing.clock(), job.advanced(events).detailed(**details)
+            if job.crashes and events and time.monotonic() - self._claimed_at > self._timing.proven_s:
+                job = replace(job, crashes=0)
             if self._began is not None:
                 execution_s = self._claimed.execution_s + time.monotonic() - self._began
                 job = replace(job.started(now), execution_s=execution_s)

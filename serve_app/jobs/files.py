@@ -4,6 +4,7 @@ import sys
 from collections.abc import AsyncIterator
 from typing import Any
 
+from msgspec.json import encode
 from msgspec.structs import replace
 
 from serve_app.jobs.job import Job
@@ -15,9 +16,9 @@ _ABANDONED_S = 3600  # how long the pieces stay that a killed gateway had writte
 
 
 class FileWriter:
-    """Nobody sees the file before `finish`. Unless `bounded`, it may take the store past its bound."""
+    """Nobody sees the file before `finish`. Unless `bounded`, it may take its key past its room."""
 
-    def __init__(self, files: Jobs, file_id: str, key_name: str, *, bounded: bool) -> None:
+    def __init__(self, files: Jobs, file_id: str, key_name: str, deployment: str, *, bounded: bool) -> None:
         self.size_bytes = 0
         self._files = files
         self._bounded = bounded
@@ -26,6 +27,7 @@ class FileWriter:
         self._file = Job(
             id=file_id,
             key_name=key_name,
+            deployment=deployment,
             kind="file",
             input_bytes=0,
             ttl_s=_ABANDONED_S,
@@ -43,7 +45,7 @@ class FileWriter:
         await self._store_piece()
         now = self._files.now()
         done = self._file.ended("COMPLETED", now, keep_s).detailed(**details, until=now + keep_s, holders={})
-        return await self._swap(done, [])
+        return await self._swap(replace(done, input_bytes=len(encode(details))), [])
 
     async def discard(self) -> None:
         await change(self._files.store, self._file.id, lambda _: None)
@@ -51,8 +53,8 @@ class FileWriter:
     async def _store_piece(self) -> None:
         files, piece = self._files, bytes(self._unwritten[:_PIECE_BYTES])
         del self._unwritten[:_PIECE_BYTES]
-        if self._bounded and sum((await files.store.usage()).values()) + len(piece) > files.max_bytes:
-            raise files.full(self.size_bytes)
+        if self._bounded:
+            await check_room(files, self._file.key_name, len(piece), self.size_bytes)
         if not self._file.version:
             await files.store.add(self._file, b"", max_jobs=sys.maxsize, max_bytes=sys.maxsize)
         await self._swap(
@@ -65,6 +67,12 @@ class FileWriter:
             raise self._files.not_found()
         self._file = new
         return new
+
+
+async def check_room(files: Jobs, key_name: str, more_bytes: int, file_bytes: int) -> None:
+    held, room = await files.room.of(key_name)
+    if held.size_bytes + more_bytes > room.size_bytes:
+        raise files.room.full(file_bytes, room)
 
 
 def is_listed(file: Job, now: float) -> bool:

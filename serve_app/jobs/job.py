@@ -13,6 +13,10 @@ JobStatus = Literal["IN_QUEUE", "IN_PROGRESS", "COMPLETED", "FAILED", "CANCELLED
 Kind = Literal["job", "response", "batch", "file"]
 """Each kind has its own tables or keys and its own bounds, so none crowds out another."""
 
+UNFINISHED = ("IN_QUEUE", "IN_PROGRESS")
+MAX_CRASHES = 5
+"""Work is given up when this many gateways in a row have died while they ran it."""
+
 _RECORD_BYTES = 1024
 
 
@@ -21,6 +25,7 @@ class Job(Struct, frozen=True, kw_only=True):
 
     id: str
     key_name: str
+    deployment: str = ""  # none in format 1: every deployment on the store sees such an item
     kind: Kind = "job"
     endpoint: str = ""
     model: str = ""  # with none, any gateway may run it
@@ -38,13 +43,24 @@ class Job(Struct, frozen=True, kw_only=True):
     step_bytes: int = 0
     streamed: int = 0  # steps that /stream has handed out
     retries: int = 0
+    crashes: int = 0
     error: str | None = None
     details: dict[str, Any] = {}  # whatever else its kind needs to know without reading events
     version: int = 0  # rises with every change, so that of two writers only one wins
 
     @property
     def finished(self) -> bool:
-        return self.status not in ("IN_QUEUE", "IN_PROGRESS")
+        return self.status not in UNFINISHED
+
+    @property
+    def winding_up(self) -> bool:
+        """A batch that will run no more requests. It still has its files to write."""
+        return "ending" in self.details or "cancelling_at" in self.details
+
+    @property
+    def owner(self) -> str:
+        """What its size is counted under."""
+        return f"{self.deployment}/{self.key_name}" if self.deployment else self.key_name
 
     @property
     def size_bytes(self) -> int:
@@ -54,19 +70,21 @@ class Job(Struct, frozen=True, kw_only=True):
     @property
     def labels(self) -> list[str]:
         """The indexes that list this job."""
+        labels: list[tuple[str, ...]]
         if self.kind == "job":
-            labels = [label("status", self.key_name, self.endpoint, self.status)]
+            labels = [("status", self.key_name, self.endpoint, self.status)]
         else:
-            labels = [label("finished" if self.finished else "unfinished", self.key_name)]
+            labels = [("finished" if self.finished else "unfinished", self.key_name)]
         if self.kind in ("file", "batch"):
-            labels.append(label("owned", self.key_name))
+            labels.append(("owned", self.key_name))
         if self.retries:
-            labels.append(label("retried", self.key_name, self.endpoint))
+            labels.append(("retried", self.key_name, self.endpoint))
         if self.runner is not None:
-            labels.append(label("held", self.runner))
+            labels.append(("held", self.runner))
         elif not self.finished and self.kind != "file":
-            labels.append(label("waiting", self.model, self.key_name))
-        return labels
+            # Winding up waits for no key, since it is also what happens when the key is revoked.
+            labels.append(("waiting", self.model, "" if self.winding_up else self.key_name))
+        return [label_in(self.deployment, *parts) for parts in labels]
 
     def held_by(self, runner: str | None) -> Self:
         return replace(self, runner=runner)
@@ -90,6 +108,22 @@ class Job(Struct, frozen=True, kw_only=True):
             self = replace(self, steps=0, step_bytes=0)
         return replace(self.started(now), status=status, error=error, runner=None, expires_at=now + keep_s)
 
+    def cancelled(self, now: float, keep_s: float, error: str | None = None) -> Self:
+        if self.kind != "batch":
+            return self.ended("CANCELLED", now, keep_s, error)
+        return self if self.finished or self.winding_up else self.detailed(cancelling_at=int(now))
+
+    def crashed(self, now: float, keep_s: float) -> Self:
+        """Its gateway died. A batch gets one run past the limit, to hand out the results that it has."""
+        job = replace(self, runner=None, crashes=self.crashes + 1)
+        if job.crashes < MAX_CRASHES + (self.kind == "batch"):
+            return job
+        return job.ended("FAILED", now, keep_s, job.crash_message)
+
+    @property
+    def crash_message(self) -> str:
+        return f"{self.crashes} gateways in a row died while they ran this {self.kind}, so it was given up."
+
     def retried(self, now: float) -> Self:
         return replace(
             self,
@@ -102,6 +136,7 @@ class Job(Struct, frozen=True, kw_only=True):
             step_bytes=0,
             streamed=0,
             retries=self.retries + 1,
+            crashes=0,
             error=None,
         )
 
@@ -116,5 +151,10 @@ def label(*parts: str) -> str:
     return "/".join(quote(part, safe="") for part in parts)
 
 
+def label_in(deployment: str, *parts: str) -> str:
+    return f"@{label(deployment, *parts)}" if deployment else label(*parts)
+
+
 def parts_of(name: str) -> list[str]:
-    return [unquote(part) for part in name.split("/")]
+    """Without the deployment."""
+    return [unquote(part) for part in name.split("/") if not part.startswith("@")]

@@ -23,4 +23,4 @@ async def open_store(settings: JobSettings) -> Store:
         raise StartFailed(
             "jobs.store 'redis' needs an extra. In Forebay's folder: pip install '.[redis]'."
         ) from error
-    return await RedisStore.open(url)
+    return await RedisStore.open(url, may_forget=settings.redis_may_forget)

@@ -1,20 +1,18 @@
-"""The two writes of the Redis store, which Redis runs atomically."""
+"""The writes of the Redis store, which Redis runs atomically."""
 
 from serve_app.jobs.store import FORMAT_VERSION
 
 FORMAT_KEY = "forebay:jobs:format"
+DEPLOYMENTS_KEY = "forebay:deployments"
 
-# Both take the same first arguments, and their steps last. An empty record deletes the job.
+# ADD and SWAP take the same first arguments, and their steps last. An empty record deletes the job.
 _SHARED = """
-local prefix, id, key_name, record, version, size, queued_at, expires_at, labels = unpack(ARGV, 1, 9)
+local prefix, id, owner, record, version, size, queued_at, expires_at, labels = unpack(ARGV, 1, 9)
 local job, steps = prefix .. 'job:' .. id, prefix .. 'steps:' .. id
 
-local function account(more)
-  if more == 0 then return end
-  redis.call('INCRBY', prefix .. 'bytes', more)
-  -- A gateway of an earlier release may be changing jobs too, and would not keep their usage.
-  if prefix ~= 'forebay:jobs:' and redis.call('HINCRBY', prefix .. 'usage', key_name, more) == 0 then
-    redis.call('HDEL', prefix .. 'usage', key_name)
+local function account(hash, more)
+  if more ~= 0 and redis.call('HINCRBY', prefix .. hash, owner, more) <= 0 then
+    redis.call('HDEL', prefix .. hash, owner)
   end
 end
 
@@ -35,15 +33,19 @@ end
 """
 ADD = f"""{_SHARED}
 local input, max_jobs, max_bytes = unpack(ARGV, 10, 12)
-if redis.call('ZCARD', prefix .. 'expiry') >= tonumber(max_jobs)
-  or (redis.call('GET', prefix .. 'bytes') or 0) + size > tonumber(max_bytes) then
+if (redis.call('HGET', prefix .. 'counts', owner) or 0) + 1 > tonumber(max_jobs)
+  or (redis.call('HGET', prefix .. 'usage', owner) or 0) + size > tonumber(max_bytes) then
   return 0
 end
 redis.call('HSET', job, 'input', input)
-redis.call('SETNX', '{FORMAT_KEY}', {FORMAT_VERSION})
+-- Format 1 is a part of format 2, so the first new item is all the migration there is.
+if tonumber(redis.call('GET', '{FORMAT_KEY}') or 0) < {FORMAT_VERSION} then
+  redis.call('SET', '{FORMAT_KEY}', {FORMAT_VERSION})
+end
 save(13)
 index()
-account(tonumber(size))
+account('usage', tonumber(size))
+account('counts', 1)
 return 1
 """
 SWAP = f"""{_SHARED}
@@ -53,6 +55,7 @@ if old[1] ~= old_version then return 0 end
 if record == '' then
   redis.call('UNLINK', job)
   redis.call('ZREM', prefix .. 'expiry', id)
+  account('counts', -1)
 else
   save(12)
 end
@@ -65,6 +68,13 @@ if old[3] ~= labels then
   end
   index()
 end
-account(size - old[2])
+account('usage', size - old[2])
+return 1
+"""
+# A full Redis lets a script go on if its first write is a deletion.
+SWAP_DEPLOYMENTS = f"""
+if (redis.call('GET', '{DEPLOYMENTS_KEY}') or '') ~= ARGV[1] then return 0 end
+redis.call('DEL', '{DEPLOYMENTS_KEY}')
+redis.call('SET', '{DEPLOYMENTS_KEY}', ARGV[2])
 return 1
 """

@@ -1,9 +1,10 @@
 """The store in Redis, which gateways on several machines may share."""
 
+import asyncio
 import copy
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import msgspec
@@ -13,10 +14,9 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from serve_app.core.errors import StartFailed
-from serve_app.jobs.batcher import Batcher
 from serve_app.jobs.job import Job, Kind
-from serve_app.jobs.redis_scripts import ADD, FORMAT_KEY, SWAP
-from serve_app.jobs.store import FORMAT_VERSION, StoreUnavailable, check_format
+from serve_app.jobs.redis_scripts import ADD, DEPLOYMENTS_KEY, FORMAT_KEY, SWAP, SWAP_DEPLOYMENTS
+from serve_app.jobs.store import Batcher, StoreUnavailable, Usage, check_format
 
 logger = logging.getLogger("forebay")
 
@@ -28,19 +28,26 @@ _PREFIXES: dict[Kind, str] = {
 }
 _TIMEOUT_S = 5
 # Exactly these types. A refused password is a kind of ConnectionError that waiting will not mend.
-_PASSING = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.BusyLoadingError)
+_PASSING = (
+    exceptions.ConnectionError,
+    exceptions.TimeoutError,
+    exceptions.BusyLoadingError,
+    exceptions.MasterDownError,
+)
+_CAUSES = {exceptions.OutOfMemoryError: "Redis is full", exceptions.ReadOnlyError: "Redis is read-only"}
 _NAME = "The Redis at FOREBAY_REDIS_URL"
 
 
 class RedisStore:
-    def __init__(self, redis: Redis) -> None:
+    def __init__(self, redis: Redis, *, may_forget: bool) -> None:
+        self._may_forget = may_forget
         self._redis = redis
         self._prefix = _PREFIXES["job"]
         self._commands: Batcher[tuple[Any, ...]] = Batcher(self._send)
         self._memory: dict[str, Any] = {}  # from INFO once it has passed the check; shared by all kinds
 
     @classmethod
-    async def open(cls, url: str) -> Self:
+    async def open(cls, url: str, *, may_forget: bool) -> Self:
         try:
             pool = BlockingConnectionPool.from_url(
                 url,
@@ -56,7 +63,7 @@ class RedisStore:
             raise StartFailed(
                 "FOREBAY_REDIS_URL is not a Redis address. Write it as redis://:PASSWORD@HOST:6379/0."
             ) from None
-        store = cls(Redis.from_pool(pool))
+        store = cls(Redis.from_pool(pool), may_forget=may_forget)
         try:
             await store._check()
         except StartFailed:
@@ -97,9 +104,9 @@ class RedisStore:
     async def steps(self, job_id: str, start: int, stop: int) -> list[bytes]:
         return await self._ask("LRANGE", f"steps:{job_id}", start, stop - 1) if start < stop else []
 
-    async def labels(self, kind: str) -> list[str]:
+    async def labels(self, start: str) -> list[str]:
         # "0" is the character after "/".
-        return _names(await self._ask("ZRANGEBYLEX", "labels", f"[{kind}/", f"({kind}0"))
+        return _names(await self._ask("ZRANGEBYLEX", "labels", f"[{start}/", f"({start}0"))
 
     async def ids(self, label: str, limit: int | None = None) -> list[str]:
         return _names(await self._ask("ZRANGE", f"label:{label}", 0, (limit or 0) - 1)) if limit != 0 else []
@@ -107,8 +114,11 @@ class RedisStore:
     async def count(self, label: str) -> int:
         return int(await self._ask("ZCARD", f"label:{label}"))
 
-    async def usage(self) -> dict[str, int]:
-        return {name.decode(): int(size) for name, size in (await self._ask("HGETALL", "usage")).items()}
+    async def usage(self) -> dict[str, Usage]:
+        sizes, counts = await asyncio.gather(self._ask("HGETALL", "usage"), self._ask("HGETALL", "counts"))
+        return {
+            name.decode(): Usage(int(counts.get(name, 0)), int(sizes.get(name, 0))) for name in sizes | counts
+        }
 
     async def expired(self, now: float, limit: int) -> list[str]:
         return _names(await self._ask("ZRANGEBYSCORE", "expiry", "-inf", now, "LIMIT", 0, limit))
@@ -120,6 +130,18 @@ class RedisStore:
     async def leased(self, runner: str) -> bool:
         return bool(await self._ask("EXISTS", f"lease:{runner}"))
 
+    async def deployments(self) -> bytes:
+        return await self._commands(("GET", DEPLOYMENTS_KEY)) or b""
+
+    async def swap_deployments(self, old: bytes, new: bytes) -> bool:
+        return bool(await self._commands(("EVAL", SWAP_DEPLOYMENTS, 0, old, new)))
+
+    async def attend(self, cluster: str) -> Callable[[], None]:
+        return lambda: None
+
+    async def attended(self, cluster: str) -> None:
+        return None
+
     async def close(self) -> None:
         await self._commands.idle()
         await self._redis.aclose()
@@ -129,7 +151,7 @@ class RedisStore:
 
     async def _script(self, script: str, job: Job, *arguments: object) -> bool:
         # Sent whole, since a Redis that has restarted has forgotten its scripts.
-        return bool(await self._commands(("EVAL", script, 0, self._prefix, job.id, job.key_name, *arguments)))
+        return bool(await self._commands(("EVAL", script, 0, self._prefix, job.id, job.owner, *arguments)))
 
     async def _send(self, commands: list[tuple[Any, ...]]) -> list[Any]:
         try:
@@ -146,15 +168,29 @@ class RedisStore:
         return [_unavailable(reply) if isinstance(reply, Exception) else reply for reply in replies]
 
     async def _check(self) -> None:
-        await self._redis.set(FORMAT_KEY, FORMAT_VERSION, nx=True)
-        check_format(int(await self._redis.get(FORMAT_KEY) or FORMAT_VERSION), _NAME)
+        """It only reads, so that a gateway starts on a Redis that is full or read-only."""
+        check_format(int(await self._redis.get(FORMAT_KEY) or 0), _NAME)
         memory = await self._redis.info("memory")
         if memory.get("maxmemory") and (policy := memory.get("maxmemory_policy", "")).startswith("allkeys"):
             raise StartFailed(
                 f"{_NAME} has maxmemory-policy {policy}, so it could drop accepted jobs. "
                 "Set it to noeviction."
             )
+        if not self._may_forget and not (await self._redis.info("persistence")).get("aof_enabled"):
+            await self._check_snapshots()
         self._memory.update({"maxmemory": memory.get("maxmemory")})
+
+    async def _check_snapshots(self) -> None:
+        try:
+            schedule = (await self._redis.config_get("save")).get("save")
+        except exceptions.ResponseError:  # a hosted Redis may hide its settings
+            schedule = None
+        if schedule == "":
+            raise StartFailed(
+                f"{_NAME} keeps nothing on disk, so its restart would lose all that is stored. Start it with "
+                "'--appendonly yes', or accept the loss with 'jobs.redis_may_forget: true'."
+            )
+        logger.warning("%s has appendonly off. If it crashes, all since its last snapshot is lost.", _NAME)
 
 
 def _fields(job: Job) -> list[Any]:
@@ -164,7 +200,8 @@ def _fields(job: Job) -> list[Any]:
 
 def _unavailable(error: Exception) -> StoreUnavailable:
     # Clients see this message, so it leaves out Redis's address and the command.
-    return StoreUnavailable(f"The job store failed ({type(error).__name__}). Try again.")
+    cause = _CAUSES.get(type(error), type(error).__name__)
+    return StoreUnavailable(f"The job store failed ({cause}). Try again.")
 
 
 def _names(found: list[bytes]) -> list[str]:

@@ -7,39 +7,48 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
-from serve_app.core.errors import InvalidRequest, NotFound, QueueFull, Unavailable
+from serve_app.core.errors import NotFound, Unavailable
 from serve_app.frontend.service import Service
-from serve_app.jobs.attempt import Work
+from serve_app.jobs.attempt import Handler, Run
 from serve_app.jobs.claims import Claims
-from serve_app.jobs.job import Job, Kind, label
-from serve_app.jobs.store import Store, change, change_all, pages
-from serve_app.jobs.terms import Timing, terms_of
+from serve_app.jobs.deployment import Deployment, Index
+from serve_app.jobs.job import Job, Kind, parts_of
+from serve_app.jobs.retention import Timing, retention_of
+from serve_app.jobs.room import Room
+from serve_app.jobs.store import Store, change, pages
 
 _UNFINISHED_S = 24 * 3600
-_EVICTION_ROUNDS = 12  # each takes twice as many as the one before
 
 
 class Jobs:
     def __init__(
         self,
+        kind: Kind,
         store: Store,
         service: Service,
-        work: Work | None,
-        timing: Timing | None = None,
-        kind: Kind = "job",
+        deployment: Deployment,
+        handler: Handler | None,
+        timing: Timing,
+        suspects: set[Run],
     ) -> None:
-        self.store = store
-        self.terms = terms_of(kind, service.settings.jobs)
-        self.timing = timing or Timing()
-        self.now = self.timing.clock
-        self.claims = Claims(store, service, work, self.terms, self.timing, self._tell_waiters)
+        self.store, self.timing, self.now = store, timing, timing.clock
+        self.retention = retention_of(kind, service.settings.jobs)
+        self.index = Index(store, deployment)
+        self.room = Room(store, self.index, self.retention, service.keys)
+        self.claims = Claims(
+            store,
+            self.index,
+            self.room,
+            service,
+            handler,
+            self.retention,
+            timing,
+            suspects,
+            self._tell_waiters,
+        )
         self._waiters: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
         self._claiming: asyncio.Task[None] | None = None
         self._closing = False
-
-    @property
-    def max_bytes(self) -> int:
-        return int(min(self.terms.max_bytes, self.store.memory_bytes() * self.terms.memory_share))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -69,10 +78,22 @@ class Jobs:
 
     async def keep(self, job_input: bytes, events: Sequence[bytes] = (), **fields: Any) -> Job:
         """Store what has already finished."""
-        return await self._add(job_input, events, self.terms.keep_s, {**fields, "status": "COMPLETED"})
+        return await self._add(job_input, events, self.retention.keep_s, {**fields, "status": "COMPLETED"})
 
     async def get(self, job_id: str, key_name: str) -> Job:
-        return self._visible(await self.store.get(job_id), key_name)
+        return self._visible(await self.find(job_id), key_name)
+
+    async def find(self, job_id: str) -> Job | None:
+        """Any key's, of this deployment."""
+        job = await self.store.get(job_id)
+        return job if job and job.expires_at > self.now() and await self.index.has(job) else None
+
+    async def unfinished(self, key_name: str | None, limit: int) -> set[str]:
+        """The ids of all running work, and of the oldest that waits, of one key or of each."""
+        lanes = [lane for lane in await self.index.labels("waiting") if key_name in (None, parts_of(lane)[2])]
+        lists = [self.store.ids(name) for name in await self.index.labels("held")]
+        lists += [self.store.ids(lane, limit) for lane in lanes]
+        return {job_id for ids in await asyncio.gather(*lists) for job_id in ids}
 
     async def input(self, job: Job) -> bytes:
         if (job_input := await self.store.input(job.id)) is None:
@@ -112,7 +133,7 @@ class Jobs:
         while True:
             changed = self._waiters.setdefault(job_id, asyncio.Event())
             run = self.claims.runs.get(job_id)
-            job = self._visible(run.job if run else await self.store.get(job_id), key_name)
+            job = self._visible(run.job if run else await self.find(job_id), key_name)
             if job.finished or self._closing or loop.time() >= deadline:
                 return job
             await _until(changed, min(deadline - loop.time(), self.timing.poll_s))
@@ -120,9 +141,10 @@ class Jobs:
     async def cancel(self, job_id: str, key_name: str) -> Job:
         """What has already finished stays as it is."""
         _, job = await self.change(
-            job_id, key_name, lambda job: job.ended("CANCELLED", self.now(), self.terms.keep_s)
+            job_id, key_name, lambda job: job.cancelled(self.now(), self.retention.keep_s)
         )
-        self.claims.drop(job_id)
+        if job.finished:
+            self.claims.drop(job_id)
         return job
 
     async def delete(self, job_id: str, key_name: str) -> None:
@@ -132,55 +154,24 @@ class Jobs:
 
     async def change(self, job_id: str, key_name: str, rule: Callable[[Job], Job]) -> tuple[Job, Job]:
         """The job before and after."""
-        changed = await change(self.store, job_id, lambda job: rule(self._visible(job, key_name)))
+        known = await self.get(job_id, key_name)
+        changed = await change(self.store, job_id, rule, known=known)
         if changed is None or changed[1] is None:
             raise self.not_found()
         return changed[0], changed[1]
 
     def not_found(self) -> NotFound:
-        return NotFound(f"This key has no {self.terms.kind} with that id. {self.terms.lifetime}")
-
-    def full(self, size_bytes: int) -> QueueFull:
-        return QueueFull(
-            f"The job store has no space for a {self.terms.kind} of {size_bytes} bytes: it holds at most "
-            f"{self._limits()}, results included. {self.terms.remedy}, or raise the limit.",
-            retry_after_s=10,
-        )
+        return NotFound(f"This key has no {self.retention.kind} with that id. {self.retention.lifetime}")
 
     async def _add(
         self, job_input: bytes, events: Sequence[bytes], ttl_s: float, fields: dict[str, Any]
     ) -> Job:
-        now, terms = self.now(), self.terms
+        now, deployment = self.now(), await self.index.deployment.name()
         fields = {"id": str(uuid.uuid4()), "queued_at": now, "expires_at": now + ttl_s, **fields}
-        job = Job(kind=terms.kind, input_bytes=len(job_input), ttl_s=ttl_s, **fields).advanced(events)
-        if job.size_bytes > self.max_bytes:
-            raise InvalidRequest(
-                f"The input ({job.size_bytes} bytes) is larger than the whole job store, which holds "
-                f"{self._limits()}. Send less, or raise the limit.",
-                "input",
-            )
-        for round_number in range(_EVICTION_ROUNDS):
-            if await self.store.add(
-                job, job_input, events, max_jobs=terms.max_jobs, max_bytes=self.max_bytes
-            ):
-                return job
-            if not terms.evicts or not await self._evict(2**round_number):
-                break
-        raise self.full(job.size_bytes)
-
-    async def _evict(self, count: int) -> bool:
-        """The key that holds most gives way, so that one key's traffic spares what others stored."""
-        usage = await self.store.usage()
-        for key_name in sorted(usage, key=usage.__getitem__, reverse=True):
-            if oldest := await self.store.ids(label("finished", key_name), count):
-                await change_all(self.store, oldest, lambda _: None)
-                return True
-        return False
-
-    def _limits(self) -> str:
-        if self.max_bytes == self.terms.max_bytes:
-            return self.terms.limits
-        return f"{self.max_bytes} bytes of this kind ({self.terms.memory_share:.1%} of Redis's maxmemory)"
+        fields.setdefault("input_bytes", len(job_input))
+        job = Job(kind=self.retention.kind, deployment=deployment, ttl_s=ttl_s, **fields).advanced(events)
+        await self.room.add(job, job_input, events)
+        return job
 
     def _visible(self, job: Job | None, key_name: str) -> Job:
         if job is None or job.key_name != key_name or job.expires_at <= self.now():

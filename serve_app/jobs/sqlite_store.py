@@ -7,18 +7,22 @@ import sqlite3
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 
 from serve_app.core.errors import StartFailed
-from serve_app.jobs.batcher import Batcher
 from serve_app.jobs.job import Job, Kind
-from serve_app.jobs.sqlite_file import PREFIXES, connect, transaction
-from serve_app.jobs.store import StoreUnavailable
+from serve_app.jobs.sqlite_file import PREFIXES, attend, attended, connect, empty_log, transaction
+from serve_app.jobs.store import Batcher, StoreUnavailable, Usage
 
-_Call = Callable[[], Any]
+_Statements = Callable[[], Any]
+
+# Deleted text is overwritten. More than this in one transaction would keep other writers waiting.
+_ERASE_BYTES = 2**23
 
 
 class SqliteStore:
@@ -27,18 +31,25 @@ class SqliteStore:
     In a statement, `@` stands for the prefix of this kind's tables.
     """
 
-    def __init__(self, db: sqlite3.Connection, thread: ThreadPoolExecutor) -> None:
+    def __init__(self, db: sqlite3.Connection, thread: ThreadPoolExecutor, path: Path) -> None:
+        self._path = path
+        self._whole = self  # the parts that `of` makes share its state of erasing
+        self._erased_bytes = 0  # since the log was last emptied
         self._db = db
         self._thread = thread
         self._prefix = ""
-        self._reads: Batcher[_Call] = Batcher(lambda calls: self._on_thread(lambda: [c() for c in calls]))
-        self._write: Batcher[_Call] = Batcher(lambda calls: self._on_thread(lambda: self._commit(calls)))
+        self._reads: Batcher[_Statements] = Batcher(
+            lambda calls: self._on_thread(lambda: [c() for c in calls])
+        )
+        self._write: Batcher[_Statements] = Batcher(
+            lambda calls: self._on_thread(lambda: self._commit(calls))
+        )
 
     @classmethod
     async def open(cls, path: Path) -> Self:
         thread = ThreadPoolExecutor(1, thread_name_prefix="job-store")
         try:
-            return cls(await asyncio.wrap_future(thread.submit(connect, path)), thread)
+            return cls(await asyncio.wrap_future(thread.submit(connect, path)), thread, path)
         except (OSError, sqlite3.Error) as error:
             raise StartFailed(
                 f"The job store {path} cannot be opened: {error}. Set jobs.path to a file that "
@@ -57,19 +68,14 @@ class SqliteStore:
         self, job: Job, job_input: bytes, steps: Sequence[bytes] = (), *, max_jobs: int, max_bytes: int
     ) -> bool:
         def write() -> bool:
-            totals = (
-                "0, total(size_bytes) FROM @usage"
-                if self._prefix
-                else "count(*), total(size_bytes) FROM jobs"
-            )
-            jobs, size_bytes = self._run(f"SELECT {totals}").fetchone()
+            totals = "SELECT total(jobs), total(size_bytes) FROM @holdings WHERE owner = ?"
+            jobs, size_bytes = self._run(totals, job.owner).fetchone()
             if jobs >= max_jobs or size_bytes + job.size_bytes > max_bytes:
                 return False
             self._run("INSERT INTO @jobs VALUES (?, ?, ?, ?, ?)", job.id, *_columns(job))
             self._run("INSERT INTO @inputs VALUES (?, ?)", job.id, job_input)
             self._append(job.id, 0, steps)
             self._index(job)
-            self._account(job.key_name, job.size_bytes)
             return True
 
         return bool(await self._write(write))
@@ -81,12 +87,14 @@ class SqliteStore:
                 statement = "UPDATE @jobs SET version = ?, expires_at = ?, size_bytes = ?, record = ?"
             if not self._run(f"{statement} WHERE id = ? AND version = ?", *values).rowcount:
                 return False
-            self._account(old.key_name, (new.size_bytes if new else 0) - old.size_bytes)
             self._append(old.id, old.steps, steps)
-            if new and old.steps and not new.steps:
-                self._run("DELETE FROM @steps WHERE job_id = ?", old.id)
-            if new and (new.status, new.runner) != (old.status, old.runner):
+            if new is None:
+                self._run("DELETE FROM @inputs WHERE job_id = ?", old.id)
+                self._run("DELETE FROM @labels WHERE job_id = ?", old.id)
+            elif (new.status, new.runner, new.winding_up) != (old.status, old.runner, old.winding_up):
                 self._index(new)
+            if new is None or (old.steps and not new.steps):
+                self._erase_steps(old, at_once=new is not None and not new.finished)
             return True
 
         values = (*(_columns(new) if new else ()), old.id, old.version)
@@ -109,10 +117,10 @@ class SqliteStore:
         )
         return await self._read(query, job_id, start, stop)
 
-    async def labels(self, kind: str) -> list[str]:
+    async def labels(self, start: str) -> list[str]:
         # "0" is the character after "/".
         query = "SELECT DISTINCT label FROM @labels WHERE label >= ? AND label < ? ORDER BY label"
-        return await self._read(query, f"{kind}/", f"{kind}0")
+        return await self._read(query, f"{start}/", f"{start}0")
 
     async def ids(self, label: str, limit: int | None = None) -> list[str]:
         query = "SELECT job_id FROM @labels WHERE label = ? ORDER BY queued_at LIMIT ?"
@@ -121,10 +129,15 @@ class SqliteStore:
     async def count(self, label: str) -> int:
         return int((await self._read("SELECT count(*) FROM @labels WHERE label = ?", label))[0])
 
-    async def usage(self) -> dict[str, int]:
-        return dict(await self._reads(lambda: self._run("SELECT * FROM @usage WHERE size_bytes").fetchall()))
+    async def usage(self) -> dict[str, Usage]:
+        rows = await self._reads(lambda: self._run("SELECT * FROM @holdings WHERE jobs").fetchall())
+        return {owner: Usage(*held) for owner, *held in rows}
 
     async def expired(self, now: float, limit: int) -> list[str]:
+        # Gateways call this all the time, so it also goes on with whatever is still to be erased.
+        if await self._read("SELECT 1 FROM @erasing LIMIT 1") or self._whole._erased_bytes:
+            with suppress(StoreUnavailable):
+                await self._write(self._erase_more)
         return await self._read("SELECT id FROM @jobs WHERE expires_at <= ? LIMIT ?", now, limit)
 
     async def renew(self, runner: str, lease_s: float) -> None:
@@ -138,6 +151,20 @@ class SqliteStore:
     async def leased(self, runner: str) -> bool:
         query = "SELECT 1 FROM leases WHERE runner = ? AND expires_at > ?"
         return bool(await self._read(query, runner, time.time()))
+
+    async def deployments(self) -> bytes:
+        return b"".join(await self._read("SELECT CAST(list AS BLOB) FROM deployments"))
+
+    async def swap_deployments(self, old: bytes, new: bytes) -> bool:
+        statement = "UPDATE deployments SET list = ? WHERE list = ?"
+        return bool(await self._write(lambda: self._run(statement, new.decode(), old.decode()).rowcount))
+
+    async def attend(self, cluster: str) -> Callable[[], None]:
+        leave: Callable[[], None] = await self._on_thread(partial(attend, self._path, cluster))
+        return leave
+
+    async def attended(self, cluster: str) -> bool:
+        return bool(await self._on_thread(partial(attended, self._path, cluster)))
 
     async def close(self) -> None:
         await self._reads.idle()
@@ -157,24 +184,40 @@ class SqliteStore:
         for label in job.labels:
             self._run("INSERT INTO @labels VALUES (?, ?, ?)", job.id, label, job.queued_at)
 
-    def _account(self, key_name: str, more_bytes: int) -> None:
-        # Jobs are summed afresh instead: a gateway of an earlier release may be changing them too.
-        if self._prefix and more_bytes:
-            upsert = "ON CONFLICT (key_name) DO UPDATE SET size_bytes = size_bytes + excluded.size_bytes"
-            self._run(f"INSERT INTO @usage VALUES (?, ?) {upsert}", key_name, more_bytes)
+    def _erase_steps(self, job: Job, *, at_once: bool) -> None:
+        whole = self._whole
+        whole._erased_bytes += job.size_bytes
+        if at_once or whole._erased_bytes <= _ERASE_BYTES:
+            self._run("DELETE FROM @steps WHERE job_id = ?", job.id)
+        else:
+            self._run("INSERT OR IGNORE INTO @erasing VALUES (?)", job.id)
 
-    def _commit(self, calls: list[_Call]) -> list[Any]:
+    def _erase_more(self) -> None:
+        erased_bytes = 0
+        for (job_id,) in self._run("SELECT job_id FROM @erasing LIMIT 1000").fetchall():
+            query = "SELECT number, length(step) FROM @steps WHERE job_id = ? ORDER BY number LIMIT 16"
+            while steps := self._run(query, job_id).fetchall():
+                self._run("DELETE FROM @steps WHERE job_id = ? AND number <= ?", job_id, steps[-1][0])
+                self._whole._erased_bytes = erased_bytes = erased_bytes + sum(size for _, size in steps)
+                if erased_bytes > _ERASE_BYTES:
+                    return
+            self._run("DELETE FROM @erasing WHERE job_id = ?", job_id)
+
+    def _commit(self, calls: list[_Statements]) -> list[Any]:
         with transaction(self._db):
-            return [call() for call in calls]
+            results = [call() for call in calls]
+        if self._erased_bytes and empty_log(self._db):
+            self._erased_bytes = 0
+        return results
 
     async def _read(self, query: str, *values: object) -> list[Any]:
         found: list[Any] = await self._reads(lambda: [row[0] for row in self._run(query, *values)])
         return found
 
-    async def _on_thread(self, call: _Call) -> Any:
+    async def _on_thread(self, call: _Statements) -> Any:
         try:
             return await asyncio.wrap_future(self._thread.submit(call))
-        except sqlite3.Error as error:
+        except (OSError, sqlite3.Error) as error:
             raise StoreUnavailable(f"The job store failed: {error}. Try again.") from error
 
 

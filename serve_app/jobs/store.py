@@ -1,21 +1,30 @@
 """What a job store does. It keeps records and indexes; the rules of a job's life are in `job.py`."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from typing import Protocol, Self
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from msgspec.structs import replace
 
 from serve_app.core.errors import NotFound, StartFailed, Unavailable
 from serve_app.jobs.job import Job, Kind
 
-FORMAT_VERSION = 1
+Command = TypeVar("Command")
+
+FORMAT_VERSION = 2
+_COMMANDS_AT_ONCE = 256
 _MAX_CONFLICTS = 100
 _PAGE_BYTES = 2**19
 
 
 class StoreUnavailable(Unavailable):
     """The store did not answer. A write may or may not have happened."""
+
+
+class Usage(NamedTuple):
+    jobs: int = 0
+    size_bytes: int = 0
 
 
 class Store(Protocol):
@@ -30,7 +39,7 @@ class Store(Protocol):
     async def add(
         self, job: Job, job_input: bytes, steps: Sequence[bytes] = (), *, max_jobs: int, max_bytes: int
     ) -> bool:
-        """False if the job would take its kind past either bound."""
+        """False if the job would take its owner past either bound."""
 
     async def swap(self, old: Job, new: Job | None, steps: Sequence[bytes] = ()) -> bool:
         """Replace or delete a job, unless its stored version is no longer `old`'s.
@@ -44,16 +53,16 @@ class Store(Protocol):
 
     async def steps(self, job_id: str, start: int, stop: int) -> list[bytes]: ...
 
-    async def labels(self, kind: str) -> list[str]:
-        """The labels in use whose first part is `kind`."""
+    async def labels(self, start: str) -> list[str]:
+        """The labels in use that begin with the parts of the label `start`."""
 
     async def ids(self, label: str, limit: int | None = None) -> list[str]:
         """The jobs with this label, longest queued first."""
 
     async def count(self, label: str) -> int: ...
 
-    async def usage(self) -> dict[str, int]:
-        """The bytes that each key holds."""
+    async def usage(self) -> dict[str, Usage]:
+        """By `Job.owner`."""
 
     async def expired(self, now: float, limit: int) -> list[str]: ...
 
@@ -62,7 +71,59 @@ class Store(Protocol):
 
     async def leased(self, runner: str) -> bool: ...
 
+    async def deployments(self) -> bytes:
+        """The list of deployments, which is empty at first."""
+
+    async def swap_deployments(self, old: bytes, new: bytes) -> bool: ...
+
+    async def attend(self, cluster: str) -> Callable[[], None]:
+        """Show that this cluster runs, until the result is called or the process dies."""
+
+    async def attended(self, cluster: str) -> bool | None:
+        """None if the store cannot tell."""
+
     async def close(self) -> None: ...
+
+
+class Batcher(Generic[Command]):
+    """Calls that arrive together go to the store together: one transaction, or one round trip.
+
+    `send` returns one result for each call. An exception among them fails that call alone.
+    """
+
+    def __init__(self, send: Callable[[list[Command]], Awaitable[Sequence[Any]]]) -> None:
+        self._send = send
+        self._waiting: deque[tuple[Command, asyncio.Future[Any]]] = deque()
+        self._sending: asyncio.Task[None] | None = None
+
+    def __call__(self, call: Command) -> asyncio.Future[Any]:
+        """Cancelling does not stop a call that is on its way."""
+        self._waiting.append((call, result := asyncio.get_running_loop().create_future()))
+        if self._sending is None or self._sending.done():
+            self._sending = asyncio.create_task(self._send_all())
+        return result
+
+    async def idle(self) -> None:
+        if self._sending is not None:
+            await asyncio.wait([self._sending])
+
+    async def _send_all(self) -> None:
+        while self._waiting:
+            batch = [self._waiting.popleft() for _ in range(min(len(self._waiting), _COMMANDS_AT_ONCE))]
+            try:
+                outcomes = await self._send([call for call, _ in batch])
+            except Exception as error:
+                # Those behind would each wait out the same time-out.
+                batch += self._waiting
+                self._waiting.clear()
+                outcomes = [error] * len(batch)
+            for (_, result), outcome in zip(batch, outcomes, strict=True):
+                if result.done():
+                    continue
+                if isinstance(outcome, Exception):
+                    result.set_exception(outcome)
+                else:
+                    result.set_result(outcome)
 
 
 async def change(

@@ -5,17 +5,18 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import get_args
 
-from serve_app.core.errors import Unavailable
+from serve_app.core.errors import SwitchedOff
 from serve_app.frontend.service import Service
-from serve_app.jobs.attempt import Work
+from serve_app.jobs.attempt import Handler, Run
+from serve_app.jobs.deployment import Deployment, Site
 from serve_app.jobs.job import Kind
+from serve_app.jobs.retention import Timing
 from serve_app.jobs.runner import Jobs
 from serve_app.jobs.store import Store
-from serve_app.jobs.terms import Timing
 
 
 class Stored:
-    """Until it runs on a store, asking for any kind raises `Unavailable` with `off_reason`."""
+    """Until it runs on a store, asking for any kind raises `SwitchedOff` with `off_reason`."""
 
     def __init__(self, off_reason: str = "This server has no job store.") -> None:
         self._off_reason = off_reason
@@ -27,7 +28,7 @@ class Stored:
 
     @property
     def keeps_responses(self) -> bool:
-        return self.on and self._kinds["response"].terms.keep_s > 0
+        return self.on and self._kinds["response"].retention.keep_s > 0
 
     @property
     def jobs(self) -> Jobs:
@@ -36,7 +37,7 @@ class Stored:
     @property
     def responses(self) -> Jobs:
         if self.on and not self.keeps_responses:
-            raise Unavailable("Responses are not stored here: jobs.response_ttl_s is 0.", retry_after_s=60)
+            raise SwitchedOff("Responses are not stored here: jobs.response_ttl_s is 0.")
         return self._of("response", "Responses are not stored here.")
 
     @property
@@ -47,13 +48,33 @@ class Stored:
     def files(self) -> Jobs:
         return self._of("file", "The Files API is off.")
 
+    @property
+    def working(self) -> list[Jobs]:
+        """The kinds that are run."""
+        return [self._of(kind, "No work is stored.") for kind in get_args(Kind) if kind != "file"]
+
     @asynccontextmanager
     async def running(
-        self, store: Store, service: Service, works: Mapping[Kind, Work], timing: Timing | None = None
+        self,
+        store: Store,
+        service: Service,
+        handlers: Mapping[Kind, Handler],
+        timing: Timing | None = None,
+        site: Site | None = None,
     ) -> AsyncIterator[None]:
+        deployment, suspects = Deployment(store, service, site or Site()), set[Run]()
         async with AsyncExitStack() as exits:
+            exits.callback(deployment.close)
             for kind in get_args(Kind):
-                self._kinds[kind] = Jobs(store.of(kind), service, works.get(kind), timing, kind)
+                self._kinds[kind] = Jobs(
+                    kind,
+                    store.of(kind),
+                    service,
+                    deployment,
+                    handlers.get(kind),
+                    timing or Timing(),
+                    suspects,
+                )
                 await exits.enter_async_context(self._kinds[kind].running())
             exits.push_async_callback(self.hand_back)
             yield
@@ -64,5 +85,5 @@ class Stored:
 
     def _of(self, kind: Kind, refusal: str) -> Jobs:
         if not self.on:
-            raise Unavailable(f"{refusal} {self._off_reason}", retry_after_s=60)
+            raise SwitchedOff(f"{refusal} {self._off_reason}")
         return self._kinds[kind]

@@ -10,7 +10,7 @@ from serve_app.api.anthropic import routes as messages
 from serve_app.api.http.gate import Gate
 from serve_app.api.http.records import Records
 from serve_app.api.openai.responses import routes as responses
-from serve_app.api.stored import works
+from serve_app.api.stored import handlers
 from serve_app.core.simulated import TOKEN_BYTES
 from serve_app.jobs.stored import Stored
 from tests.support.jobs import QUICK
@@ -31,7 +31,7 @@ async def agents_api(store=None, **model):
         http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
         http.service, http.stored = service, stored
         async with (
-            stored.running(store, service, works(service, stored), QUICK) if store else nullcontext(),
+            stored.running(store, service, handlers(service, stored), QUICK) if store else nullcontext(),
             http,
         ):
             yield http

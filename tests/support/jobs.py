@@ -7,14 +7,16 @@ from contextlib import asynccontextmanager
 import httpx
 from fastapi import FastAPI
 
+from serve_app.api import work
 from serve_app.api.http.gate import Gate
 from serve_app.api.http.records import Records
 from serve_app.api.openai.batches import routes as batches
 from serve_app.api.openai.files import routes as files
+from serve_app.api.openai.responses import routes as responses
 from serve_app.api.runpod import routes as runpod
-from serve_app.api.stored import works
+from serve_app.api.stored import handlers
+from serve_app.jobs.retention import Timing
 from serve_app.jobs.stored import Stored
-from serve_app.jobs.terms import Timing
 from tests.support.local import simulated_service
 
 QUICK = Timing(poll_s=0.01, follow_s=0.005, write_s=0.002, write_events=1, lease_s=30)
@@ -81,18 +83,18 @@ class JobClient:
 
 
 def _router(api, service, stored):
-    return api.router(service, stored) if api.__name__.endswith(".routes") else api.router(service)
+    return api.router(service, stored) if api.__name__.endswith((".routes", ".work")) else api.router(service)
 
 
 @asynccontextmanager
-async def gateway(apis, store, timing=QUICK, **service_options):
+async def gateway(apis, store, timing=QUICK, site=None, **service_options):
     """One gateway. It has only these APIs' routes, which spares each test the building of the rest."""
     async with simulated_service(**service_options) as service:
         stored, records = Stored(), Records(service.live, service.recorder)
         app = FastAPI(routes=[route for api in apis for route in _router(api, service, stored).routes])
         app.add_middleware(Gate, service=service, records=records, error_forms={})
         http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
-        async with stored.running(store, service, works(service, stored), timing), http:
+        async with stored.running(store, service, handlers(service, stored), timing, site), http:
             yield service, stored, http
 
 
@@ -108,6 +110,17 @@ async def file_api(*args, **options):
         yield BatchClient(*parts)
 
 
+@asynccontextmanager
+async def stored_api(*args, key=None, **options):
+    """Every API that stores something."""
+    async with gateway([runpod, files, batches, responses, work], *args, **options) as parts:
+        api = BatchClient(*parts)
+        api.jobs = JobClient(api.service, api.http, "e")
+        if key:
+            api.use(key)
+        yield api
+
+
 def batch_line(custom_id, max_tokens=4, **body):
     body = {"prompt": f"Hello {custom_id}", "max_tokens": max_tokens, "temperature": 0, **body}
     return {"custom_id": custom_id, "method": "POST", "url": "/v1/completions", "body": body}
@@ -120,6 +133,13 @@ def json_lines(lines):
 class BatchClient:
     def __init__(self, service, stored, http):
         self.service, self.stored, self.http = service, stored, http
+
+    def use(self, key):
+        self.http.headers["authorization"] = f"Bearer {key}"
+
+    async def respond(self, tokens=2, **fields):
+        body = {"model": "sim", "input": "Hello", "max_output_tokens": tokens, "temperature": 0, **fields}
+        return await self.http.post("/v1/responses", json=body)
 
     async def upload(self, content, **fields):
         return await self.http.post("/v1/files", data={"purpose": "batch", **fields}, files={"file": content})

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from serve_app.api.http.fields import Body, Integer
 from serve_app.core.errors import InvalidRequest, QueueFull
-from serve_app.jobs.job import Job, label
+from serve_app.jobs.job import Job
 from serve_app.jobs.runner import Jobs
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Page(Struct, Generic[T]):
 
 
 def keep_s(expiry: ExpiresAfter | None, jobs: Jobs, param: str) -> float:
-    longest_s = jobs.terms.keep_s
+    longest_s = jobs.retention.keep_s
     if expiry and expiry.seconds > longest_s:
         raise InvalidRequest(
             f"'{param}' asks for {expiry.seconds} s, and files are kept for {longest_s:.0f} s at most. "
@@ -43,7 +43,7 @@ def keep_s(expiry: ExpiresAfter | None, jobs: Jobs, param: str) -> float:
 
 
 async def check_count(jobs: Jobs, index: str, key_name: str, limit: int, what: str, setting: str) -> None:
-    if (count := await jobs.store.count(label(index, key_name))) >= limit:
+    if (count := await jobs.index.count(index, key_name)) >= limit:
         raise QueueFull(
             f"This key has {count} {what}, and the limit is {limit}. Try again when it has fewer, or raise "
             f"jobs.{setting}.",
@@ -61,7 +61,7 @@ async def page_of(
     newest_first: bool = True,
 ) -> Page[T]:
     """Ids rise with time, so a page can follow one that has since been deleted."""
-    ids = sorted(await jobs.store.ids(label("owned", key_name)), reverse=newest_first)
+    ids = sorted(await jobs.index.ids("owned", key_name), reverse=newest_first)
     if after:
         ids = [one for one in ids if (one < after if newest_first else one > after)]
     found: list[tuple[str, T]] = []

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from serve_app.api.runpod.steps import Output, Step
 from serve_app.core.errors import InvalidRequest
-from serve_app.jobs.job import Job, label
+from serve_app.jobs.job import Job
 from serve_app.jobs.runner import Jobs
 from serve_app.jobs.store import change
 
@@ -45,7 +45,7 @@ async def purge(jobs: Jobs, key_name: str, endpoint: str) -> int:
     """Remove the jobs that have not started, and count them."""
     removed = 0
     # Newest first: the oldest would free places that the rest then took.
-    for job_id in reversed(await jobs.store.ids(label("status", key_name, endpoint, "IN_QUEUE"))):
+    for job_id in reversed(await jobs.index.ids("status", key_name, endpoint, "IN_QUEUE")):
         changed = await change(jobs.store, job_id, lambda job: None if job.status == "IN_QUEUE" else job)
         if changed and changed[1] is None:
             removed += 1

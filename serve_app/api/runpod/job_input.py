@@ -21,7 +21,7 @@ from serve_app.frontend.merging import Deltas, collect
 from serve_app.frontend.service import Service
 from serve_app.frontend.task import Delta
 from serve_app.jobs.attempt import Run
-from serve_app.jobs.pin import Pin
+from serve_app.jobs.checkpoint import Checkpoint
 
 DEFAULT_BATCH_SIZE = 10
 _INLINE_BYTES = 64 * 2**10
@@ -196,15 +196,15 @@ async def job_steps(
     )
     if earlier and not stream:
         return
-    pin = None
+    checkpoint = None
     if earlier:
         first = earlier[0]
-        pin = Pin(first.fingerprint, first.prompt_ids, first.image_digests)
-        task = pin.applied(task, service)
+        checkpoint = Checkpoint(first.fingerprint, first.prompt_ids, first.image_digests)
+        task = checkpoint.applied(task, service)
     choices = _choices_after(earlier, task.n) if earlier else {}
     run = await service.prepare(replace(task, delivered_ids=[choice.sent_ids for choice in choices.values()]))
-    if pin:
-        pin.check(run)
+    if checkpoint:
+        checkpoint.check(run)
     deltas = _announced(run.stream(), began)
     if stream:
         async with aclosing(
@@ -257,10 +257,10 @@ def _choices_after(steps: Sequence[Step], n: int) -> dict[int, _Choice]:
 async def _in_batches(
     run: Generation, deltas: Deltas, choices: dict[int, _Choice], batch_size: int
 ) -> AsyncGenerator[Step, None]:
-    pin = Pin.of(run)
-    step = Step([], {}, pin.fingerprint)
+    checkpoint = Checkpoint.of(run)
+    step = Step([], {}, checkpoint.fingerprint)
     if not choices:
-        step = Step([], {}, pin.fingerprint, pin.prompt_ids, pin.image_digests)
+        step = Step([], {}, checkpoint.fingerprint, checkpoint.prompt_ids, checkpoint.image_digests)
     for index in range(run.choices):
         choices.setdefault(index, _Choice())
     async with aclosing(deltas):

@@ -30,7 +30,7 @@ from serve_app.core.errors import ForebayError, InvalidRequest
 from serve_app.frontend.names import Named
 from serve_app.frontend.service import Service
 from serve_app.frontend.tenants import may_use
-from serve_app.jobs.job import Job, label
+from serve_app.jobs.job import Job
 from serve_app.jobs.runner import Jobs
 from serve_app.jobs.stored import Stored
 
@@ -96,17 +96,17 @@ def router(service: Service, stored: Stored) -> APIRouter:
     @routes.get("/health", openapi_extra=describe(reply=Health))
     async def endpoint_health(request: Request, endpoint: Endpoint) -> Response:
         """This key's stored jobs at this endpoint, and the replicas of the endpoint's model."""
-        store, key_name = stored.jobs.store, request.state.key_name
+        index, key_name = stored.jobs.index, request.state.key_name
 
         async def count(status: str) -> int:
-            return await store.count(label("status", key_name, endpoint, status))
+            return await index.count("status", key_name, endpoint, status)
 
         counts = JobCounts(
             completed=await count("COMPLETED"),
             failed=await count("FAILED") + await count("TIMED_OUT"),
             in_progress=await count("IN_PROGRESS"),
             in_queue=await count("IN_QUEUE"),
-            retried=await store.count(label("retried", key_name, endpoint)),
+            retried=await index.count("retried", key_name, endpoint),
         )
         return json_reply(Health(counts, _workers(service, endpoint, key_name)))
 

@@ -107,10 +107,9 @@ def own_deployment_config() -> Any:
     return serve.get_replica_context()._deployment_config
 
 
-def http_host() -> str | None:
+def http_address() -> tuple[str | None, int]:
     client: Any = serve.context._get_global_client()
-    host: str | None = client.http_config.host
-    return host
+    return client.http_config.host, client.http_config.port
 
 
 def leave_without_notice() -> None:

@@ -20,8 +20,8 @@ from serve_app.core.prompt import Chat
 from serve_app.core.request import Sampling
 from serve_app.frontend.images import pictures
 from serve_app.frontend.task import Task
+from serve_app.jobs.checkpoint import Checkpoint
 from serve_app.jobs.opening import open_store
-from serve_app.jobs.pin import Pin
 from tests.support.agents import prompt_of
 from tests.support.api import script
 from tests.support.fleet import Bench, collect, make_request
@@ -134,11 +134,11 @@ async def test_a_resumed_job_sees_the_images_that_it_began_with():
     service = await scripted_service(SEES)
     first = await service.prepare(task_of(RED, "Hi"))
 
-    again = await service.prepare(Pin.of(first).applied(task_of("A later template.", RED), service))
+    again = await service.prepare(Checkpoint.of(first).applied(task_of("A later template.", RED), service))
 
     assert (again.prompt_ids, again.prompts[0].images) == (first.prompt_ids, first.prompts[0].images)
     with pytest.raises(GenerationFailed, match=r"An image changed"):
-        await service.prepare(Pin.of(first).applied(task_of(BLUE, "Hi"), service))
+        await service.prepare(Checkpoint.of(first).applied(task_of(BLUE, "Hi"), service))
 
 
 async def test_two_images_under_one_prompt_share_no_cache():

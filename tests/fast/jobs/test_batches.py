@@ -58,6 +58,18 @@ async def test_a_file_as_people_save_it_gives_the_same_results(sqlite):
     assert ids(ended[0][1]) == ["a", "c", "é\u2028鱻"]
 
 
+async def test_an_endpoint_may_leave_out_its_version(sqlite):
+    line = {
+        "custom_id": "a",
+        "url": "/chat/completions",
+        "body": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+    }
+    async with file_api(sqlite, STEADY, model=INSTANT) as api:
+        batch, output, _ = await api.finish(await api.start([line], "/chat/completions"))
+
+    assert (batch["endpoint"], ids(output)) == ("/v1/chat/completions", ["a"])
+
+
 async def test_a_bad_line_fails_alone_and_says_why(sqlite):
     def line(custom_id, **changes):
         return json.dumps(batch_line(custom_id) | changes).encode()
@@ -121,7 +133,7 @@ async def test_a_batch_outlives_restarts_and_its_deleted_input(connect):
         assert (ids(output), errors) == (ids(lines), [])
         assert len(requests) == 9
         assert batch["usage"]["output_tokens"] == 24
-        assert await api.stored.files.store.ids("owned/anonymous") == [batch["output_file_id"]]
+        assert await api.stored.files.index.ids("owned", "anonymous") == [batch["output_file_id"]]
         assert (await api.stored.batches.get(batch_id, "anonymous")).step_bytes == 0
 
 

@@ -157,7 +157,7 @@ async def test_a_full_store_refuses_until_jobs_expire(store):
         now += 1800
         assert (await api.get(f"status/{endless}")).status_code == 404
         await until(lambda: api.load() == (0, 0))
-        assert await store.labels("status") == []
+        assert await store.usage() == {}
 
 
 async def test_a_runsync_client_that_leaves_cancels_its_job(tmp_path):
@@ -168,11 +168,11 @@ async def test_a_runsync_client_that_leaves_cancels_its_job(tmp_path):
         httpx.AsyncClient(base_url=url, verify=False) as http,
     ):
         waiting = asyncio.create_task(http.post("/v2/e/runsync", json={"input": ENDLESS}))
-        await eventually(lambda: stored.jobs.store.count("status/anonymous/e/IN_PROGRESS"))
+        await eventually(lambda: stored.jobs.index.count("status", "anonymous", "e", "IN_PROGRESS"))
         waiting.cancel()
 
         await until(lambda: service.backend.status().models[0].running == 0)
-        assert await stored.jobs.store.count("status/anonymous/e/CANCELLED") == 1
+        assert await stored.jobs.index.count("status", "anonymous", "e", "CANCELLED") == 1
         assert (await http.post("/v2/e/runsync?wait=soon", json={"input": {}})).status_code == 400
 
 

@@ -144,10 +144,11 @@ async def test_a_cancel_at_one_gateway_frees_the_slot_at_another(connect):
 
 
 async def test_a_job_waits_for_a_server_that_has_its_model(sqlite):
-    async with job_api(sqlite, model={**ONE_SLOT, "name": "a"}) as api:
+    one = {"deployment": "one"}
+    async with job_api(sqlite, model={**ONE_SLOT, "name": "a"}, jobs=one) as api:
         await api.until(await api.run(job_input(90_000)), "IN_PROGRESS")
         job_id = await api.run(job_input())
-    async with job_api(sqlite, model={"name": "b"}) as other:
+    async with job_api(sqlite, model={"name": "b"}, jobs=one) as other:
         await other.runsync(job_input())
 
         assert (await other.get(f"status/{job_id}")).json()["status"] == "IN_QUEUE"
@@ -191,6 +192,8 @@ async def test_a_key_with_a_limit_has_its_jobs_run_in_turn(sqlite):
 async def test_an_idle_gateway_only_reads(sqlite):
     wire = Wire(sqlite)
     async with job_api(wire):
+        await until(lambda: wire.calls["expired"] >= 2)
+        wire.calls.clear()
         await until(lambda: wire.calls["expired"] >= 3)
 
         assert set(wire.calls) == {"labels", "expired"}
@@ -264,13 +267,13 @@ async def test_a_closing_gateway_hands_its_jobs_back_and_answers_runsync_at_once
     async with gateway([runpod], sqlite, model=ONE_SLOT) as (service, stored, http):
         api = JobClient(service, http)
         waiting = asyncio.create_task(api.runsync(job_input(90_000, batch_size=1)))
-        await eventually(lambda: sqlite.count("status/anonymous/any/IN_PROGRESS"))
+        await eventually(lambda: stored.jobs.index.count("status", "anonymous", "any", "IN_PROGRESS"))
 
         await stored.hand_back()
 
         assert (await waiting)["status"] == "IN_PROGRESS"
         assert await until(lambda: api.load() == (0, 0))
-        assert await sqlite.labels("waiting") == ["waiting/sim/anonymous"]
+        assert await stored.jobs.index.count("waiting", "sim", "anonymous") == 1
 
 
 async def test_a_key_cannot_store_a_job_for_a_model_that_it_may_not_use(sqlite):

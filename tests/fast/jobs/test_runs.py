@@ -108,7 +108,7 @@ async def test_a_run_that_fails_keeps_what_it_had_appended(sqlite):
         assert (await stored.responses.get(job.id, "alice")).error == "No more."
 
 
-async def test_responses_push_out_the_oldest_of_the_key_that_holds_most_and_never_a_job(store):
+async def test_responses_push_out_the_oldest_of_their_own_key_and_never_a_job(store):
     async with running(store, responses_bytes=10 * KIB, max_jobs=1, max_bytes=10) as stored:
         responses = stored.responses
         job = await stored.jobs.submit(b"{}", key_name="alice")
@@ -120,7 +120,7 @@ async def test_responses_push_out_the_oldest_of_the_key_that_holds_most_and_neve
         with pytest.raises(NotFound):
             await responses.get(flood[-5].id, "alice")
         assert await stored.jobs.get(job.id, "alice") == job
-        assert await responses.store.usage() == {"alice": 9 * KIB, "bob": KIB}
+        assert await responses.store.usage() == {"sim-1/alice": (5, 9 * KIB), "sim-1/bob": (1, KIB)}
 
 
 async def test_unfinished_responses_are_never_pushed_out(sqlite):
@@ -138,7 +138,7 @@ async def test_responses_leave_most_of_a_small_redis_to_jobs(redis_server):
             for _ in range(8):
                 await stored.responses.keep(bytes(250 * KIB), key_name="alice")
 
-            assert await stored.responses.store.count("finished/alice") == 4
+            assert await stored.responses.index.count("finished", "alice") == 4
             assert await stored.jobs.submit(bytes(1024 * KIB), key_name="alice")
         await store.close()
     finally:

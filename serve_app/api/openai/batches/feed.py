@@ -11,6 +11,8 @@ from serve_app.api.openai.batches.results import Results
 from serve_app.core.backend import current_urgency
 from serve_app.core.errors import ForebayError, TryLater
 from serve_app.frontend.service import Service
+from serve_app.jobs.claims import while_key_is_valid
+from serve_app.jobs.job import Job
 from serve_app.policy.batches import requests_in_flight
 
 Answer = Callable[[Service, dict[str, Any], str], Awaitable[bytes]]
@@ -19,27 +21,36 @@ Answer = Callable[[Service, dict[str, Any], str], Awaitable[bytes]]
 _CHARS_IN_FLIGHT = 2**24
 
 
+def default_model(service: Service, endpoint: str) -> str | None:
+    task = "embed" if endpoint == "/v1/embeddings" else "generate"
+    return next((model.name for model in service.settings.models if model.task == task), None)
+
+
 class Feed:
-    """Every line that it takes gets exactly one result, unless the block is left by an error."""
+    """Every line that it takes gets exactly one result, unless the block is left by an error.
+
+    It passes over a line whose model was served when the batch was made, and is not now.
+    """
 
     def __init__(
         self,
         service: Service,
         answer: Answer,
-        key_name: str,
+        batch: Job,
         results: Results,
         sharing: Counter[str],
-        task: str,
     ) -> None:
         self.stopped: ForebayError | None = None
         self.due = False
         self.ran = 0
         self._service = service
         self._answer = answer
-        self._key_name = key_name
+        self._key_name = batch.key_name
         self._results = results
         self._sharing = sharing  # this gateway's running batches, by model
-        self._default = next((model for model in service.settings.models if model.task == task), None)
+        self._default = batch.details.get("default_model") or default_model(service, batch.endpoint)
+        served = {name for model in service.settings.models for name in model.names}
+        self._awaited = set(batch.details.get("models", ())) - served
         self._models: set[str] = set()
         self._limit = self._lines = self._requests = self._chars = 0
         self._tries: set[asyncio.Timeout] = set()
@@ -51,9 +62,12 @@ class Feed:
             assert line.refusal is not None
             await self._results.fail(index, line, line.refusal)
             return
-        hint = line.body.get("model")
-        named = self._service.names.find(hint) if isinstance(hint, str) else None
-        model = (named.model if named else None) if hint else self._default
+        if self._default and line.body.get("model") in (None, ""):
+            line.body["model"] = self._default
+        name = hint if isinstance(hint := line.body.get("model"), str) else ""
+        if name in self._awaited and not self.stopped:
+            return
+        model = named.model if name and (named := self._service.names.find(name)) else None
         if model and model.name not in self._models:
             self._models.add(model.name)
             self._sharing[model.name] += 1
@@ -130,8 +144,11 @@ class Feed:
             async with scope:
                 self._tries.add(scope)
                 try:
-                    return await self._answer(self._service, body, self._key_name)
+                    with while_key_is_valid(self._service.keys, self._key_name):
+                        return await self._answer(self._service, body, self._key_name)
                 except TryLater as refusal:
+                    if not refusal.should_retry:
+                        raise
                     await asyncio.sleep(refusal.retry_after_s)
         except Exception as error:
             if not scope.expired():

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from serve_app.api.http.body import parse_object
+from serve_app.api.openai.batches.shapes import full_path
 from serve_app.config.live import Limits
 from serve_app.core.errors import BodyTooLarge, InvalidRequest
 
@@ -118,7 +119,7 @@ class LineReader:
         line.custom_id = custom_id
         if str(method or "POST").upper() != "POST":
             raise InvalidRequest("'method' must be POST.", "method")
-        if url and str(url).strip("/").removeprefix("v1/") != self._endpoint.removeprefix("/v1/"):
+        if url and full_path(url) != self._endpoint:
             raise InvalidRequest(f"'url' must be the batch's endpoint, {self._endpoint}.", "url")
         if not isinstance(body, dict):
             raise InvalidRequest(

@@ -66,7 +66,10 @@ class Results:
         ids = {kind: new_id("file-") for kind, count in counts.items() if count}
         await run.append(result_files={f"{kind.decode()}_file_id": one for kind, one in ids.items()})
         await run.flush()
-        writers = {kind: FileWriter(files, one, run.job.key_name, bounded=False) for kind, one in ids.items()}
+        writers = {
+            kind: FileWriter(files, one, run.job.key_name, run.job.deployment, bounded=False)
+            for kind, one in ids.items()
+        }
         async for event in run.stored():
             kind, _, result = event.split(b" ", 2)
             await writers[kind].write(result + b"\n")

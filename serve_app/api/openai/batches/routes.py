@@ -4,17 +4,19 @@ import math
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
+from msgspec.json import encode
 from starlette.responses import Response
 
 from serve_app.api.http.body import read_body
 from serve_app.api.http.errors import OpenAIError
 from serve_app.api.http.exchange import json_reply
 from serve_app.api.http.openapi import describe
+from serve_app.api.openai.batches.feed import default_model
 from serve_app.api.openai.batches.shapes import Batch, BatchRequest, batch_of
 from serve_app.api.openai.listing import Page, check_count, keep_s, page_of
 from serve_app.core.errors import InvalidRequest, QueueFull
 from serve_app.frontend.service import Service
-from serve_app.jobs.files import get_file, hold_file
+from serve_app.jobs.files import check_room, get_file, hold_file
 from serve_app.jobs.job import Job, new_id
 from serve_app.jobs.stored import Stored
 
@@ -37,8 +39,7 @@ async def _create(service: Service, stored: Stored, body: BatchRequest, key_name
         "unfinished batches",
         "unfinished_batches",
     )
-    if sum((await files.store.usage()).values()) > files.max_bytes:
-        raise files.full(file.step_bytes)
+    await check_room(files, key_name, 0, file.step_bytes)
     # Past its window it still has results to hand out, even if the server was down until much later.
     batch_id, now, ttl_s = new_id("batch_"), batches.now(), window_s + settings.file_ttl_s
     if not await hold_file(files, file.id, batch_id, now + ttl_s):
@@ -49,6 +50,9 @@ async def _create(service: Service, stored: Stored, body: BatchRequest, key_name
         "expires_at": math.floor(now) + window_s,
         "metadata": body.metadata,
         "results_keep_s": results_keep_s,
+        # What its lines mean now. Another version of the deployment may have other models.
+        "models": [name for model in service.settings.models for name in model.names],
+        "default_model": default_model(service, body.endpoint),
     }
     try:
         return await batches.submit(
@@ -58,6 +62,7 @@ async def _create(service: Service, stored: Stored, body: BatchRequest, key_name
             endpoint=body.endpoint,
             ttl_s=ttl_s,
             queued_at=now,
+            input_bytes=len(encode(body.metadata or {})),
             details=details,
         )
     except QueueFull:
@@ -92,12 +97,6 @@ def router(service: Service, stored: Stored) -> APIRouter:
     @routes.post("/v1/batches/{batch_id}/cancel", openapi_extra=one_batch)
     async def cancel_batch(request: Request, batch_id: str) -> Response:
         """Stop a batch, and keep the results so far. One that has run all its requests stays as it is."""
-
-        def cancelling(job: Job) -> Job:
-            over = job.finished or job.details.keys() & {"ending", "cancelling_at"}
-            return job if over else job.detailed(cancelling_at=int(stored.batches.now()))
-
-        _, job = await stored.batches.change(batch_id, request.state.key_name, cancelling)
-        return json_reply(batch_of(job))
+        return json_reply(batch_of(await stored.batches.cancel(batch_id, request.state.key_name)))
 
     return routes

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Struct, convert, field
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from serve_app.api.http.fields import Body, described_as
 from serve_app.api.openai.listing import ExpiresAfter
@@ -17,9 +17,15 @@ _UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
 
+def full_path(path: object) -> object:
+    """Azure's clients, and its files, leave out the `/v1`."""
+    return "/v1/" + path.strip("/").removeprefix("v1/") if isinstance(path, str) else path
+
+
 class BatchRequest(Body):
     input_file_id: str
-    endpoint: Endpoint
+    endpoint: Annotated[Endpoint, BeforeValidator(full_path)]
+    """The `/v1` may be left out."""
     completion_window: Annotated[
         str, Field(pattern=r"^[1-9][0-9]{0,6}[smhd]$"), described_as("a time such as 24h, 90m or 7d")
     ] = "24h"
@@ -120,8 +126,8 @@ def batch_of(job: Job) -> Batch:
         fields |= {"status": ending, f"{ending}_at": fields.get("ended_at", int(job.queued_at))}
         if job.error:
             fields["errors"] = {"data": [{"code": "batch_failed", "message": job.error}]}
-        elif ending != "failed":
-            fields |= fields["result_files"]
+        else:
+            fields |= fields.get("result_files", {})
     elif phase := next((p for p in ("cancelling", "finalizing", "in_progress") if f"{p}_at" in fields), None):
         fields["status"] = phase
     return convert(fields, Batch)

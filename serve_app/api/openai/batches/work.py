@@ -12,10 +12,11 @@ from serve_app.api.openai.batches.feed import Answer, Feed
 from serve_app.api.openai.batches.lines import LineReader, numbered_lines
 from serve_app.api.openai.batches.results import Results
 from serve_app.api.openai.batches.shapes import Ending
-from serve_app.core.errors import ForebayError, InvalidRequest
+from serve_app.core.errors import ForebayError, InvalidRequest, Unavailable
 from serve_app.frontend.service import Service
 from serve_app.jobs.attempt import Run
 from serve_app.jobs.files import hold_file, read_file
+from serve_app.jobs.job import MAX_CRASHES
 from serve_app.jobs.store import StoreUnavailable
 from serve_app.jobs.stored import Stored
 from serve_app.policy.batches import would_miss_window
@@ -23,6 +24,7 @@ from serve_app.policy.batches import would_miss_window
 logger = logging.getLogger("forebay")
 
 _INLINE_CHARS = 64 * 2**10
+_MODEL_WAIT_S = 10
 
 
 class _Expired(ForebayError):
@@ -37,7 +39,11 @@ class _OutOfSpace(ForebayError):
     code = "batch_output_too_large"
 
 
-class BatchWork:
+class _GivenUp(ForebayError):
+    code = "batch_failed"
+
+
+class BatchHandler:
     def __init__(self, service: Service, stored: Stored, answers: Mapping[str, Answer]) -> None:
         self._service = service
         self._stored = stored
@@ -59,7 +65,7 @@ class BatchWork:
                 await run.append(finalizing_at=self._now())
             await run.append(ending=ending)
             await run.flush()
-        if run.job.details["ending"] != "failed":
+        if results.counts.total and not results.remaining:
             await results.write_files(files, run.job.details["results_keep_s"])
         await hold_file(files, run.job.details["input_file_id"], run.job.id, 0)
         await run.append(ended_at=self._now())
@@ -87,10 +93,11 @@ class BatchWork:
     async def _answer_all(self, run: Run, results: Results) -> Ending:
         job, answered = run.job, await results.answered()
         reader = LineReader(job.endpoint, self._service.live().limits)
-        task = "embed" if job.endpoint == "/v1/embeddings" else "generate"
-        feed = Feed(self._service, self._answers[job.endpoint], job.key_name, results, self._sharing, task)
+        feed = Feed(self._service, self._answers[job.endpoint], job, results, self._sharing)
         began = self._stored.batches.now()
         await self._look(run, feed, results, began)
+        if not (job.deployment or feed.stopped or await self._has_its_model(run)):
+            raise Unavailable("The batch may be another deployment's.", _MODEL_WAIT_S)
         watching = asyncio.create_task(self._watch(run, feed, results, began))
         try:
             with closing(feed):
@@ -110,8 +117,25 @@ class BatchWork:
             raise group.exceptions[0] from None
         finally:
             watching.cancel()
-        endings: dict[type, Ending] = {_Expired: "expired", _Cancelled: "cancelled"}
+        if results.remaining:
+            raise Unavailable("Some of the batch's requests wait for their model.", _MODEL_WAIT_S)
+        if isinstance(feed.stopped, _GivenUp):
+            await run.append(errors={"data": [{"code": _GivenUp.code, "message": str(feed.stopped)}]})
+        endings: dict[type, Ending] = {_Expired: "expired", _Cancelled: "cancelled", _GivenUp: "failed"}
         return endings.get(type(feed.stopped), "completed")
+
+    async def _has_its_model(self, run: Run) -> bool:
+        """Nothing else shows whose batch it is, if it was stored with no deployment."""
+        find = self._service.names.find
+        if answered_by := run.job.details.get("model"):
+            return find(answered_by) is not None
+        reader, has_requests = LineReader(run.job.endpoint, self._service.live().limits), False
+        async for number, text in await self._lines(run):
+            if (body := reader.read(number, text).body) is not None:
+                if not isinstance(name := body.get("model"), str) or find(name):
+                    return True
+                has_requests = True
+        return not has_requests
 
     async def _watch(self, run: Run, feed: Feed, results: Results, began: float) -> None:
         while not feed.stopped:
@@ -121,21 +145,26 @@ class BatchWork:
 
     async def _look(self, run: Run, feed: Feed, results: Results, began: float) -> None:
         batches, settings = self._stored.batches, self._service.settings.jobs
-        job, *usages = await asyncio.gather(
-            batches.store.get(run.job.id), batches.store.usage(), self._stored.files.store.usage()
+        files, key_name = self._stored.files, run.job.key_name
+        job, (in_batches, _), (in_files, room) = await asyncio.gather(
+            batches.store.get(run.job.id), batches.room.of(key_name), files.room.of(key_name)
         )
         job, now = job or run.job, batches.now()
         left_s = job.details["expires_at"] - now
-        stored_bytes = sum(size for usage in usages for size in usage.values())
         # Results are stored twice while their files are written.
         output_bytes = min(settings.batch_output_bytes, batches.store.memory_bytes() / 8)
+        # A key's results may pass its room by the same part of that as its room is of the whole.
+        stored_bytes = in_batches.size_bytes + in_files.size_bytes
+        most_bytes = room.size_bytes * (1 + output_bytes / files.room.max_bytes)
         if not results.remaining:
             return
         if "cancelling_at" in job.details:
             feed.stop(_Cancelled("The batch was cancelled before this request had finished."))
         elif left_s <= 0:
             feed.stop(_Expired("The batch's completion window ended before this request had finished."))
-        elif max(job.step_bytes, stored_bytes - self._stored.files.max_bytes) > output_bytes:
+        elif job.crashes >= MAX_CRASHES:
+            feed.stop(_GivenUp(job.crash_message))
+        elif job.step_bytes > output_bytes or stored_bytes > most_bytes:
             feed.stop(
                 _OutOfSpace(
                     "There was no space for this request's result. Delete files and send it in a new batch, "

@@ -85,7 +85,7 @@ def router(service: Service, stored: Stored) -> APIRouter:
         if declared.isdecimal() and float(declared) > settings.file_bytes + FORM_BYTES:
             raise too_large(declared, settings.file_bytes)
         await check_count(files, "owned", key_name, settings.files_per_key, "files", "files_per_key")
-        file = FileWriter(files, new_id("file-"), key_name, bounded=True)
+        file = FileWriter(files, new_id("file-"), key_name, await files.index.deployment.name(), bounded=True)
         try:
             chunks = body_chunks(request, service.live().limits.body_timeout_s)
             form = await receive_form(

@@ -14,7 +14,7 @@ from serve_app.api.openai.responses.writer import ResponseWriter
 from serve_app.core.errors import GenerationFailed
 from serve_app.frontend.service import Service
 from serve_app.jobs.attempt import Run
-from serve_app.jobs.pin import Pin
+from serve_app.jobs.checkpoint import Checkpoint
 from serve_app.jobs.runner import Jobs
 
 
@@ -24,18 +24,21 @@ async def run_response(service: Service, run: Run) -> None:
     async for last in run.stored():
         progress, first, stored_count = records.progress_in(last), first or last, stored_count + 1
         earlier.token_ids += progress.token_ids
-        if progress.pin:
-            earlier.pin, earlier.cached_tokens = progress.pin, progress.cached_tokens
+        if progress.checkpoint:
+            earlier.checkpoint, earlier.cached_tokens = progress.checkpoint, progress.cached_tokens
     if records.is_last(last):
         return
 
     given = msgspec.json.decode(run.input, type=StoredInput)
+    given.request.pop("metadata", None)  # the first event has it, and it may be from before it had a bound
     body, items = ResponsesRequest.parse(given.request), [Item.parse(item) for item in given.items]
     toolbox = body.toolbox(items)
     task = body.generation_task(items, toolbox, run.job.key_name, delivered_ids=[earlier.token_ids])
-    generation = await service.prepare(earlier.pin.applied(task, service) if earlier.pin else task)
-    if earlier.pin:
-        earlier.pin.check(generation)
+    generation = await service.prepare(
+        earlier.checkpoint.applied(task, service) if earlier.checkpoint else task
+    )
+    if earlier.checkpoint:
+        earlier.checkpoint.check(generation)
     writer = ResponseWriter(
         records.event_in(first)["response"],
         generation.reply_reader(),
@@ -43,7 +46,7 @@ async def run_response(service: Service, run: Run) -> None:
         shows_reasoning=body.include_reasoning,
     )
 
-    progress, tokens = Progress(pin=None if earlier.pin else Pin.of(generation)), 0
+    progress, tokens = Progress(checkpoint=None if earlier.checkpoint else Checkpoint.of(generation)), 0
     async with aclosing(generation.stream(token_by_token=True)) as deltas:
         async for delta in deltas:
             run.began()

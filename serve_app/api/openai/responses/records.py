@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.json import encode
 
 from serve_app.api.http.streaming import named_event
 from serve_app.api.openai.responses.writer import Json, filled
+from serve_app.jobs.checkpoint import Checkpoint
 from serve_app.jobs.job import Job
-from serve_app.jobs.pin import Pin
 from serve_app.jobs.runner import Jobs
 
 _ENDINGS = (b"event: response.completed\n", b"event: response.incomplete\n")
@@ -25,7 +25,7 @@ class Progress(Struct, omit_defaults=True):
     """What a later run needs in order to write the same events again."""
 
     token_ids: list[int] = []  # made since the last record that had any
-    pin: Pin | None = None
+    checkpoint: Checkpoint | None = field(default=None, name="pin")
     cached_tokens: int = 0
 
 

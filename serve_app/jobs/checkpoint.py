@@ -5,13 +5,14 @@ from typing import Self
 
 from msgspec import Struct
 
+from serve_app.config.model import ModelSettings
 from serve_app.core.errors import GenerationFailed
 from serve_app.frontend.generation import Generation
 from serve_app.frontend.service import Service
 from serve_app.frontend.task import Task
 
 
-class Pin(Struct, frozen=True, omit_defaults=True):
+class Checkpoint(Struct, frozen=True, omit_defaults=True):
     """A chat template can change between two runs, or write the date. Token ids cannot."""
 
     fingerprint: str  # of the model and adapter whose ids these are
@@ -21,20 +22,30 @@ class Pin(Struct, frozen=True, omit_defaults=True):
     @classmethod
     def of(cls, generation: Generation) -> Self:
         digests = [image.digest for image in generation.prompts[0].images]
-        return cls(_fingerprint(generation), generation.prompt_ids, digests)
+        return cls(
+            generation.served.settings.fingerprint + _adapter_digest(generation),
+            generation.prompt_ids,
+            digests,
+        )
 
     def applied(self, task: Task, service: Service) -> Task:
-        if not self.fingerprint.startswith(service.model(task.model).fingerprint):
+        if not self.fingerprint.startswith(_fingerprints(service.model(task.model))):
             raise GenerationFailed("The model changed while this job was under way. Retry the job.")
         return dataclasses.replace(task, prompt_ids=self.prompt_ids, image_digests=self.image_digests)
 
     def check(self, generation: Generation) -> None:
         """Only a prepared generation knows which version of its adapter it has."""
-        if _fingerprint(generation) != self.fingerprint:
+        digest = _adapter_digest(generation)
+        if all(model + digest != self.fingerprint for model in _fingerprints(generation.served.settings)):
             raise GenerationFailed(
                 f"The adapter '{generation.model}' was replaced while this job was under way. Retry the job."
             )
 
 
-def _fingerprint(generation: Generation) -> str:
-    return generation.served.settings.fingerprint + (generation.adapter.digest if generation.adapter else "")
+def _fingerprints(model: ModelSettings) -> tuple[str, str]:
+    """A checkpoint from format 1 names the model's branch, and not its commit."""
+    return model.fingerprint, model.as_configured.fingerprint
+
+
+def _adapter_digest(generation: Generation) -> str:
+    return generation.adapter.digest if generation.adapter else ""

@@ -1,6 +1,5 @@
 """How long each kind is kept and how much of it, and how often gateways look and write."""
 
-import math
 import sys
 import time
 from collections.abc import Callable
@@ -17,17 +16,18 @@ class Timing:
     write_s: float = 0.05  # the longest that an event waits to be written
     write_events: int = 1024  # a run with this many unwritten events waits for the store
     lease_s: float = 10.0
+    proven_s: float = 60.0  # work that still makes progress after this long did not cause earlier crashes
     clock: Callable[[], float] = time.time
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
+class Retention:
     kind: Kind
     keep_s: float  # after it has finished
     max_bytes: int
-    memory_share: float = math.inf  # of a Redis's maxmemory, which must never be used up before jobs come
+    memory_share: float  # of a Redis's maxmemory, which no kind may use up
     max_jobs: int = sys.maxsize
-    evicts: bool = False  # whether a full store drops the oldest finished ones, or refuses
+    evicts: bool = False  # whether a key with no room loses its oldest finished ones, or is refused
     # How much of the gateway's queue the backlog may fill. A batch paces its own requests.
     queue_share: float | None = None
     limits: str  # these three are for messages
@@ -35,12 +35,13 @@ class Terms:
     lifetime: str
 
 
-def terms_of(kind: Kind, settings: JobSettings) -> Terms:
+def retention_of(kind: Kind, settings: JobSettings) -> Retention:
     if kind == "job":
-        return Terms(
+        return Retention(
             kind=kind,
             keep_s=settings.result_ttl_s,
             max_bytes=settings.max_bytes,
+            memory_share=1 / 4,
             max_jobs=settings.max_jobs,
             queue_share=1 / 2,
             limits=f"{settings.max_jobs} jobs (jobs.max_jobs) and "
@@ -50,7 +51,7 @@ def terms_of(kind: Kind, settings: JobSettings) -> Terms:
             "runs out, or when its queue is purged.",
         )
     if kind == "response":
-        return Terms(
+        return Retention(
             kind=kind,
             keep_s=settings.response_ttl_s,
             max_bytes=settings.responses_bytes,
@@ -60,9 +61,9 @@ def terms_of(kind: Kind, settings: JobSettings) -> Terms:
             limits=f"{settings.responses_bytes} bytes of responses (jobs.responses_bytes)",
             remedy="Wait for background responses to finish",
             lifetime=f"A stored response goes after {settings.response_ttl_s:.0f} s, when it is deleted, or "
-            "when newer ones need its space.",
+            "when the key's newer ones need its space.",
         )
-    return Terms(
+    return Retention(
         kind=kind,
         keep_s=settings.file_ttl_s,
         max_bytes=settings.files_bytes,
