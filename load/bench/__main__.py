@@ -23,7 +23,6 @@ from load.bench.fast_steps import fast_steps
 from load.bench.fleet_size import fleet_size
 from load.bench.gateway import gateway, long_prompt
 from load.bench.overload import fair_shares, overload
-from load.bench.parsing import parsing
 from load.bench.prefix import prefix
 from load.bench.prefix_trace import prefix_trace
 from load.bench.real_engines import transformers, vllm
@@ -33,6 +32,7 @@ from load.bench.result import Result
 from load.bench.stores import store_writes
 from load.bench.sustained import sustained
 from load.bench.throughput import throughput
+from load.bench.token_path import parsing, token_path
 from load.client import LoadError
 from load.running import make_folder, run, write_json
 
@@ -45,6 +45,7 @@ SHORT: list[Benchmark] = [
         sustained,
         gateway,
         long_prompt,
+        token_path,
         parsing,
         records,
         prefix,

@@ -7,11 +7,12 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -33,6 +34,25 @@ _FRAME = "long streams, tokens a frame"
 _TARGETS = {_SPEED: 1.0, _TOKEN_CPU: 0.8, _RATE: 1.0, _REQUEST_CPU: None, _FIRST: 1.1, _READY: 1.1}
 _SHORT_TOKENS = 8
 _LONE_REQUESTS = 40
+_Request = Callable[[int], dict[str, Any]]  # from the tokens of its reply
+
+
+class Ask(StrEnum):
+    PLAIN = "plain"
+    STOP = "stop"
+    SCHEMA = "schema"
+
+
+# Neither ends a reply early, so all sides do the same work: the model writes words and no closing quote.
+_NOTE = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
+_FIELDS: dict[Ask, dict[str, Any]] = {
+    Ask.PLAIN: {},
+    Ask.STOP: {"stop": ["\nObservation:"]},
+    Ask.SCHEMA: {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "note", "schema": _NOTE}},
+        "ignore_eos": False,
+    },
+}
 
 
 async def fast_steps(
@@ -49,6 +69,7 @@ async def fast_steps(
     tokens: Count = 300,
     clients: Count = 64,
     requests: Count = 1280,
+    ask: Annotated[Ask, Option(help="What every request adds, as an agent's does.")] = Ask.PLAIN,
 ) -> Result:
     """Real vLLM on a one-layer model behind Forebay, against `vllm serve` and Ray Serve LLM."""
     try:
@@ -65,8 +86,9 @@ async def fast_steps(
             starts[SERVE_LLM] = partial(sides.serve_llm, serve_llm_python)
         for each in filter(None, {python, serve_llm_python}) if time_starts else ():
             await asyncio.to_thread(_read_into_cache, each, sides.env)
-        measure = partial(_measure, model, streams, tokens, clients, requests)
-        warm_up = partial(_measure, model, streams, _SHORT_TOKENS, clients, clients)
+        request = partial(_request, model, ask)
+        measure = partial(_measure, request, streams, tokens, clients, requests)
+        warm_up = partial(_measure, request, streams, _SHORT_TOKENS, clients, clients)
         runs = await _take_rounds(starts, warm_up, measure, rounds, alone=alone, time_starts=time_starts)
     return Result(_figures(runs), runs)
 
@@ -125,12 +147,16 @@ def _read_into_cache(python: Path, env: dict[str, str]) -> None:
         raise LoadError(f"{python} cannot import vLLM: {error.stderr.strip()[-300:]}") from None
 
 
+def _request(model: str, ask: Ask, tokens: int) -> dict[str, Any]:
+    return fresh_request(tokens, model) | _FIELDS[ask]
+
+
 async def _measure(
-    model: str, streams: int, tokens: int, clients: int, requests: int, server: Server
+    request: _Request, streams: int, tokens: int, clients: int, requests: int, server: Server
 ) -> dict[str, float]:
-    long, long_s, long_cpu = await _load(server, model, streams, streams, tokens)
-    _, short_s, short_cpu = await _load(server, model, clients, requests, _SHORT_TOKENS)
-    lone, _, _ = await _load(server, model, 1, _LONE_REQUESTS, _SHORT_TOKENS)
+    long, long_s, long_cpu = await _load(server, request, streams, streams, tokens)
+    _, short_s, short_cpu = await _load(server, request, clients, requests, _SHORT_TOKENS)
+    lone, _, _ = await _load(server, request, 1, _LONE_REQUESTS, _SHORT_TOKENS)
     return {
         _SPEED: streams * tokens / long_s,
         **_cpu_figures(_TOKEN_CPU, long_cpu, streams * tokens),
@@ -142,10 +168,10 @@ async def _measure(
 
 
 async def _load(
-    server: Server, model: str, clients: int, requests: int, tokens: int
+    server: Server, request: _Request, clients: int, requests: int, tokens: int
 ) -> tuple[list[Reply], float, dict[str, float]]:
     """Each client sends its next request when its last has ended. Gives the replies, seconds and CPU."""
-    bodies = iter([fresh_request(tokens, model) for _ in range(requests)])
+    bodies = iter([request(tokens) for _ in range(requests)])
     with Client(server.url, keep_text=False) as client:
 
         async def send_in_turn() -> None:

@@ -16,13 +16,12 @@ INLINE_LOGPROBS = 2000  # more are worth a thread, so that other streams get the
 class OutputProcessor:
     """Tokens after the one that completes a stop string are dropped, so usage does not depend on timing."""
 
-    __slots__ = ("_count", "_detokenizer", "_hides_end", "_index", "_stops", "_task", "_tokenizer")
+    __slots__ = ("_detokenizer", "_hides_end", "_index", "_stops", "_tokenizer", "_unarmed")
 
     def __init__(
         self, index: int, task: Task, tokenizer: Tokenizer, *, opens_text: bool, constrained: bool = False
     ) -> None:
         self._index = index
-        self._task = task
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(
             tokenizer,
@@ -32,14 +31,23 @@ class OutputProcessor:
         )
         stops = [stop for stop in task.stop if stop]
         self._stops = StopMatcher(stops, include=task.include_stop_str_in_output) if stops else None
-        self._count = 0
+        self._unarmed = task.sampling.min_tokens  # no stop string ends in so many more tokens
         # With a constraint the text must be the value alone.
         self._hides_end = constrained or not task.include_stop_str_in_output
 
     def decode(self, event: Event) -> Delta:
         ids, finish, stops = event.token_ids, event.finish, self._stops
-        if finish is None and stops is None and event.logprobs is None:  # nearly every event
-            return Delta(self._index, self._detokenizer.push_all(ids), ids)
+        if finish is None and event.logprobs is None:  # nearly every event, which then needs no loop
+            if len(ids) == 1:
+                text = self._detokenizer.push(ids[0])
+                if stops is not None:
+                    self._unarmed -= 1
+                    text = stops.push(text, armed=self._unarmed < 0)
+                    if stops.matched:
+                        return Delta(self._index, text, ids, "stop", stop_string=stops.matched)
+                return Delta(self._index, text, ids)
+            if stops is None:
+                return Delta(self._index, self._detokenizer.push_all(ids), ids)
         hide_last = finish == "stop" and self._hides_end
         text, matched = "", None
         for position, token_id in enumerate(ids[:-1] if hide_last else ids):
@@ -47,8 +55,8 @@ class OutputProcessor:
             if stops is None:
                 text += piece
                 continue
-            self._count += 1
-            text += stops.push(piece, armed=self._count > self._task.sampling.min_tokens)
+            self._unarmed -= 1
+            text += stops.push(piece, armed=self._unarmed < 0)
             if stops.matched:
                 ids, finish, matched = ids[: position + 1], "stop", stops.matched
                 break

@@ -22,6 +22,11 @@ _STOP_REASONS = {
     "calls": "tool_use",
     "length": "max_tokens",
 }
+# Nearly every event is this one, and building it field by field would cost half as much CPU again.
+_MORE_TEXT = named_event(
+    "content_block_delta",
+    b'{"type":"content_block_delta","index":%d,"delta":{"type":"text_delta","text":%b}}',
+)
 _NO_TEXT = Block(0, "text")
 
 
@@ -70,6 +75,8 @@ class MessageWriter(Framing):
         return self._ended(end)
 
     def frame(self, delta: Delta) -> bytes:
+        if self._reader.takes_as_more_text(delta):
+            return _MORE_TEXT % (self._blocks - 1, encode(delta.text))
         head, self._head = self._head, b""
         return head + b"".join(map(self._frames, self._reader.read(delta)))
 
