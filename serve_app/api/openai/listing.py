@@ -44,11 +44,13 @@ def keep_s(expiry: ExpiresAfter | None, jobs: Jobs, param: str) -> float:
 
 async def check_count(jobs: Jobs, index: str, key_name: str, limit: int, what: str, setting: str) -> None:
     if (count := await jobs.index.count(index, key_name)) >= limit:
-        raise QueueFull(
+        refusal = QueueFull(
             f"This key has {count} {what}, and the limit is {limit}. Try again when it has fewer, or raise "
             f"jobs.{setting}.",
             retry_after_s=60,
         )
+        refusal.should_retry = index == "unfinished"  # what is stored stays for days, unless it is deleted
+        raise refusal
 
 
 async def page_of(

@@ -159,3 +159,4 @@ async def test_a_key_has_a_bounded_number_of_files_and_batches(sqlite, setting):
         with pytest.raises(httpx.HTTPStatusError) as refusal:
             await api.start([batch_line("a")])
         assert f"jobs.{setting}" in refusal.value.response.text
+        assert ("x-should-retry" in refusal.value.response.headers) == (setting == "files_per_key")
