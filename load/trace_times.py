@@ -85,7 +85,8 @@ def _moment(cell: str, *, day_first: bool) -> datetime:
     except ValueError:
         if not _HAS_DATE.search(re.sub(r"\d+:[\d:.,]+", " ", cell)):
             raise
-        return parser.parse(cell, dayfirst=day_first, tzinfos=_known_zone)
+        moment: datetime = parser.parse(cell, dayfirst=day_first, tzinfos=_known_zone)
+        return moment
 
 
 def _known_zone(name: str | None, offset_s: int | None) -> int | None:
