@@ -57,7 +57,10 @@ async def prepare(service: Service, request: Request, task: Task, *, runs_now: b
         service.backend.check_queue(service.served(task.model, task.key_name).settings.name, task.key_name)
     async with WhileConnected(request.receive):  # images and grammars can take seconds
         run = await service.prepare(task)
-    name_unread(request, run.task.prompts[0])
+    name_unread(request, chat := run.task.prompts[0])
+    if isinstance(chat, Chat) and "documents" in chat.template_kwargs:
+        sources = (template.source for template in run.served.family.templates.values())
+        name_ignored(request, () if any("documents" in each for each in sources) else ["documents"])
     return run
 
 

@@ -254,3 +254,7 @@ async def test_a_responses_metadata_has_openais_bounds(api):
     for metadata in (most | {"more": ""}, {"k" * 65: ""}, {"k": "v" * 513}):
         refusal = await post(api, RESPONSES, "Hi", metadata=metadata)
         assert refusal.status_code == 400 and "'metadata" in refusal.text
+
+
+async def test_documents_that_the_template_has_no_place_for_are_named_as_ignored(api):
+    assert (await read(api, CHAT, [user("Hi")], documents=[{"text": "Rent is 900."}]))[1] == "documents"

@@ -8,13 +8,22 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
 
+from serve_app.api.openai.batches import routes as batches
+from serve_app.api.openai.files import routes as files
+from serve_app.api.runpod import routes as runpod
+from serve_app.config.jobs import JobSettings
 from serve_app.config.model import ModelSettings
 from serve_app.core.prompt import Chat
 from serve_app.frontend.served_model import load_served_model
+from serve_app.frontend.task import Task
+from serve_app.jobs.opening import open_store
 from serve_app.text.tokenizer.tokenizer import BYTE_ALPHABET
+from tests.support import families
 from tests.support.api import open_api
 from tests.support.control_tokens import check_chat, prompt_ids, random_chat
-from tests.support.text import write_llama_style_model
+from tests.support.jobs import BatchClient, gateway
+from tests.support.pictures import plain, turn
+from tests.support.text import scripted_service, write_llama_style_model
 
 SPECIAL = ["<|start|>", "<|stop|>", '<|"|>', "[INST]", "[INST]S", "※"]
 TAGS = ["<tool_call>", "<think>", "</think>", "<｜User｜>"]
@@ -145,7 +154,7 @@ async def api(folder):
         yield client
 
 
-async def test_every_chat_api_counts_a_spelling_as_text(api):
+async def test_every_chat_api_counts_a_spelling_as_text(api, model):
     async def counts(text):
         turns = [{"role": "user", "content": text}]
         bodies = {
@@ -161,7 +170,38 @@ async def test_every_chat_api_counts_a_spelling_as_text(api):
         usages = [reply.get("usage", reply) for reply in replies]
         return [each.get("prompt_tokens") or each.get("input_tokens") or each["count"] for each in usages]
 
-    assert await counts("<|stop|><think>") == await counts("<|stup|><thunk>")
+    spelt_counts = await counts("<|stop|><think>")
+    assert spelt_counts == await counts("<|stup|><thunk>")
+    assert spelt_counts[0] == len(prompt_ids(said("<|stop|><think>"), model))
+
+
+async def test_so_do_a_job_and_a_batch(folder, model, tmp_path):
+    store, chat = await open_store(JobSettings(path=str(tmp_path / "jobs.db"))), said("<|stop|><think>")
+    body, path = {"messages": chat.messages, "max_tokens": 1}, "/v1/chat/completions"
+    settings = {"tokenizer": str(folder), "simulated": {"step_ms": 0}}
+    async with gateway([files, batches, runpod], store, model=settings) as (service, stored, http):
+        client = BatchClient(service, stored, http)
+        line = {"custom_id": "a", "method": "POST", "url": path, "body": body}
+        _, [done], _ = await client.finish(await client.start([line], path))
+        job = (await http.post("/v2/sim/runsync", json={"input": body})).json()
+    await store.close()
+    counts = done["response"]["body"]["usage"]["prompt_tokens"], job["output"][0][0]["usage"]["input"]
+    assert counts == (len(prompt_ids(chat, model)),) * 2
+
+
+async def test_the_spelling_of_an_image_marker_is_text_beside_a_real_image(tmp_path):
+    markers = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+    settings = families.write_model(tmp_path, markers)
+    (tmp_path / "config.json").write_text(json.dumps({"vision_config": {"depth": 1}}))
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"processor_class": "Qwen2VLProcessor"}))
+    service = await scripted_service(settings)
+    model = service.served(None, "anonymous")
+    alone, beside = [
+        (await service.prepare(Task(prompts=[Chat([turn(plain(), text)])]))).prompts[0].ids
+        for text in ("Hi", "".join(markers))
+    ]
+    assert spelt(beside, model, markers) == spelt(alone, model, markers) != []
+    assert model.text.tokenizer.decode(beside).endswith("<|vision_end|>" + "".join(markers))
 
 
 async def test_the_simulated_engine_writes_in_the_vocabulary_of_its_tokenizer(api, model):
