@@ -3,9 +3,6 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
-
-from msgspec.json import encode
 
 from serve_app.api.openai import chat, completions, embeddings
 from serve_app.api.openai.batches.feed import Answer
@@ -23,14 +20,11 @@ from serve_app.jobs.stored import Stored
 
 
 def handlers(service: Service, stored: Stored) -> dict[Kind, Handler]:
-    async def respond(service: Service, document: dict[str, Any], key_name: str) -> bytes:
-        return encode(await responses.run_body(service, stored, document, key_name))
-
     answers: dict[str, Answer] = {
         "/v1/chat/completions": chat.run_body,
         "/v1/completions": completions.run_body,
         "/v1/embeddings": embeddings.run_body,
-        "/v1/responses": respond,
+        "/v1/responses": partial(responses.run_body, stored),
     }
     return {
         "batch": BatchHandler(service, stored, answers),

@@ -26,6 +26,10 @@ class TooManyImages(InvalidRequest):
     """By count, bytes or pixels in all, so that a shorter conversation may pass."""
 
 
+class FetchInterrupted(InvalidRequest):
+    """The host of a request's image did not answer, or answered that it is in trouble."""
+
+
 class AdapterRefused(InvalidRequest):
     code = "adapter_refused"
 

@@ -4,18 +4,22 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from serve_app.core.errors import ForebayError, TryLater
+from serve_app.core.errors import FetchInterrupted, Forbidden, ForebayError, TryLater, Unavailable
+from serve_app.frontend.keys import Keyring
 from serve_app.jobs.job import Job, JobStatus
 from serve_app.jobs.retention import Timing
 from serve_app.jobs.store import Store, change, pages
 
 logger = logging.getLogger("forebay")
 
+T = TypeVar("T")
+
 _WRITE_BYTES = 2**20
+_REFETCH_AFTER_S = (1, 4, 16)
 
 Handler = Callable[["Run"], Awaitable[None]]
 """Returning completes the job, `TryLater` puts it back, and any other error fails it.
@@ -23,6 +27,27 @@ Handler = Callable[["Run"], Awaitable[None]]
 A gateway can die at any point, so it may be called again even after its last event.
 """
 _Outcome = tuple[JobStatus, str | None]
+
+
+async def unattended(work: Callable[[], Awaitable[T]], keys: Keyring, key_name: str) -> T:
+    """No client is there to send stored work again, so a cause that may pass must not fail it."""
+
+    def check_key() -> None:
+        if keys.standing(key_name) != "valid":
+            raise Unavailable(f"The key '{key_name}' is not valid at the moment.")
+
+    pauses_s = iter(_REFETCH_AFTER_S)
+    while True:
+        check_key()
+        try:
+            return await work()
+        except Forbidden:
+            check_key()
+            raise
+        except FetchInterrupted:
+            if (pause_s := next(pauses_s, None)) is None:
+                raise
+            await asyncio.sleep(pause_s)
 
 
 class _Taken(Exception):

@@ -7,15 +7,14 @@ import sys
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 
-from serve_app.core.errors import Forbidden, TryLater, Unavailable
-from serve_app.frontend.keys import Keyring
+from serve_app.core.errors import TryLater
 from serve_app.frontend.names import base_name
 from serve_app.frontend.service import Service
-from serve_app.jobs.attempt import Handler, Run
+from serve_app.jobs.attempt import Handler, Run, unattended
 from serve_app.jobs.deployment import Index
 from serve_app.jobs.job import MAX_CRASHES, Job, parts_of
 from serve_app.jobs.retention import Retention, Timing
@@ -28,22 +27,6 @@ _CLAIMS_AT_ONCE = 32
 _EXPIRIES_AT_ONCE = 1000
 _REVOCATIONS_AT_ONCE = 256
 _REVOKED = "Its API key was revoked."
-
-
-@contextmanager
-def while_key_is_valid(keys: Keyring, key_name: str) -> Iterator[None]:
-    """Work does not start, or fail for want of a right, while its key is in doubt."""
-
-    def check() -> None:
-        if keys.standing(key_name) != "valid":
-            raise Unavailable(f"The key '{key_name}' is not valid at the moment.")
-
-    check()
-    try:
-        yield
-    except Forbidden:
-        check()
-        raise
 
 
 class Claims:
@@ -239,13 +222,11 @@ class Claims:
         self.look()
 
     async def _attempt(self, handler: Handler, run: Run, lane: str) -> None:
-        async def while_allowed(run: Run) -> None:
-            key_name = run.job.key_name
-            with nullcontext() if run.job.winding_up else while_key_is_valid(self._service.keys, key_name):
-                await handler(run)
+        async def patiently(run: Run) -> None:
+            await unattended(partial(handler, run), self._service.keys, run.job.key_name)
 
         try:
-            await run.attempt(while_allowed)
+            await run.attempt(handler if run.job.winding_up else patiently)
         except TryLater as refusal:
             paused = lane if self._retention.queue_share else run.job.id
             self._paused_until[paused] = self._timing.clock() + refusal.retry_after_s

@@ -1,6 +1,7 @@
 """The overlays, against a real API server that knows KubeRay's schema. No operator or pod runs."""
 
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -184,7 +185,7 @@ def test_the_head_service_and_the_network_policies_find_their_pods():
     objects = list(yaml.safe_load_all(rendered("with-redis/l4")))
     policies = {each["metadata"]["name"]: each["spec"] for each in objects if each["kind"] == "NetworkPolicy"}
     pods = [pod["metadata"]["labels"] for pod in pod_templates(service_in(rendered("with-redis/l4")))]
-    peers = [policies[name]["ingress"][0]["from"][0] for name in ("forebay", "forebay-redis")]
+    peers = [policies[name]["ingress"][0]["from"][0] for name in policies]
 
     # KubeRay gives the head these labels unless the template does, and selects it by its own values.
     assert not pods[0].keys() & {
@@ -194,6 +195,28 @@ def test_the_head_service_and_the_network_policies_find_their_pods():
     }
     for selecting in (policies["forebay"], *peers):
         assert all(selecting["podSelector"]["matchLabels"].items() <= labels.items() for labels in pods)
+
+
+def test_stored_work_and_rays_head_each_have_a_redis_of_their_own():
+    objects = list(yaml.safe_load_all(rendered("with-redis/l4")))
+    cluster = service_in(rendered("with-redis/l4"))["spec"]["rayClusterConfig"]
+    variables = cluster["workerGroupSpecs"][0]["template"]["spec"]["containers"][0]["env"]
+    [url] = [each["value"] for each in variables if each["name"] == "FOREBAY_REDIS_URL"]
+    hosts = {
+        url.rpartition("@")[2].split(":")[0],
+        cluster["gcsFaultToleranceOptions"]["redisAddress"].split(":")[0],
+    }
+
+    assert len(hosts) == 2
+    for kind in ("StatefulSet", "Service", "NetworkPolicy"):
+        assert hosts <= {each["metadata"]["name"] for each in objects if each["kind"] == kind}
+
+
+def test_the_manuals_docker_run_keeps_the_store_on_a_volume():
+    [state] = re.findall(r"FOREBAY_STATE_DIR=(\S+)", (ROOT / "deploy/Dockerfile").read_text())
+    [volume] = re.findall(r"docker run .* -v [\w-]+:(\S+)", (ROOT / "docs/kubernetes.md").read_text())
+
+    assert Path(state).is_relative_to(volume)
 
 
 def test_grace_periods_outlast_a_gateways_drain():

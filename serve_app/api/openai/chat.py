@@ -184,14 +184,15 @@ def whole_chat(body: ChatRequest, run: Generation, generated: list[Delta]) -> Re
     return reply
 
 
-async def run_body(service: Service, document: dict[str, Any], key_name: str) -> bytes:
-    """The whole reply to a body that came in a batch."""
+async def run_body(service: Service, document: dict[str, Any], key_name: str) -> tuple[bytes, list[str]]:
+    """The whole reply to a body that came in a batch, and the names of its parts that had no effect."""
     body = ChatRequest.parse(document)
     body.take_defaults(service.live().http)
     with fields_named(body.own_names()):
         run = await service.prepare(body.task(key_name))
     generated = await run.collect()
-    return bytes((await built_reply(lambda: whole_chat(body, run, generated), generated)).body)
+    reply = await built_reply(lambda: whole_chat(body, run, generated), generated)
+    return bytes(reply.body), [*body.ignored, *getattr(run.task.prompts[0], "ignored", ())]
 
 
 def router(service: Service) -> APIRouter:

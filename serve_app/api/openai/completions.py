@@ -167,13 +167,13 @@ def _whole(body: CompletionRequest, run: Generation, generated: list[Delta]) -> 
     return whole_reply("cmpl-", "text_completion", run, choices, generated)
 
 
-async def run_body(service: Service, document: dict[str, Any], key_name: str) -> bytes:
-    """The whole reply to a body that came in a batch."""
+async def run_body(service: Service, document: dict[str, Any], key_name: str) -> tuple[bytes, list[str]]:
+    """The whole reply to a body that came in a batch, and the names of its fields that had no effect."""
     body = CompletionRequest.parse(document)
     body.take_defaults(service.live().http)
     run = await service.prepare(body.task(key_name, service.live().limits))
     generated = await run.collect()
-    return bytes((await built_reply(lambda: _whole(body, run, generated), generated)).body)
+    return bytes((await built_reply(lambda: _whole(body, run, generated), generated)).body), body.ignored
 
 
 def router(service: Service) -> APIRouter:

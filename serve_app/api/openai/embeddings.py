@@ -172,11 +172,11 @@ def _as_bytes(body: EmbeddingsRequest, result: Embeddings) -> Response:
     return response
 
 
-async def run_body(service: Service, document: dict[str, Any], key_name: str) -> bytes:
-    """The reply to a body that came in a batch."""
+async def run_body(service: Service, document: dict[str, Any], key_name: str) -> tuple[bytes, list[str]]:
+    """The reply to a body that came in a batch, and the names of its fields that had no effect."""
     if (body := EmbeddingsRequest.parse(document)).binary:
         raise InvalidRequest("A batch's results are JSON. Ask for 'float' or 'base64'.", "encoding_format")
-    return encode(_as_json(body, await _embed(service, body, key_name)))
+    return encode(_as_json(body, await _embed(service, body, key_name))), body.ignored
 
 
 def router(service: Service) -> APIRouter:

@@ -99,7 +99,9 @@ def serve_config(document: dict[str, Any], *, job_store: str) -> str:
     document = copy.deepcopy(document)
     document["http_options"] = {"host": "0.0.0.0", "port": 8000}
     (application,) = document["applications"]
-    application["args"]["jobs"] = {"store": job_store}
+    jobs = application["args"]["jobs"] = {**(application["args"].get("jobs") or {}), "store": job_store}
+    if job_store == "redis":  # with a name, stored work follows an upgrade that also replaces every model
+        jobs.setdefault("deployment", application.get("name", "forebay"))
     gateway = application["deployments"][0]
     bounds = gateway.get("autoscaling_config", {})
     # With two, a gateway's restart refuses no request.

@@ -7,7 +7,7 @@ import aiohttp
 from yarl import URL
 
 from serve_app.config.live import LiveSettings
-from serve_app.core.errors import InvalidRequest
+from serve_app.core.errors import FetchInterrupted, InvalidRequest
 from serve_app.core.prompt import ImagePart
 from serve_app.frontend.images.sources import ByteBudget
 
@@ -32,10 +32,10 @@ async def fetch_all(parts: Sequence[ImagePart], live: LiveSettings, budget: Byte
                 return await _follow(session, url, where, live, budget)
         except TimeoutError:
             raise _failed(
-                where, f"it took over {live.limits.image_fetch_s:g} s (limits.image_fetch_s)"
+                where, f"it took over {live.limits.image_fetch_s:g} s (limits.image_fetch_s)", passing=True
             ) from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise _failed(where, f"the connection failed with {type(error).__name__}") from None
+            raise _failed(where, f"the connection failed with {type(error).__name__}", passing=True) from None
 
     try:
         async with session, asyncio.TaskGroup() as group:
@@ -54,7 +54,8 @@ async def _follow(
                 url = _allowed(location, url, live.http.image_hosts, where)
                 continue
             if reply.status != 200:
-                raise _failed(where, f"its host answered {reply.status}")
+                passing = reply.status in (408, 429) or reply.status >= 500
+                raise _failed(where, f"its host answered {reply.status}", passing=passing)
             budget.check(reply.content_length or 0, where)
             chunks = []
             async for chunk in reply.content.iter_any():
@@ -92,5 +93,6 @@ def _allowed(text: str, base: URL | None, hosts: Sequence[str], where: str) -> U
     )
 
 
-def _failed(where: str, reason: str) -> InvalidRequest:
-    return InvalidRequest(f"'{where}' cannot be fetched: {reason}. Send it as a data URL.", where)
+def _failed(where: str, reason: str, *, passing: bool = False) -> InvalidRequest:
+    kind = FetchInterrupted if passing else InvalidRequest
+    return kind(f"'{where}' cannot be fetched: {reason}. Send it as a data URL.", where)

@@ -6,11 +6,14 @@ from contextlib import asynccontextmanager
 import pytest
 from pydantic import ValidationError
 
+from serve_app.config.jobs import JobSettings
 from serve_app.config.live import LiveSettings
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import ImagePart
 from serve_app.frontend.images.fetching import _allowed
 from serve_app.frontend.images.sources import read_files
+from serve_app.jobs.opening import open_store
+from tests.support.jobs import stored_api
 from tests.support.pictures import plain
 
 
@@ -26,6 +29,8 @@ async def image_host():
             await reader.read()
         elif moved:
             writer.write(f"HTTP/1.0 302 Found\r\nLocation: {moved}\r\n\r\n".encode())
+        elif path.startswith("/busy") and asked.count(path) <= int(path[-1]):
+            writer.write(b"HTTP/1.0 503 Service Unavailable\r\n\r\n")
         elif path == "/gone":
             writer.write(b"HTTP/1.0 404 Not Found\r\n\r\n")
         else:
@@ -86,3 +91,24 @@ def test_a_listed_host_matches_by_its_whole_name():
             _allowed(url, None, hosts, "here")
     with pytest.raises(ValidationError, match=r"is not a host"):
         LiveSettings(http={"image_hosts": ["https://cdn.test/"]})
+
+
+async def test_stored_work_asks_again_a_few_times_when_a_host_is_in_trouble(tmp_path, monkeypatch):
+    def chat(path):
+        image = {"type": "image_url", "image_url": {"url": f"http://127.0.0.1:{port}{path}"}}
+        return {"messages": [{"role": "user", "content": [image]}], "max_tokens": 1}
+
+    monkeypatch.setattr("serve_app.jobs.attempt._REFETCH_AFTER_S", (0, 0))
+    store = await open_store(JobSettings(path=str(tmp_path / "jobs.db")))
+    options = {
+        "model": {"simulated": {"takes_images": True}},
+        "live": {"http": {"image_hosts": ["127.0.0.1"]}},
+    }
+    async with image_host() as (port, asked), stored_api(store, **options) as api:
+        lines = [{"custom_id": path, "body": chat(path)} for path in ("/busy2", "/busy9", "/gone")]
+        _, output, _ = await api.finish(await api.start(lines, "/v1/chat/completions"))
+        job = await api.jobs.runsync(chat("/busy1"))
+    await store.close()
+
+    assert ([line["custom_id"] for line in output], job["status"]) == (["/busy2"], "COMPLETED")
+    assert (asked.count("/busy9"), asked.count("/gone")) == (3, 1)

@@ -70,6 +70,16 @@ async def test_an_endpoint_may_leave_out_its_version(sqlite):
     assert (batch["endpoint"], ids(output)) == ("/v1/chat/completions", ["a"])
 
 
+async def test_a_result_names_the_fields_that_had_no_effect(sqlite):
+    async with file_api(sqlite, STEADY, model=INSTANT) as api:
+        _, output, _ = await api.finish(await api.start([batch_line("a", 1), batch_line("b", 1, novel=1)]))
+
+    assert {line["custom_id"]: line["response"].get("ignored") for line in output} == {
+        "a": None,
+        "b": ["novel"],
+    }
+
+
 async def test_a_bad_line_fails_alone_and_says_why(sqlite):
     def line(custom_id, **changes):
         return json.dumps(batch_line(custom_id) | changes).encode()

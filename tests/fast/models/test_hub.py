@@ -10,19 +10,23 @@ import pytest
 from huggingface_hub import _tree_cache, constants, hf_api
 from huggingface_hub.utils import _http
 
+from serve_app.config.jobs import JobSettings
 from serve_app.config.live import LiveSettings
 from serve_app.config.model import ModelSettings
 from serve_app.config.settings import Settings
-from serve_app.core.errors import StartFailed
+from serve_app.core.errors import StartFailed, Unavailable
 from serve_app.engines.vllm.arguments import engine_arguments
 from serve_app.frontend.served_model import load_served_model
 from serve_app.frontend.service import Service
+from serve_app.jobs.opening import open_store
 from serve_app.metrics.recorder import Recorder
 from serve_app.models.hub import model_file
 from serve_app.models.versions import check_files, pinned
 from tests.support.adapters import blank_adapter
 from tests.support.api import COMPLETIONS, open_api
 from tests.support.hub import running_hub
+from tests.support.jobs import batch_line, stored_api
+from tests.support.local import until
 from tests.support.text import BOS_TEMPLATE, ScriptedBackend, write_llama_style_model
 
 MODEL = ModelSettings(model="acme/model")
@@ -194,3 +198,28 @@ def test_a_folder_that_was_overwritten_starts_no_process(tmp_path, name):
     (tmp_path / name).write_bytes(same[::-1].replace(b"\0", b"\1"))
     with pytest.raises(StartFailed, match="never mixes two versions"):
         check_files(model)
+
+
+async def test_stored_work_outlasts_an_outage_of_its_adapters_hub(hub, tmp_path, monkeypatch):
+    async def counted(name):
+        try:
+            return await current(name)
+        except Unavailable as refusal:
+            refusals.append(refusal)
+            raise
+
+    monkeypatch.setattr("serve_app.frontend.adapters._OUTAGE_RETRY_S", 0.01)
+    hub.push("acme/tuned", blank_adapter(tmp_path / "tuned")["path"])
+    hub.failing, refusals = {"": 503}, []
+    store = await open_store(JobSettings(path=str(tmp_path / "jobs.db")))
+    async with stored_api(store, model={"lora": True}, live=ADAPTERS) as api:
+        current, api.service.adapters.current = api.service.adapters.current, counted
+        batch_id = await api.start([batch_line(name, 1, model="tuned") for name in "ab"])
+        job = await api.stored.jobs.submit(b'{"prompt": "Hi"}', key_name="anonymous", model="sim\x1ftuned")
+        await until(lambda: len(refusals) > 6)
+        hub.failing = {}
+
+        _, output, errors = await api.finish(batch_id)
+        assert (len(output), errors) == (2, [])
+        await api.jobs.until(job.id, "COMPLETED")
+    await store.close()

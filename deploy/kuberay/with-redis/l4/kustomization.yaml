@@ -30,6 +30,7 @@ patches:
                       gpu_memory_utilization: 0.9
                 jobs:
                   store: redis
+                  deployment: forebay
               deployments:
                 - name: Gateway
                   num_replicas: auto

@@ -32,6 +32,7 @@ patches:
                       gpu_memory_utilization: 0.85
                 jobs:
                   store: redis
+                  deployment: forebay
               deployments:
                 - name: Gateway
                   num_replicas: auto

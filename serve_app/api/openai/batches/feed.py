@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from serve_app.api.http.errors import presentable
@@ -11,12 +12,12 @@ from serve_app.api.openai.batches.results import Results
 from serve_app.core.backend import current_urgency
 from serve_app.core.errors import ForebayError, TryLater
 from serve_app.frontend.service import Service
-from serve_app.jobs.claims import while_key_is_valid
+from serve_app.jobs.attempt import unattended
 from serve_app.jobs.job import Job
 from serve_app.policy.batches import requests_in_flight
 
-Answer = Callable[[Service, dict[str, Any], str], Awaitable[bytes]]
-"""From a body and a key's name to the JSON that the body's route would send."""
+Answer = Callable[[Service, dict[str, Any], str], Awaitable[tuple[bytes, list[str]]]]
+"""From a body and a key's name to the JSON that the body's route would send, and what it ignored."""
 
 _CHARS_IN_FLIGHT = 2**24
 
@@ -125,16 +126,16 @@ class Feed:
         try:
             while (reply := await self._try(body)) is None and not self.stopped:
                 pass
-            if isinstance(reply, bytes):
+            if isinstance(reply, tuple):
                 self.ran += 1
-                await self._results.succeed(index, line, reply)
+                await self._results.succeed(index, line, *reply)
             elif error := reply or self.stopped:
                 await self._results.fail(index, line, error, tried=reply is not None)
         finally:
             self._count(line, -1)
             self._freed.set()
 
-    async def _try(self, body: dict[str, Any]) -> bytes | ForebayError | None:
+    async def _try(self, body: dict[str, Any]) -> tuple[bytes, list[str]] | ForebayError | None:
         """None if it should be tried again. The batch's window bounds how often."""
         if self.stopped:
             return None
@@ -144,8 +145,8 @@ class Feed:
             async with scope:
                 self._tries.add(scope)
                 try:
-                    with while_key_is_valid(self._service.keys, self._key_name):
-                        return await self._answer(self._service, body, self._key_name)
+                    answer = partial(self._answer, self._service, body, self._key_name)
+                    return await unattended(answer, self._service.keys, self._key_name)
                 except TryLater as refusal:
                     if not refusal.should_retry:
                         raise

@@ -46,12 +46,13 @@ class Results:
             answered[int(event.split(b" ", 2)[1])] = True
         return answered
 
-    async def succeed(self, index: int, line: Line, body: bytes) -> None:
+    async def succeed(self, index: int, line: Line, body: bytes, ignored: list[str]) -> None:
         reply = _read_reply(body)
         self._usage.add(reply.usage or {})
         self._model = self._model or reply.model
         self.counts.completed += 1
-        await self._add(_OUTPUT, index, line, _response(200, body), None)
+        named = {"ignored": ignored} if ignored else {}
+        await self._add(_OUTPUT, index, line, _response(200, body) | named, None)
 
     async def fail(self, index: int, line: Line, error: ForebayError, *, tried: bool = True) -> None:
         self.counts.failed += 1

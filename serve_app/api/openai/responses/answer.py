@@ -16,7 +16,7 @@ from serve_app.api.http.exchange import fields_named
 from serve_app.api.openai.responses.history import whole_conversation
 from serve_app.api.openai.responses.items import Item
 from serve_app.api.openai.responses.records import StoredInput, record_of
-from serve_app.api.openai.responses.request import ResponsesRequest
+from serve_app.api.openai.responses.request import LOGPROBS, ResponsesRequest
 from serve_app.api.openai.responses.tools import Toolbox
 from serve_app.api.openai.responses.writer import Json, ResponseWriter, item_id, opening_events
 from serve_app.core.errors import ContextExceeded, ForebayError, InvalidRequest, TooManyImages
@@ -31,6 +31,7 @@ logger = logging.getLogger("forebay")
 
 OWN_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "logprobs": "top_logprobs"}
 _KEEP_WAIT_S = 3  # a store that hangs must not hold a finished reply for long
+_MOST_INCLUDES = 16  # named as ignored, in a header
 _REPLY_SHARE = 4  # truncation frees a quarter of the context, or the reply would be cut in its place
 
 Prepare = Callable[[Task], Awaitable[Generation]]
@@ -76,6 +77,12 @@ class Answer:
         if self.response["store"]:
             self._last["response"]["store"] = await self._kept(self._last)
         return self._last
+
+    @property
+    def ignored(self) -> list[str]:
+        """The tools and the includes that have no effect."""
+        includes = [f"include.{name}" for name in self.body.include[:_MOST_INCLUDES] if name != LOGPROBS]
+        return [*self.toolbox.ignored, *includes]
 
     async def whole(self) -> Json:
         await self.run.run(self.write)
@@ -159,12 +166,16 @@ async def _truncated(answer_from: Callable[[int], Awaitable[Answer]], starts: li
     return best
 
 
-async def run_body(service: Service, stored: Stored, document: Json, key_name: str) -> Json:
-    """The response to one line of a batch."""
+async def run_body(
+    stored: Stored, service: Service, document: Json, key_name: str
+) -> tuple[bytes, list[str]]:
+    """The response to one line of a batch, and the names of the line's parts that had no effect."""
     body = ResponsesRequest.parse(document)
     for field in ("stream", "background"):
         if getattr(body, field):
             raise InvalidRequest(f"'{field}' cannot be used in a batch.", field)
     # The batch's output holds it already, and 50,000 more would push out what the key has stored.
     body.store = body.store and "store" in body.model_fields_set
-    return await (await prepare_answer(body, stored, key_name, service.prepare)).whole()
+    answer = await prepare_answer(body, stored, key_name, service.prepare)
+    unread = getattr(answer.run.task.prompts[0], "ignored", ())
+    return encode(await answer.whole()), [*body.ignored, *answer.ignored, *unread]

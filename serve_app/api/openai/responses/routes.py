@@ -16,7 +16,7 @@ from serve_app.api.openai.responses.answer import OWN_NAMES, Answer, prepare_ans
 from serve_app.api.openai.responses.background import Follower
 from serve_app.api.openai.responses.history import whole_conversation
 from serve_app.api.openai.responses.records import current_response, frame_of, stored_input
-from serve_app.api.openai.responses.request import LOGPROBS, CountRequest, ResponsesRequest
+from serve_app.api.openai.responses.request import CountRequest, ResponsesRequest
 from serve_app.api.openai.responses.writer import Json
 from serve_app.core.errors import ForebayError, InvalidRequest, NotFound
 from serve_app.frontend.counting import count_tokens
@@ -28,7 +28,6 @@ from serve_app.jobs.stored import Stored
 
 _EVENTS = (EVENT_STREAM, "With `stream`: numbered events, up to response.completed, .incomplete or .failed.")
 _OBJECT = dict[str, Any]
-_MOST_INCLUDES = 16  # named as ignored, in a header
 
 
 class _LiveFraming(Framing):
@@ -89,8 +88,7 @@ def router(service: Service, stored: Stored) -> APIRouter:
             request.state.key_name,
             partial(prepare, service, request, runs_now=not body.background),
         )
-        includes = [f"include.{name}" for name in body.include[:_MOST_INCLUDES] if name != LOGPROBS]
-        name_ignored(request, [*answer.toolbox.ignored, *includes])
+        name_ignored(request, answer.ignored)
         if body.background:
             await answer.submit()
             return follow(request, answer.response["id"], 0) if body.stream else json_reply(answer.response)
