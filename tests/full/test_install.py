@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,7 @@ def install(home, address):
     command = [UV, "pip", "install", "--python", "venv", "--reinstall-package", "forebay"]
     command += [f"--find-links={folder}" for folder in os.environ.get("PIP_FIND_LINKS", "").split()]
     command += ["--constraint", ROOT / "constraints.txt", f"forebay[transformers] @ {address}"]
+    command += [f"torch=={version('torch').partition('+')[0]}"]  # it is at hand, and another is gigabytes
     subprocess.run(command, cwd=home, check=True)
     (record,) = home.glob("venv/lib/*/site-packages/forebay-*.dist-info/RECORD")
     return {line for line in record.read_text().splitlines() if not INSTALLERS_NOTE.search(line)}
