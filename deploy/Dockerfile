@@ -30,6 +30,7 @@ WORKDIR /home/forebay
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
     PATH=$PATH:/usr/local/cuda/bin:/usr/local/nvidia/bin \
     HF_HOME=/cache/huggingface \
+    FOREBAY_STATE_DIR=/cache/state \
     VLLM_CACHE_ROOT=/cache/vllm \
     FLASHINFER_WORKSPACE_BASE=/cache/flashinfer \
     VLLM_NO_USAGE_STATS=1 \
