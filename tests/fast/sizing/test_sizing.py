@@ -186,7 +186,8 @@ def test_a_recurrent_state_costs_a_short_request_more_than_its_tokens():
     sized = fit(QWEN3_NEXT, on("H200", gpus=2))
 
     assert sized.kv_bytes_per_token == 12 * 2 * 256 * 2
-    assert sized.requests_of(100) == pytest.approx(sized.kv_tokens / (7 * 544), rel=0.01)
+    # One block of tokens, and three states in each of three groups.
+    assert sized.requests_of(100) == pytest.approx(sized.kv_tokens / ((1 + 3 * 3) * 544), rel=0.01)
 
 
 def test_a_pipeline_needs_only_its_tensor_parallel_part_to_divide_the_heads():
