@@ -49,11 +49,11 @@ def is_same_deployment(earlier: Listing, now: Listing, *, running: bool | None, 
         return True
     if earlier.application != now.application or running:
         return False
+    other_keys = earlier.key_names and now.key_names and earlier.key_names.isdisjoint(now.key_names)
     if earlier.address != now.address:
-        other_keys = earlier.key_names and now.key_names and earlier.key_names.isdisjoint(now.key_names)
         return earlier.models <= now.models and not other_keys
     if running is None:
-        return not earlier.models.isdisjoint(now.models)
+        return not earlier.models.isdisjoint(now.models) and not other_keys
     # To its clients this is the same server, so they keep their files. But it takes on no other model's work.
     return not has_work or not dict(earlier.models).keys().isdisjoint(dict(now.models))
 

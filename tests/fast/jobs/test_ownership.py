@@ -252,6 +252,7 @@ def listing(cluster="old", address=":1", models="a", key_names="k", application=
         pytest.param(listing("new", models="b"), False, False, True, id="a restart with another model"),
         pytest.param(listing("new", ":2", key_names=""), False, True, True, id="keys that cannot be read"),
         pytest.param(listing("new", models="A"), None, False, False, id="another machine's weights"),
+        pytest.param(listing("new", key_names="x"), None, True, False, id="another machine's keys"),
         pytest.param(listing("new"), True, False, False, id="a second container"),
         pytest.param(listing("new", ":2", key_names="x"), False, True, False, id="another port and keys"),
         pytest.param(listing("new", application="other"), None, True, False, id="another application"),
