@@ -2,28 +2,21 @@
 
 from typing import Any
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, create_model, model_validator
 
 from serve_app.config.base import Section
+from serve_app.core.request import OPTION_TYPES, OPTIONS
+
+_FIELDS: dict[str, Any] = {
+    name: (OPTION_TYPES[name] | None, Field(None, ge=option.low, le=option.high, description=option.meaning))
+    for name, option in OPTIONS.items()
+    if option.model_default
+}
 
 
-class SamplingDefaults(Section):
+class SamplingDefaults(create_model("OptionDefaults", __base__=Section, **_FIELDS)):  # type: ignore[misc]
     """What a request gets for a field that it leaves out. These win over `generation_config`."""
 
-    temperature: float | None = Field(None, ge=0, le=2)
-    """0 is greedy."""
-    top_p: float | None = Field(None, ge=0, le=1)
-    """1 is off."""
-    top_k: int | None = Field(None, ge=-1, le=2**31 - 1)
-    """-1 and 0 are off."""
-    min_p: float | None = Field(None, ge=0, le=1)
-    """0 is off."""
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    """0 is off."""
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    """0 is off."""
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    """1 is off."""
     max_tokens: PositiveInt | None = None
     """The length of a reply that would otherwise run to the end of the context. Also `max_new_tokens`."""
 

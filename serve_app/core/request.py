@@ -1,6 +1,7 @@
 """What an engine is asked to do, in token ids and images."""
 
-from typing import Literal
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, Literal, get_args, get_type_hints
 
 from msgspec import Struct
 
@@ -13,27 +14,70 @@ NO_SEED = -1
 GREEDY_BELOW = 1e-4
 
 
-class Sampling(Struct, frozen=True, kw_only=True):
-    """How tokens are chosen, with vLLM's meanings. The gateway has checked every range."""
+_INT32_MAX = 2**31 - 1
 
-    temperature: float = 1.0  # 0 is greedy
-    top_p: float = 1.0
-    top_k: int = 0  # 0 is off
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    seed: int | None = None
-    logit_bias: dict[int, float] = {}
-    min_tokens: int = 0
-    ignore_eos: bool = False
-    stop_token_ids: tuple[int, ...] = ()
-    allowed_token_ids: tuple[int, ...] | None = None
+
+@dataclass(frozen=True)
+class Option:
+    """Makes a field of `Sampling` one that clients set under that name. All that is known of it is here."""
+
+    meaning: str  # for the API's schema and the configuration page
+    low: float | None = None  # the range of a number, or of a map's values
+    high: float | None = None
+    _: KW_ONLY
+    most_tokens: int = 0  # above 0, it holds up to so many token ids, as a tuple or as a map's keys
+    model_default: bool = False  # `sampling_defaults` and `generation_config.json` can set it
+    with_beams: Literal["refused", "ignored", "applied"] = "refused"
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """How tokens are chosen, with vLLM's names and meanings. A field's default must have no effect.
+
+    On a GPU, vLLM keeps token ids in tables of a fixed size, and an overflow stops the engine.
+    """
+
+    temperature: Annotated[float, Option("0 is greedy.", 0, 2, model_default=True, with_beams="ignored")] = (
+        1.0
+    )
+    top_p: Annotated[float, Option("1 is off.", 0, 1, model_default=True, with_beams="ignored")] = 1.0
+    top_k: Annotated[
+        int, Option("-1 and 0 are off.", -1, _INT32_MAX, model_default=True, with_beams="ignored")
+    ] = 0
+    min_p: Annotated[float, Option("0 is off.", 0, 1, model_default=True, with_beams="ignored")] = 0.0
+    presence_penalty: Annotated[float, Option("0 is off.", -2, 2, model_default=True)] = 0.0
+    frequency_penalty: Annotated[float, Option("0 is off.", -2, 2, model_default=True)] = 0.0
+    repetition_penalty: Annotated[float, Option("1 is off.", 0.01, 100, model_default=True)] = 1.0
+    seed: Annotated[int | None, Option("-1 is none.", -(2**63), 2**63 - 1, with_beams="ignored")] = None
+    logit_bias: Annotated[
+        dict[int, float], Option("From token id to what is added to its logit.", -100, 100, most_tokens=1024)
+    ] = {}
+    min_tokens: Annotated[int, Option("The reply does not end before so many tokens.", 0, _INT32_MAX)] = 0
+    ignore_eos: Annotated[bool, Option("Go on after the model's end token.", with_beams="applied")] = False
+    stop_token_ids: Annotated[  # vLLM's table has 128, which include the model's own
+        tuple[int, ...], Option("More tokens that end the reply.", most_tokens=100, with_beams="applied")
+    ] = ()
+    allowed_token_ids: Annotated[
+        tuple[int, ...] | None, Option("The only tokens that the reply may hold.", most_tokens=1024)
+    ] = None
+    # Each API format asks for the rest in a way of its own.
     bad_word_ids: tuple[tuple[int, ...], ...] = ()  # the output never holds one of these runs
     logprobs: int | None = None  # how many alternatives to give beside the chosen token
     prompt_logprobs: int | None = None
     # With `logprobs`: these and the chosen token are a generated token's alternatives, not the likeliest.
     logprob_token_ids: tuple[int, ...] = ()
+
+    def options_in_use(self) -> dict[str, Any]:
+        """Those that differ from their defaults."""
+        return {name: value for name in OPTIONS if (value := getattr(self, name)) != getattr(PLAIN, name)}
+
+
+PLAIN = Sampling()
+OPTION_TYPES: dict[str, Any] = get_type_hints(Sampling)
+OPTIONS: dict[str, Option] = {
+    name: get_args(hint)[1]
+    for name, hint in get_type_hints(Sampling, include_extras=True).items()
+    if hint != OPTION_TYPES[name]
+}
 
 
 class Origin(Struct, frozen=True):

@@ -1,10 +1,11 @@
 """The last check before ids reach a model. One id out of range would fail its whole batch."""
 
+from collections.abc import Container
 from itertools import chain
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ContextExceeded, InvalidRequest
-from serve_app.core.request import EmbedRequest, Request
+from serve_app.core.request import EmbedRequest, Request, Sampling
 
 _TASKS = {"pooled": "embed", "score": "rerank"}
 
@@ -17,6 +18,13 @@ def check_task(request: Request | EmbedRequest, model: ModelSettings) -> None:
         )
     if isinstance(request, Request) and request.grammar is not None and not model.spec.constraints:
         raise InvalidRequest(f"The {model.engine} engine of '{model.name}' cannot constrain a reply.")
+
+
+def check_options(sampling: Sampling, applied: Container[str], engine: str) -> None:
+    """A sampling option that an engine does not know must not pass in silence."""
+    for name in sampling.options_in_use():
+        if name not in applied:
+            raise InvalidRequest(f"The {engine} engine cannot apply '{name}'. Leave it out.", name)
 
 
 def check_request(request: Request | EmbedRequest, *, vocab_size: int, context_tokens: int) -> None:

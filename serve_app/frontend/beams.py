@@ -15,17 +15,11 @@ from serve_app.core.backend import Generate
 from serve_app.core.errors import GenerationFailed, InvalidRequest
 from serve_app.core.events import Event, Logprob
 from serve_app.core.prompt import Chat
-from serve_app.core.request import Request, Sampling
+from serve_app.core.request import OPTIONS, Request, Sampling
 from serve_app.frontend.merging import together
 from serve_app.frontend.served_model import ServedModel
 from serve_app.frontend.task import NO_LIMIT, Task
 
-_PLAIN = Sampling()
-# The search reads the model's own probabilities, which none of these changes.
-_UNUSABLE = (
-    *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens"),
-    *("allowed_token_ids", "logprob_token_ids", "prompt_logprobs"),
-)
 _MAX_LENGTH_PENALTY = 10  # beyond it, a length to that power can overflow
 
 
@@ -39,7 +33,10 @@ class _Beam:
 def check_beams(task: Task, model: ServedModel) -> None:
     """Call it before the model's sampling defaults are filled in: a search does without them."""
     sampling, chat = task.sampling, task.prompts[0]
-    unusable = {name: getattr(sampling, name) != getattr(_PLAIN, name) for name in _UNUSABLE}
+    # The search reads the model's own probabilities, which none of these changes.
+    unusable = {name: OPTIONS[name].with_beams == "refused" for name in sampling.options_in_use()}
+    unusable["logprob_token_ids"] = bool(sampling.logprob_token_ids)
+    unusable["prompt_logprobs"] = sampling.prompt_logprobs is not None
     unusable["bad_words"] = bool(task.bad_words)
     unusable["tools"] = isinstance(chat, Chat) and bool(chat.tools)
     unusable["response_format"] = task.constraint is not None

@@ -6,31 +6,16 @@ from msgspec.structs import replace
 
 from serve_app.config.live import Limits
 from serve_app.core.errors import InvalidRequest
-from serve_app.core.request import GREEDY_BELOW, NO_SEED, Sampling
+from serve_app.core.request import GREEDY_BELOW, NO_SEED, OPTIONS, Sampling
 from serve_app.frontend.task import NO_LIMIT, Task
 from serve_app.text.tokenizer.tokenizer import check_unicode
 
-# On a GPU vLLM keeps these in tables of a fixed size, and an overflow stops the engine.
-# Its 128 stop tokens include the model's own.
-MAX_BIASED_TOKENS = 1024
-MAX_STOP_TOKENS = 100
-MAX_ALLOWED_TOKENS = 1024
+# On a GPU vLLM keeps these in a table of a fixed size, and an overflow stops the engine.
 MAX_SCORED_TOKENS = 128
 MAX_SALT_CHARS = 1024
 
 _USUAL_ALTERNATIVES = 20  # OpenAI's limit. Up to it, only the context bounds a reply's size.
 _INT32_MAX = 2**31 - 1
-_RANGES: dict[str, tuple[float, float]] = {
-    "temperature": (0, 2),
-    "top_p": (0, 1),
-    "top_k": (-1, _INT32_MAX),
-    "min_p": (0, 1),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "repetition_penalty": (0.01, 100),
-    "seed": (-(2**63), 2**63 - 1),
-    "min_tokens": (0, _INT32_MAX),
-}
 
 
 def check_task(task: Task, limits: Limits) -> None:
@@ -88,18 +73,13 @@ def check_text_count(texts: int, limit: int, setting: str, param: str) -> None:
 
 def checked_sampling(sampling: Sampling, vocab_size: int) -> Sampling:
     """The same settings, with one spelling for "greedy" and one for "off"."""
-    for name, (low, high) in _RANGES.items():
-        if (value := getattr(sampling, name)) is not None:
-            _check_range(name, value, low, high)
-    _check_count("logit_bias", len(sampling.logit_bias), "tokens", MAX_BIASED_TOKENS)
-    check_token_ids(sampling.logit_bias, vocab_size, "logit_bias")
-    for bias in sampling.logit_bias.values():
-        _check_range("logit_bias", bias, -100, 100)
-    _check_count("stop_token_ids", len(sampling.stop_token_ids), "tokens", MAX_STOP_TOKENS)
-    check_token_ids(sampling.stop_token_ids, vocab_size, "stop_token_ids")
-    if (allowed := sampling.allowed_token_ids) is not None:
-        _check_count("allowed_token_ids", len(allowed), "tokens", MAX_ALLOWED_TOKENS)
-        check_token_ids(allowed, vocab_size, "allowed_token_ids")
+    for name, value in sampling.options_in_use().items():
+        if (option := OPTIONS[name]).most_tokens:
+            _check_count(name, len(value), "tokens", option.most_tokens)
+            check_token_ids(value, vocab_size, name)
+        if option.low is not None and option.high is not None:
+            for number in value.values() if isinstance(value, dict) else [value]:
+                _check_range(name, number, option.low, option.high)
     if sampling.temperature < GREEDY_BELOW or sampling.top_p < GREEDY_BELOW:
         sampling = replace(sampling, temperature=0.0, top_p=1.0)
     if not 0 <= sampling.top_k < vocab_size:

@@ -2,42 +2,50 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from types import UnionType
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
 import msgspec
-from pydantic import Field
+from pydantic import Field, create_model
 
 from serve_app.api.http.fields import FIRST_ERROR, Body, Integer, Number, Stop, Strings, stop_strings
 from serve_app.config.live import Limits
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import Constraint, Prompt
-from serve_app.core.request import ANONYMOUS, Sampling
+from serve_app.core.request import ANONYMOUS, OPTION_TYPES, OPTIONS, PLAIN, Sampling
 from serve_app.frontend.task import Delta, Task
 
 DEFAULT_MAX_TOKENS = 16
 
 
-class ReplyFields(Body):
+def _in_json(kind: Any) -> Any:
+    """The type that a client sends for a field of `Sampling`."""
+    container, inner = get_origin(kind), [*map(_in_json, get_args(kind))]
+    if container is UnionType:
+        return inner[0] | inner[1]
+    if container in (tuple, dict):
+        items = list[inner[0]] if container is tuple else dict[int, inner[1]]  # type: ignore[valid-type]
+        return Annotated[items, FIRST_ERROR]
+    return {int: Integer, float: Number}.get(kind, kind)
+
+
+if TYPE_CHECKING:
+    _Options = Body
+else:
+    _Options = create_model(
+        "Options",
+        __base__=Body,
+        **{
+            name: (_in_json(OPTION_TYPES[name]), Field(getattr(PLAIN, name), description=option.meaning))
+            for name, option in OPTIONS.items()
+        },
+    )
+
+
+class ReplyFields(_Options):
     """How one reply is drawn and where it ends."""
 
-    temperature: Number = 1.0
-    """0 is greedy."""
-    top_p: Number = 1.0
-    top_k: Integer = -1
-    """-1 and 0 are off."""
-    min_p: Number = 0.0
-    presence_penalty: Number = 0.0
-    frequency_penalty: Number = 0.0
-    repetition_penalty: Number = 1.0
-    seed: Integer | None = None
-    logit_bias: Annotated[dict[int, Number], FIRST_ERROR] = Field(default_factory=dict)
-    """From token id to what is added to its logit."""
-    min_tokens: Integer = 0
-    ignore_eos: bool = False
     stop: Stop | None = None
-    stop_token_ids: Annotated[list[Integer], FIRST_ERROR] = Field(default_factory=list)
-    allowed_token_ids: Annotated[list[Integer], FIRST_ERROR] | None = None
-    """The only tokens that the reply may hold."""
     bad_words: Strings = Field(default_factory=list)
     """Words that the reply may not hold, in the tokenizer's usual spelling of them."""
     cache_salt: str | None = None
@@ -48,22 +56,9 @@ class ReplyFields(Body):
 
     def reply_options(self, **scoring: Any) -> dict[str, Any]:
         """These as a task's fields. `scoring` is what `Sampling` takes about log-probabilities."""
-        sampling = Sampling(
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=0 if self.top_k == -1 else self.top_k,
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            seed=self.seed,
-            logit_bias=self.logit_bias,
-            min_tokens=self.min_tokens,
-            ignore_eos=self.ignore_eos,
-            stop_token_ids=tuple(self.stop_token_ids),
-            allowed_token_ids=None if self.allowed_token_ids is None else tuple(self.allowed_token_ids),
-            **scoring,
-        )
+        given = {name: getattr(self, name) for name in OPTIONS.keys() & self.model_fields_set}
+        given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+        sampling = Sampling(**given, **scoring)
         return {
             "sampling": sampling,
             "given": self.model_fields_set,

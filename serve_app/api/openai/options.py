@@ -8,6 +8,7 @@ from serve_app.api.http.sampling import SamplingFields
 from serve_app.config.live import Http
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import Constraint
+from serve_app.core.request import OPTIONS
 
 # These steer a provider's storage, billing, caches and speed, or only nudge the reply.
 _OPENAI_HINTS = """
@@ -20,7 +21,7 @@ _LOOK_ALIKES = """
     encoder_repetition_penalty presence_penalty_range models n_probs stream_interval reasoning_format
     temperature_last parse_tool_calls return_tokens repetition_penalty_slope frequency_penalty_range mode
 """
-_DRAWING = {"temperature", "top_p", "top_k", "min_p", "seed"}
+_DRAWING = {name for name, option in OPTIONS.items() if option.with_beams == "ignored"}
 
 
 def check_model_named(model: str | None, http: Http) -> None:
@@ -41,7 +42,7 @@ class StreamOptions(Body):
 
 class GenerationOptions(SamplingFields):
     tolerant: ClassVar[bool] = True
-    hints: ClassVar[frozenset[str]] = frozenset((_OPENAI_HINTS + _LOOK_ALIKES).split())
+    hints: ClassVar[frozenset[str]] = frozenset((_OPENAI_HINTS + _LOOK_ALIKES).split() - OPTIONS.keys())
     # To ignore one of these would give another kind of reply than the client asked for.
     unsupported: ClassVar[dict[str, str]] = {
         "guided_json": "Use 'structured_outputs': {\"json\": ...}.",

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from serve_app.core.engine import Capacity
-from serve_app.core.errors import GenerationFailed
+from serve_app.core.errors import ForebayError, GenerationFailed
 from serve_app.core.events import Event, Logprob
 from serve_app.core.request import Request
 from serve_app.engines.transformers.loop import Results, Ticket
@@ -66,7 +66,7 @@ class GenerationBatch:
         assert isinstance(request, Request)
         try:
             sampler = Sampler(request, self._eos_ids, ticket.matcher)
-        except GenerationFailed as error:
+        except ForebayError as error:
             self._refused.append((ticket, error))
             return
         scored = request.sampling.prompt_logprobs is not None and not request.delivered_ids

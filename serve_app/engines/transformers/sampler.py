@@ -10,17 +10,31 @@ from numpy.typing import NDArray
 from serve_app.core.errors import GenerationFailed, NotANumber
 from serve_app.core.events import Event, Finish, Logprob
 from serve_app.core.request import GREEDY_BELOW, Request
+from serve_app.engines.checks import check_options
 
 Logits = NDArray[np.float32]
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _LARGEST = float(np.finfo(np.float32).max)
+# The options of `Sampling` that are applied below. A request that uses any other is refused.
+_APPLIED = {
+    *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "allowed_token_ids"),
+    *(
+        "presence_penalty",
+        "frequency_penalty",
+        "repetition_penalty",
+        "min_tokens",
+        "ignore_eos",
+        "stop_token_ids",
+    ),
+}
 
 
 class Sampler:
     """One request's output so far, and the rules for the rest of it."""
 
     def __init__(self, request: Request, eos_ids: frozenset[int], matcher: LLMatcher | None = None) -> None:
+        check_options(request.sampling, _APPLIED, "transformers")
         self._request = request
         self._sampling = sampling = request.sampling
         self._matcher = matcher

@@ -9,14 +9,17 @@ from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from serve_app.core.errors import GenerationFailed, InvalidRequest
-from serve_app.core.request import EmbedRequest, Request, Sampling
+from serve_app.core.request import OPTIONS, PLAIN, EmbedRequest, Request, Sampling
+from serve_app.engines.checks import check_options
 from serve_app.engines.vllm.hooks import Hooks
 from serve_app.engines.vllm.hooks.scheduler import PENALISED, REPLAYED, STEP_TOKENS
 
 # Above these, the V2 model runner raises inside the worker, which ends the engine.
 _MOST_BIASED_TOKENS = 1024
 _MOST_HELD_BACK_TOKENS = 100  # of 128, with room for the model's own end tokens
-_PLAIN = Sampling()
+# An option of `Sampling` that vLLM has under the same name is passed on with no code here.
+_SAME_NAMES = OPTIONS.keys() & SamplingParams.__struct_fields__
+_APPLIED = {*_SAME_NAMES}  # with any that `sampling_params` translates
 # In Lark: a string, a special token, a regex, or else a reference to another grammar.
 _REFERENCE = re.compile(r'"(?:\\.|[^"\\])*"|<[^<>\s]+>|/(?:\\.|[^/\\])+/|@(\w+)')
 
@@ -35,6 +38,7 @@ def pooling_params(request: EmbedRequest) -> Any:
 
 def check_sampling(sampling: Sampling, config: Any, hooks: Hooks) -> None:
     """Refuse what vLLM would ignore, get wrong, or die of."""
+    check_options(sampling, _APPLIED, "vllm")
     if sampling.logprob_token_ids:
         hooks.require("vllm_listed_logprobs", "logprob_token_ids")
         if config.speculative_config:
@@ -49,7 +53,7 @@ def check_sampling(sampling: Sampling, config: Any, hooks: Hooks) -> None:
         )
     if config.model_config.is_diffusion:
         for name in ("presence_penalty", "frequency_penalty", "repetition_penalty"):
-            if getattr(sampling, name) != getattr(_PLAIN, name):
+            if getattr(sampling, name) != getattr(PLAIN, name):
                 raise InvalidRequest(f"A diffusion model cannot apply {name}. Leave it out.", name)
     if (count := len(sampling.logit_bias)) > _MOST_BIASED_TOKENS:
         raise InvalidRequest(
@@ -77,22 +81,19 @@ def sampling_params(request: Request, vocab_size: int, hooks: Hooks) -> Any:
     """Delivered ids ride at the end of the prompt, and count towards the limits."""
     sampling, delivered, grammar = request.sampling, len(request.delivered_ids), request.grammar
     bad_words = list(map(list, sampling.bad_word_ids))
-    return SamplingParams(
-        max_tokens=request.max_tokens - delivered,
+    options = {name: getattr(sampling, name) for name in _SAME_NAMES}
+    options.update(
         min_tokens=max(0, min(sampling.min_tokens, request.max_tokens) - delivered),
-        temperature=sampling.temperature,
-        top_p=sampling.top_p,
         top_k=sampling.top_k if sampling.top_k < vocab_size else 0,
-        min_p=sampling.min_p,
-        presence_penalty=sampling.presence_penalty,
-        frequency_penalty=sampling.frequency_penalty,
-        repetition_penalty=sampling.repetition_penalty,
-        seed=sampling.seed,
         logit_bias=dict(sampling.logit_bias) or None,
         # After a grammar's end no token is valid, so `ignore_eos` cannot apply.
         ignore_eos=sampling.ignore_eos and grammar is None,
         stop_token_ids=list(sampling.stop_token_ids),
         allowed_token_ids=list(sampling.allowed_token_ids or ()) or None,
+    )
+    return SamplingParams(
+        **options,
+        max_tokens=request.max_tokens - delivered,
         logprobs=None if sampling.logprob_token_ids else sampling.logprobs,
         logprob_token_ids=list(sampling.logprob_token_ids) or None,
         prompt_logprobs=None if delivered else sampling.prompt_logprobs,
