@@ -1,13 +1,15 @@
-"""The last check before ids reach a model. One id out of range would fail its whole batch."""
+"""The last checks before a request or an adapter reaches a model."""
 
 from collections.abc import Container
 from itertools import chain
+from typing import Any
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ContextExceeded, InvalidRequest
 from serve_app.core.request import EmbedRequest, Request, Sampling
 
 _TASKS = {"pooled": "embed", "score": "rerank"}
+_ROWS_AT_ONCE = 4096
 
 
 def check_task(request: Request | EmbedRequest, model: ModelSettings) -> None:
@@ -28,6 +30,7 @@ def check_options(sampling: Sampling, applied: Container[str], engine: str) -> N
 
 
 def check_request(request: Request | EmbedRequest, *, vocab_size: int, context_tokens: int) -> None:
+    """One id out of range would fail its whole batch."""
     if not request.prompt_ids:
         raise InvalidRequest("The prompt has no tokens.", "prompt")
     ids, tokens = request.prompt_ids, len(request.prompt_ids)
@@ -43,3 +46,16 @@ def check_request(request: Request | EmbedRequest, *, vocab_size: int, context_t
             f"The request needs {tokens} tokens, and the model's context holds {context_tokens}. "
             f"Cut {tokens - context_tokens} tokens."
         )
+
+
+def why_not_frozen(name: str, saved: Any, own: Any) -> str | None:
+    """PEFT saves a copy of a base weight beside an embedding's update, and loads it in the model's place.
+
+    Takes tensors. Either may have been rounded to 16 bits.
+    """
+    pairs = zip(saved.split(_ROWS_AT_ONCE), own.split(_ROWS_AT_ONCE), strict=False)
+    if saved.shape == own.shape and all(
+        theirs.float().allclose(ours.cpu().float(), rtol=2**-7, atol=1e-6) for theirs, ours in pairs
+    ):
+        return None
+    return f"it brings its own weights for '{name}', which differ from the model's. Merge it into the model."

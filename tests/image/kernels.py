@@ -14,8 +14,8 @@ from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 from serve_app.config.file import read_config
+from serve_app.config.gpus import GPU_TYPES
 from serve_app.engines.vllm.environment import set_environment
-from serve_app.sizing.gpu_types import GPU_TYPES
 from tests.support.architectures import BY_ID
 
 ARCHITECTURES = {

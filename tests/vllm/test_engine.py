@@ -5,8 +5,8 @@ import asyncio
 import pytest
 import pytest_asyncio
 
+from serve_app.config.gpus import GPU_TYPES
 from serve_app.core.errors import InvalidRequest
-from serve_app.sizing.gpu_types import GPU_TYPES
 from serve_app.sizing.memory import Setup, budget
 from tests.support.constraint_contract import ConstraintContract
 from tests.support.engine_contract import RealModelContract, assert_death_reaches_everyone

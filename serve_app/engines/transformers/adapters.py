@@ -14,7 +14,7 @@ from torch.nn.functional import embedding, linear
 from transformers.pytorch_utils import Conv1D
 
 from serve_app.core.errors import AdapterRefused
-from serve_app.engines.frozen_weights import why_not_frozen
+from serve_app.engines.checks import why_not_frozen
 from serve_app.models.adapter_checks import OUTSIDE_TEXT, updates_of
 from serve_app.models.adapter_files import WEIGHTS, read_adapter
 

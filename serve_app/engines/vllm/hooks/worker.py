@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from serve_app.engines.frozen_weights import why_not_frozen
+from serve_app.engines.checks import why_not_frozen
 
 _ROWS_AT_ONCE = 256  # the KV cache has taken nearly all free memory
 
