@@ -10,17 +10,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from serve_app.config.live import Limits
 from serve_app.core.backend import Generate
-from serve_app.core.errors import GenerationFailed, InvalidRequest
+from serve_app.core.errors import GenerationFailed
 from serve_app.core.events import Event, Logprob
-from serve_app.core.prompt import Chat
-from serve_app.core.request import OPTIONS, Request, Sampling
+from serve_app.core.request import Request, Sampling
 from serve_app.frontend.merging import together
-from serve_app.frontend.served_model import ServedModel
-from serve_app.frontend.task import NO_LIMIT, Task
-
-_MAX_LENGTH_PENALTY = 10  # beyond it, a length to that power can overflow
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,42 +22,6 @@ class _Beam:
     logprob: float  # of all its tokens
     ids: list[int]
     entries: list[Logprob]
-
-
-def check_beams(task: Task, model: ServedModel) -> None:
-    """Call it before the model's sampling defaults are filled in: a search does without them."""
-    sampling, chat = task.sampling, task.prompts[0]
-    # The search reads the model's own probabilities, which none of these changes.
-    unusable = {name: OPTIONS[name].with_beams == "refused" for name in sampling.options_in_use()}
-    unusable["logprob_token_ids"] = bool(sampling.logprob_token_ids)
-    unusable["prompt_logprobs"] = sampling.prompt_logprobs is not None
-    unusable["bad_words"] = bool(task.bad_words)
-    unusable["tools"] = isinstance(chat, Chat) and bool(chat.tools)
-    unusable["response_format"] = task.constraint is not None
-    unusable["thinking_token_budget"] = task.thinking.max_tokens is not None
-    if name := next(filter(unusable.get, unusable), None):
-        what = {"response_format": "A constraint", "prompt_logprobs": "Scoring the prompt"}.get(name)
-        raise InvalidRequest(f"{what or repr(name)} cannot go with beam search. Remove one.", name)
-    if abs(task.beam_length_penalty or 0) > _MAX_LENGTH_PENALTY:
-        raise InvalidRequest(
-            f"'length_penalty' must be from -{_MAX_LENGTH_PENALTY} to {_MAX_LENGTH_PENALTY}.",
-            "length_penalty",
-        )
-    if (most := model.settings.max_logprobs) != NO_LIMIT and 2 * task.n > most:
-        raise InvalidRequest(
-            f"{task.n} beams need {2 * task.n} alternatives for each token, and the model's max_logprobs "
-            f"is {most}. Lower 'n', or raise that setting.",
-            "n",
-        )
-
-
-def check_beam_steps(steps: int, limits: Limits) -> None:
-    if steps > limits.beam_tokens:
-        raise InvalidRequest(
-            f"The beams could run to {steps} tokens together, and the limit is {limits.beam_tokens} "
-            "(limits.beam_tokens). Give a lower 'max_tokens'.",
-            "max_tokens",
-        )
 
 
 async def beam_search(

@@ -1,25 +1,75 @@
-"""The ranges and limits of a request. What passes here cannot harm an engine."""
+"""From a `Task` to a `CheckedTask`: every range and limit. What passes here cannot harm an engine."""
 
-from collections.abc import Collection
+import dataclasses
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
 from serve_app.config.live import Limits
 from serve_app.core.errors import InvalidRequest
+from serve_app.core.prompt import Chat, Prompt
 from serve_app.core.request import GREEDY_BELOW, NO_SEED, OPTIONS, Sampling
-from serve_app.frontend.task import NO_LIMIT, Task
+from serve_app.frontend.served_model import ServedModel
+from serve_app.frontend.task import NO_LIMIT, CheckedTask, Task
+from serve_app.text.model import ModelText
 from serve_app.text.tokenizer.tokenizer import check_unicode
 
-# On a GPU vLLM keeps these in a table of a fixed size, and an overflow stops the engine.
+# On a GPU vLLM keeps these in tables of a fixed size, and an overflow stops the engine.
 MAX_SCORED_TOKENS = 128
+MAX_BAD_WORD_TOKENS = 1024
+
 MAX_SALT_CHARS = 1024
+REASONING_SWITCHES = ("enable_thinking", "thinking")  # templates know one name or the other
 
 _USUAL_ALTERNATIVES = 20  # OpenAI's limit. Up to it, only the context bounds a reply's size.
 _INT32_MAX = 2**31 - 1
+_MAX_LENGTH_PENALTY = 10  # beyond it, a length to that power can overflow
+_KEPT = [field.name for field in dataclasses.fields(CheckedTask)]
 
 
-def check_task(task: Task, limits: Limits) -> None:
-    """The checks that need no model."""
+async def checked_task(
+    task: Task, model: ServedModel, limits: Limits, read_attachments: Callable[[Prompt], Awaitable[Prompt]]
+) -> CheckedTask:
+    _check_sizes(task, limits)
+    if task.beam_length_penalty is not None:
+        _check_beams(task, model)
+    defaults = model.sampling_defaults
+    if not task.uses_generation_config:
+        defaults = model.settings.sampling_defaults.model_dump(exclude_none=True)
+    fields = {name: getattr(task, name) for name in _KEPT}
+    fields["sampling"] = _final_sampling(task, defaults, model, limits)
+    fields["fit_max_tokens"] |= limits.clamp_max_tokens
+    if task.max_tokens == NO_LIMIT:
+        fields["max_tokens"] = None
+    elif task.max_tokens is None and "max_tokens" in defaults:
+        fields |= {"max_tokens": defaults["max_tokens"], "fit_max_tokens": True}
+    # Last, because images can take seconds.
+    fields["prompts"] = [await read_attachments(prompt) for prompt in _with_switches(task)]
+    return CheckedTask(**fields)
+
+
+def check_reply_size(task: CheckedTask, prompt_tokens: int, reply_tokens: int, limits: Limits) -> None:
+    """The limits that need the prompts' lengths. The tokens are those of one choice for each prompt."""
+    sampling = task.sampling
+    each = len(sampling.logprob_token_ids) or sampling.logprobs or 0
+    each_in_prompt = sampling.prompt_logprobs or 0
+    total = task.n * (each * reply_tokens + each_in_prompt * prompt_tokens)
+    if max(each, each_in_prompt) > _USUAL_ALTERNATIVES and total > limits.logprobs:
+        raise InvalidRequest(
+            f"The reply could hold {total} log-probabilities, and the limit is {limits.logprobs} "
+            "(limits.logprobs). Ask for fewer alternatives, or for fewer tokens.",
+            "logprobs" if each >= each_in_prompt else "prompt_logprobs",
+        )
+    if task.beam_length_penalty is not None and (steps := task.n * reply_tokens) > limits.beam_tokens:
+        raise InvalidRequest(
+            f"The beams could run to {steps} tokens together, and the limit is {limits.beam_tokens} "
+            "(limits.beam_tokens). Give a lower 'max_tokens'.",
+            "max_tokens",
+        )
+
+
+def _check_sizes(task: Task, limits: Limits) -> None:
     check_prompt_count(len(task.prompts), 1, limits, "prompt")
     if not 1 <= task.n <= limits.choices:
         raise InvalidRequest(
@@ -71,7 +121,72 @@ def check_text_count(texts: int, limit: int, setting: str, param: str) -> None:
     _check_count(param, texts, "texts", limit, f" (limits.{setting})")
 
 
-def checked_sampling(sampling: Sampling, vocab_size: int) -> Sampling:
+def _check_beams(task: Task, model: ServedModel) -> None:
+    """Call it before the model's sampling defaults are filled in: a search does without them."""
+    sampling, chat = task.sampling, task.prompts[0]
+    # The search reads the model's own probabilities, which none of these changes.
+    unusable = {name: OPTIONS[name].with_beams == "refused" for name in sampling.options_in_use()}
+    unusable["logprob_token_ids"] = bool(sampling.logprob_token_ids)
+    unusable["prompt_logprobs"] = sampling.prompt_logprobs is not None
+    unusable["bad_words"] = bool(task.bad_words)
+    unusable["tools"] = isinstance(chat, Chat) and bool(chat.tools)
+    unusable["response_format"] = task.constraint is not None
+    unusable["thinking_token_budget"] = task.thinking.max_tokens is not None
+    if name := next(filter(unusable.get, unusable), None):
+        what = {"response_format": "A constraint", "prompt_logprobs": "Scoring the prompt"}.get(name)
+        raise InvalidRequest(f"{what or repr(name)} cannot go with beam search. Remove one.", name)
+    if abs(task.beam_length_penalty or 0) > _MAX_LENGTH_PENALTY:
+        raise InvalidRequest(
+            f"'length_penalty' must be from -{_MAX_LENGTH_PENALTY} to {_MAX_LENGTH_PENALTY}.",
+            "length_penalty",
+        )
+    if (most := model.settings.max_logprobs) != NO_LIMIT and 2 * task.n > most:
+        raise InvalidRequest(
+            f"{task.n} beams need {2 * task.n} alternatives for each token, and the model's max_logprobs "
+            f"is {most}. Lower 'n', or raise that setting.",
+            "n",
+        )
+
+
+def _with_switches(task: Task) -> Sequence[Prompt]:
+    """The prompts, with what the task asks of reasoning among their template variables."""
+    thinking = task.thinking
+    if thinking.max_tokens is not None and thinking.max_tokens < 0:
+        raise InvalidRequest("The cap on reasoning tokens must be 0 or more.", "thinking_token_budget")
+    if thinking.enabled is None and not thinking.effort:
+        return task.prompts
+    enabled = thinking.effort != "none" if thinking.enabled is None else thinking.enabled
+    switches: dict[str, Any] = dict.fromkeys(REASONING_SWITCHES, enabled)
+    switches |= {"reasoning_effort": thinking.effort} if thinking.effort else {}
+    return [
+        dataclasses.replace(chat, template_kwargs={**switches, **chat.template_kwargs})
+        if isinstance(chat, Chat)
+        else chat
+        for chat in task.prompts
+    ]
+
+
+def _final_sampling(task: Task, defaults: dict[str, Any], model: ServedModel, limits: Limits) -> Sampling:
+    sampling = task.sampling
+    given = sampling.options_in_use() if task.given is None else task.given
+    if silent := {name: value for name, value in defaults.items() if name in OPTIONS and name not in given}:
+        sampling = replace(sampling, **silent)
+    if task.bad_words:
+        sampling = replace(sampling, bad_word_ids=_bad_word_ids(task, model.text, limits))
+    sampling = _checked_sampling(sampling, model.text.vocab_size)
+    sampling = _checked_logprobs(sampling, model.text.vocab_size, model.settings.max_logprobs)
+    if sampling.logprob_token_ids and task.max_tokens == 0:
+        raise InvalidRequest(
+            "'logprob_token_ids' is for generated tokens, and 'max_tokens' is 0.", "logprob_token_ids"
+        )
+    if model.settings.vllm_arguments.get("speculative_config"):
+        _check_for_speculation(sampling)
+    if sampling.allowed_token_ids is not None:
+        _check_some_token_is_left(sampling, model.text)
+    return sampling
+
+
+def _checked_sampling(sampling: Sampling, vocab_size: int) -> Sampling:
     """The same settings, with one spelling for "greedy" and one for "off"."""
     for name, value in sampling.options_in_use().items():
         if (option := OPTIONS[name]).most_tokens:
@@ -89,7 +204,7 @@ def checked_sampling(sampling: Sampling, vocab_size: int) -> Sampling:
     return sampling
 
 
-def checked_logprobs(sampling: Sampling, vocab_size: int, max_logprobs: int) -> Sampling:
+def _checked_logprobs(sampling: Sampling, vocab_size: int, max_logprobs: int) -> Sampling:
     """The same settings, with the size of the vocabulary in place of -1."""
     most = vocab_size if max_logprobs == NO_LIMIT else min(max_logprobs, vocab_size)
     for name in ("logprobs", "prompt_logprobs"):
@@ -106,20 +221,6 @@ def checked_logprobs(sampling: Sampling, vocab_size: int, max_logprobs: int) -> 
     return sampling
 
 
-def check_logprob_total(task: Task, prompt_tokens: int, reply_tokens: int, limits: Limits) -> None:
-    """The tokens are those of one choice for each prompt."""
-    sampling = task.sampling
-    each = len(sampling.logprob_token_ids) or sampling.logprobs or 0
-    each_in_prompt = sampling.prompt_logprobs or 0
-    total = task.n * (each * reply_tokens + each_in_prompt * prompt_tokens)
-    if max(each, each_in_prompt) > _USUAL_ALTERNATIVES and total > limits.logprobs:
-        raise InvalidRequest(
-            f"The reply could hold {total} log-probabilities, and the limit is {limits.logprobs} "
-            "(limits.logprobs). Ask for fewer alternatives, or for fewer tokens.",
-            "logprobs" if each >= each_in_prompt else "prompt_logprobs",
-        )
-
-
 def check_token_ids(token_ids: Collection[int], vocab_size: int, param: str) -> None:
     if not set(map(type, token_ids)) <= {int}:
         raise InvalidRequest(f"The token ids in '{param}' must be integers.", param)
@@ -130,6 +231,52 @@ def check_token_ids(token_ids: Collection[int], vocab_size: int, param: str) -> 
                 f"The model has {vocab_size} tokens (0 to {vocab_size - 1}).",
                 param,
             )
+
+
+def _check_for_speculation(sampling: Sampling) -> None:
+    """vLLM would refuse these too, but only once the request has waited for a replica."""
+    for name, neutral in (("min_p", "0"), ("logit_bias", "none"), ("logprob_token_ids", "none")):
+        if getattr(sampling, name):
+            raise InvalidRequest(
+                f"This model is served with speculative decoding, where vLLM cannot apply '{name}'. "
+                f"Send {neutral}.",
+                name,
+            )
+
+
+def _bad_word_ids(task: Task, text: ModelText, limits: Limits) -> tuple[tuple[int, ...], ...]:
+    """Each word as it opens a text and as it follows a space."""
+    if len(task.bad_words) > limits.bad_words:
+        raise InvalidRequest(
+            f"'bad_words' has {len(task.bad_words)} entries, and the limit is {limits.bad_words} "
+            "(limits.bad_words). Send fewer.",
+            "bad_words",
+        )
+    spellings: dict[tuple[int, ...], None] = {}
+    for word in task.bad_words:
+        check_unicode(word, "bad_words")
+        if not word.strip():
+            raise InvalidRequest("'bad_words' has an entry that is empty or only white space.", "bad_words")
+        for spelling in (word.lstrip(), f" {word.lstrip()}"):
+            ids = text.tokenizer.encode_within(spelling, special=False, limit=MAX_BAD_WORD_TOKENS)
+            spellings[tuple(ids or ())] = None
+            if ids is None or sum(map(len, spellings)) > MAX_BAD_WORD_TOKENS:
+                raise InvalidRequest(
+                    f"'bad_words' makes more than {MAX_BAD_WORD_TOKENS} tokens. Send less.", "bad_words"
+                )
+    return tuple(ids for ids in spellings if ids and max(ids) < text.vocab_size)
+
+
+def _check_some_token_is_left(sampling: Sampling, text: ModelText) -> None:
+    """With every token forbidden, vLLM would write the first of the vocabulary."""
+    name = "allowed_token_ids"
+    left = set(sampling.allowed_token_ids or ()) - {ids[-1] for ids in sampling.bad_word_ids}
+    if sampling.min_tokens:
+        left -= {*sampling.stop_token_ids, *text.tokenizer.eos_ids}
+    if not left:
+        raise InvalidRequest(
+            f"'{name}' needs at least one token that 'bad_words' and 'min_tokens' do not forbid.", name
+        )
 
 
 def _check_range(name: str, value: float, low: float, high: float) -> None:

@@ -9,8 +9,7 @@ from serve_app.core.backend import Generate
 from serve_app.core.errors import GenerationFailed
 from serve_app.core.events import Event, Finish, Logprob
 from serve_app.core.request import Request
-from serve_app.frontend.output_processor import INLINE_LOGPROBS, OutputProcessor, token_texts
-from serve_app.frontend.parsing import ParsingProcessor
+from serve_app.frontend.decoding import INLINE_LOGPROBS, OutputProcessor, ParsingProcessor, token_texts
 from serve_app.frontend.task import Delta, TokenText
 from serve_app.frontend.usage import UsageMeter
 from serve_app.text.tokenizer.tokenizer import Tokenizer

@@ -16,32 +16,28 @@ from serve_app.core.prompt import Chat
 from serve_app.core.request import NO_SEED, Origin, Request
 from serve_app.frontend.beams import beam_search
 from serve_app.frontend.choice import Choice, Decoder, Put
-from serve_app.frontend.draft import Branches, after_draft, draft_reader
+from serve_app.frontend.decoding import OutputProcessor, ParsingProcessor
 from serve_app.frontend.images.limits import ImageLimits
 from serve_app.frontend.merging import Deltas, Unread, WholeChoice, together
-from serve_app.frontend.output_processor import OutputProcessor
-from serve_app.frontend.parsing import ParsingProcessor
+from serve_app.frontend.plan import ReplyPlan
 from serve_app.frontend.prompts import EncodedPrompt
-from serve_app.frontend.reasoning_cap import closings, with_cap
 from serve_app.frontend.reply import ReplyReader
 from serve_app.frontend.served_model import ServedModel
-from serve_app.frontend.task import Delta, Task
+from serve_app.frontend.stages import after_draft, closings, draft_reader, with_cap
+from serve_app.frontend.task import CheckedTask, Delta
 from serve_app.frontend.usage import Series, UsageMeter
 from serve_app.text.constraints.compiler import Grammar
 from serve_app.text.parsers.parts import Call, Content, joined
-from serve_app.text.parsers.reply import Reading
 
 
 @dataclass(kw_only=True)
 class Generation:
     """Holds no resource until it runs."""
 
-    task: Task
+    task: CheckedTask
     served: ServedModel
     prompts: Sequence[EncodedPrompt]
-    grammar: Grammar | None
-    reading: Reading | None = None
-    branches: Branches | None = None
+    plan: ReplyPlan
     backend: Backend
     image_limits: ImageLimits
     series: Series
@@ -101,7 +97,7 @@ class Generation:
         choices, steps = [], []
         for index, request in enumerate(requests):
             decoder, tokenizer = self._decoder(index, request), self.served.text.tokenizer
-            judge = partial(self._judge, self.grammar) if self.grammar else None
+            judge = partial(self._judge, self.plan.grammar) if self.plan.grammar else None
             choices.append(choice := Choice(index, request, decoder, tokenizer, meter, put, judge))
             steps.append(self._with_stages(generate, decoder))
             if request.delivered_ids:
@@ -133,7 +129,7 @@ class Generation:
             cache_salt=self.cache_salt,
             max_tokens=prompt.max_tokens,
             sampling=sampling,
-            grammar=self.grammar.for_engine if self.grammar else None,
+            grammar=self.plan.grammar.for_engine if self.plan.grammar else None,
             delivered_ids=list(task.delivered_ids[index]) if index < len(task.delivered_ids) else [],
         )
 
@@ -151,22 +147,22 @@ class Generation:
 
     def _decoder(self, index: int, request: Request) -> Decoder:
         prompt = self.task.prompts[index // self.task.n]
-        constrained = self.reading.constrained if self.reading else self.grammar is not None
+        constrained = self.plan.reading.constrained if self.plan.reading else self.plan.grammar is not None
         # A completion continues its prompt and keeps its first space. A chat reply is a new text.
         opens_text = isinstance(prompt, Chat) and not prompt.continue_final_message and not constrained
         tokenizer = self.served.text.tokenizer
         processor = OutputProcessor(
             index, self.task, tokenizer, opens_text=opens_text, constrained=constrained
         )
-        if self.reading is None:
+        if self.plan.reading is None:
             return processor
-        return ParsingProcessor(processor, self.reading, self.task, self.served, request.max_tokens)
+        return ParsingProcessor(processor, self.plan.reading, self.task, self.served, request.max_tokens)
 
     def _with_stages(self, generate: Generate, decoder: Decoder) -> Generate:
         form = self.served.family.reasoning_format
-        if self.branches and self.reading:
-            reader = draft_reader(self.reading, self.task, self.served)
-            generate = partial(after_draft, generate, self.branches, reader)
+        if self.plan.branches and self.plan.reading:
+            reader = draft_reader(self.plan.reading, self.task, self.served)
+            generate = partial(after_draft, generate, self.plan.branches, reader)
         if self.task.thinking.max_tokens is not None and form and isinstance(decoder, ParsingProcessor):
             generate = partial(
                 with_cap, generate, decoder.is_at_cap, closings(form, self.served.text.tokenizer)
@@ -178,9 +174,9 @@ class Generation:
         tokenizer, ids = self.served.text.tokenizer, [each for delta in reply for each in delta.token_ids]
         parts = joined(part for delta in reply for part in delta.parts or ())
         calls = [(part.name or "", part.arguments) for part in parts if isinstance(part, Call)]
-        if self.reading is None:
+        if self.plan.reading is None:
             answer = b"".join(tokenizer.token_bytes[token_id] for token_id in ids[:-1])
-        elif calls or self.reading.constrained:
+        elif calls or self.plan.reading.constrained:
             answer = "".join(part.text for part in parts if isinstance(part, Content)).encode()
         else:
             return "stop"  # free text, beside strict tools

@@ -2,52 +2,63 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import regex
 
 from serve_app.config.formats import SHIPPED, ReasoningFormat
+from serve_app.config.live import Limits
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import Chat, Constraint
+from serve_app.frontend.checks import REASONING_SWITCHES, check_beside_constraint
 from serve_app.frontend.served_model import ServedModel
-from serve_app.frontend.task import Task
+from serve_app.frontend.stages import Branches
+from serve_app.frontend.task import CheckedTask
+from serve_app.text.constraints.compiler import Grammar
 from serve_app.text.constraints.shape import ReplyShape
 from serve_app.text.parsers.patterns import NAME
 from serve_app.text.parsers.reply import Place, Reading
 from serve_app.text.parsers.tools import function_of
 
-_SWITCHES = ("enable_thinking", "thinking")  # templates know one name or the other
-
 
 @dataclass(frozen=True)
 class ReplyPlan:
+    grammar: Grammar | None
+    reading: Reading | None  # None if the reply is all text, which costs no parser
+    branches: Branches | None  # where a draft must choose between calls and an answer
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """A plan whose grammars are not compiled yet."""
+
     constraint: Constraint | ReplyShape | None
-    reading: Reading | None = None  # None if the reply is all text, which costs no parser
-    branches: tuple[ReplyShape, ...] = ()  # only calls, and only the answer, where a draft must choose
+    reading: Reading | None = None
+    branches: tuple[ReplyShape, ...] = ()  # only calls, and only the answer
 
 
-def with_switches(task: Task) -> Task:
-    """The task, with what it asks of reasoning among its chats' template variables."""
-    thinking = task.thinking
-    if thinking.max_tokens is not None and thinking.max_tokens < 0:
-        raise InvalidRequest("The cap on reasoning tokens must be 0 or more.", "thinking_token_budget")
-    if thinking.enabled is None and not thinking.effort:
-        return task
-    enabled = thinking.effort != "none" if thinking.enabled is None else thinking.enabled
-    switches: dict[str, Any] = dict.fromkeys(_SWITCHES, enabled)
-    switches |= {"reasoning_effort": thinking.effort} if thinking.effort else {}
-    prompts = [
-        replace(chat, template_kwargs={**switches, **chat.template_kwargs})
-        if isinstance(chat, Chat)
-        else chat
-        for chat in task.prompts
-    ]
-    return replace(task, prompts=prompts)
+async def plan_reply(
+    task: CheckedTask, model: ServedModel, prompt: str, limits: Limits, salt: str | None
+) -> ReplyPlan:
+    outline = _outline(task, model, prompt)
+    if outline.constraint is None:
+        return ReplyPlan(None, outline.reading, None)
+    check_beside_constraint(task.sampling)
+    compiled = partial(
+        model.constraints.compile,
+        max_bytes=limits.constraint_bytes,
+        timeout_s=limits.constraint_compile_s,
+        salt=salt,
+    )
+    grammar = await compiled(outline.constraint)
+    branches = [(await compiled(shape)).for_engine for shape in outline.branches]
+    return ReplyPlan(grammar, outline.reading, Branches(*branches) if branches else None)
 
 
-def plan_reply(task: Task, model: ServedModel, prompt: str) -> ReplyPlan:
+def _outline(task: CheckedTask, model: ServedModel, prompt: str) -> _Outline:
     if not isinstance(chat := task.prompts[0], Chat):
-        return ReplyPlan(task.constraint)
+        return _Outline(task.constraint)
     family, settings, required = model.family, model.settings, task.tool_choice.required
     functions = _callable(chat, task, model)
     answer = None if required else task.constraint
@@ -64,7 +75,7 @@ def plan_reply(task: Task, model: ServedModel, prompt: str) -> ReplyPlan:
                 f"The replies of '{settings.name}' are read by its own response template, which allows no "
                 "strict tool and no cap on reasoning. Leave those out, or declare the model's formats."
             )
-        return ReplyPlan(
+        return _Outline(
             None, Reading(tool_format=family.tool_format, tools=tools, shipped=family.shipped, prompt=prompt)
         )
 
@@ -92,7 +103,7 @@ def plan_reply(task: Task, model: ServedModel, prompt: str) -> ReplyPlan:
             answer=answer,
         )
     elif not functions and (forced or not reasoning or not (split or task.thinking.max_tokens is not None)):
-        return ReplyPlan(answer)
+        return _Outline(answer)
     reading = Reading(
         tool_format=family.tool_format,
         reasoning_format=reasoning,
@@ -103,11 +114,11 @@ def plan_reply(task: Task, model: ServedModel, prompt: str) -> ReplyPlan:
     )
     if drafts and isinstance(constraint, ReplyShape):
         branches = replace(constraint, answer=None, required=True), replace(constraint, functions=(), held=())
-        return ReplyPlan(constraint, reading, branches)
-    return ReplyPlan(constraint, reading)
+        return _Outline(constraint, reading, branches)
+    return _Outline(constraint, reading)
 
 
-def _callable(chat: Chat, task: Task, model: ServedModel) -> list[Mapping[str, Any]]:
+def _callable(chat: Chat, task: CheckedTask, model: ServedModel) -> list[Mapping[str, Any]]:
     functions: dict[str, Mapping[str, Any]] = {}
     for function in map(function_of, chat.tools or ()):
         functions.setdefault(function["name"], function)
@@ -143,5 +154,7 @@ def place_after(form: ReasoningFormat | None, chat: Chat, prompt: str) -> Place:
     return "answer" if prompt_end.endswith((form.answer_open or form.close).strip()) else "start"
 
 
-def _asks_to_reason(task: Task, chat: Chat) -> bool:
-    return task.thinking.max_tokens is not None or any(chat.template_kwargs.get(name) for name in _SWITCHES)
+def _asks_to_reason(task: CheckedTask, chat: Chat) -> bool:
+    return task.thinking.max_tokens is not None or any(
+        chat.template_kwargs.get(name) for name in REASONING_SWITCHES
+    )

@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from serve_app.config.live import Limits
 from serve_app.core.errors import ContextExceeded, GenerationFailed, InvalidRequest
 from serve_app.core.prompt import Chat, Prompt
 from serve_app.core.request import Image
-from serve_app.frontend.checks import check_token_ids
+from serve_app.frontend.checks import check_reply_size, check_token_ids
 from serve_app.frontend.images.pictures import IllustratedChat
 from serve_app.frontend.images.placing import Placed, locate, place
 from serve_app.frontend.served_model import ServedModel
-from serve_app.frontend.task import NO_LIMIT, Task
+from serve_app.frontend.task import NO_LIMIT, CheckedTask
 from serve_app.text.tokenizer.tokenizer import check_unicode
 
 T = TypeVar("T")
@@ -35,9 +36,18 @@ async def off_loop_if_large(work: Callable[[], T], material: Any) -> T:
     return work() if _is_small(material) else await asyncio.to_thread(work)
 
 
-def encode_prompts(task: Task, model: ServedModel) -> list[EncodedPrompt]:
-    if not task.prompt_ids:
-        return [encode_prompt(prompt, task, model) for prompt in task.prompts]
+def encode_prompts(task: CheckedTask, model: ServedModel, limits: Limits) -> list[EncodedPrompt]:
+    if task.prompt_ids:
+        prompts = _as_encoded_before(task, model)
+    else:
+        prompts = [encode_prompt(prompt, task, model) for prompt in task.prompts]
+    check_reply_size(
+        task, sum(len(each.ids) for each in prompts), sum(each.max_tokens for each in prompts), limits
+    )
+    return prompts
+
+
+def _as_encoded_before(task: CheckedTask, model: ServedModel) -> list[EncodedPrompt]:
     # The context may have shrunk since the earlier run. The reply then ends for its length.
     delivered, prompts = max(map(len, task.delivered_ids), default=0), []
     for ids in task.prompt_ids:
@@ -54,7 +64,7 @@ def encode_prompts(task: Task, model: ServedModel) -> list[EncodedPrompt]:
     return prompts
 
 
-def encode_prompt(prompt: Prompt, task: Task, model: ServedModel) -> EncodedPrompt:
+def encode_prompt(prompt: Prompt, task: CheckedTask, model: ServedModel) -> EncodedPrompt:
     context = model.context_tokens
     param = "messages" if isinstance(prompt, Chat) else "prompt"
     reply_tokens = 1 if task.max_tokens is None else task.max_tokens

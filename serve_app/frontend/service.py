@@ -21,29 +21,19 @@ from serve_app.core.events import Vector
 from serve_app.core.prompt import Chat
 from serve_app.core.request import EmbedRequest, Origin
 from serve_app.frontend.adapters import Adapters
-from serve_app.frontend.beams import check_beam_steps, check_beams
-from serve_app.frontend.checks import (
-    check_beside_constraint,
-    check_logprob_total,
-    check_salt,
-    check_task,
-    check_text_count,
-)
-from serve_app.frontend.draft import Branches
+from serve_app.frontend.checks import check_salt, check_text_count, checked_task
 from serve_app.frontend.embedding import EmbedOptions, check_pooling, encode_input, finished
 from serve_app.frontend.generation import Generation
 from serve_app.frontend.images.limits import ImageLimits
 from serve_app.frontend.images.pictures import P, with_pictures
-from serve_app.frontend.keys import Keyring
+from serve_app.frontend.keys import Keyring, cache_salt, check_access
 from serve_app.frontend.merging import together
 from serve_app.frontend.names import Named, Names
-from serve_app.frontend.plan import plan_reply, with_switches
+from serve_app.frontend.plan import plan_reply
 from serve_app.frontend.prompts import encode_prompts, off_loop_if_large
 from serve_app.frontend.reranking import ScoreOptions
-from serve_app.frontend.sampling import settle_sampling
 from serve_app.frontend.served_model import ServedModel, load_served_model
-from serve_app.frontend.task import Embeddings, Scores, Task
-from serve_app.frontend.tenants import cache_salt, check_access
+from serve_app.frontend.task import CheckedTask, Embeddings, Scores, Task
 from serve_app.frontend.usage import Series
 from serve_app.metrics.recorder import Recorder
 from serve_app.models.versions import Versions
@@ -127,42 +117,18 @@ class Service:
         """Template, tokenize and check everything, so that a bad request fails before its reply begins."""
         arrived, limits = monotonic(), self.live().limits
         model = self.served(task.model, task.key_name)
-        check_task(task, limits)
-        if task.beam_length_penalty is not None:
-            check_beams(task, model)
         adapter, series = None, self._series(model.settings.name, task.key_name)
         if model.settings.lora and (name := self.named(task.model).adapter):
             adapter = await self.adapters.current(name)
             series = Series(self.recorder, model.settings.name, task.key_name, name)
-        task = with_switches(settle_sampling(task, model, limits))
         salt = cache_salt(self.live(), task.key_name, task.cache_salt, adapter)
-        task = await self.with_pictures(task, model, salt)
-        prompts = await off_loop_if_large(partial(encode_prompts, task, model), task.prompts)
-        if task.sampling.logprobs is not None or task.sampling.prompt_logprobs:
-            sizes = sum(len(prompt.ids) for prompt in prompts), sum(prompt.max_tokens for prompt in prompts)
-            check_logprob_total(task, *sizes, limits)
-        if task.beam_length_penalty is not None:
-            check_beam_steps(task.n * sum(prompt.max_tokens for prompt in prompts), limits)
-        plan = plan_reply(task, model, prompts[0].text or "")
-        compiled = partial(
-            model.constraints.compile,
-            max_bytes=limits.constraint_bytes,
-            timeout_s=limits.constraint_compile_s,
-            salt=salt,
-        )
-        grammar = branches = None
-        if plan.constraint is not None:
-            check_beside_constraint(task.sampling)
-            grammar = await compiled(plan.constraint)
-        if plan.branches:
-            branches = Branches(*[(await compiled(shape)).for_engine for shape in plan.branches])
+        checked = await self.checked(task, model, salt)
+        prompts = await off_loop_if_large(partial(encode_prompts, checked, model, limits), checked.prompts)
         return Generation(
-            task=task,
+            task=checked,
             served=model,
             prompts=prompts,
-            grammar=grammar,
-            reading=plan.reading,
-            branches=branches,
+            plan=await plan_reply(checked, model, prompts[0].text or "", limits, salt),
             backend=self.backend,
             image_limits=self._image_limits,
             series=series,
@@ -171,10 +137,13 @@ class Service:
             adapter=adapter,
         )
 
-    async def with_pictures(self, task: Task, model: ServedModel, salt: str | None) -> Task:
-        """A task that is a chat has one prompt."""
-        chat = await self.illustrated(task.prompts[0], model, task.key_name, salt)
-        return task if chat is task.prompts[0] else dataclasses.replace(task, prompts=[chat])
+    async def checked(self, task: Task, model: ServedModel, salt: str | None) -> CheckedTask:
+        return await checked_task(
+            task,
+            model,
+            self.live().limits,
+            lambda prompt: self.illustrated(prompt, model, task.key_name, salt),
+        )
 
     async def illustrated(self, prompt: P, model: ServedModel, key_name: str, salt: str | None) -> P | Chat:
         live = self.live()

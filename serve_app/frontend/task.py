@@ -33,11 +33,10 @@ class Thinking:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task:
-    """One client request. The frontend checks every range and limit, so API formats need not."""
+class _TaskFields:
+    """What a task says both before and after it is checked."""
 
     prompts: Sequence[Prompt]
-    model: str | None = None  # None is the default model
     key_name: str = ANONYMOUS
     # None is the model's default, or else, like NO_LIMIT, the end of the context. 0 is allowed.
     max_tokens: int | None = None
@@ -46,11 +45,6 @@ class Task:
     # If set, a prompt's choices are the best of a search with `n` beams. Higher favours long ones.
     beam_length_penalty: float | None = None
     sampling: Sampling = field(default_factory=Sampling)
-    # The fields of `sampling` that the client set. The rest take the model's defaults.
-    given: Collection[str] | None = None  # None is those that differ from a plain `Sampling()`
-    uses_generation_config: bool = True  # an older wire format has defaults of its own
-    bad_words: Sequence[str] = ()
-    cache_salt: str | None = None
     constraint: Constraint | None = None
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
@@ -68,6 +62,27 @@ class Task:
     delivered_ids: Sequence[Sequence[int]] = ()
     prompt_ids: Sequence[list[int]] = ()  # what that run made of `prompts`, to be used again as it is
     image_digests: Sequence[str] = ()  # and the images that it saw
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(_TaskFields):
+    """One client request. The frontend checks every range and limit, so API formats need not."""
+
+    model: str | None = None  # None is the default model
+    # The fields of `sampling` that the client set. The rest take the model's defaults.
+    given: Collection[str] | None = None  # None is those that differ from a plain `Sampling()`
+    uses_generation_config: bool = True  # an older wire format has defaults of its own
+    bad_words: Sequence[str] = ()
+    cache_salt: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedTask(_TaskFields):
+    """Only `checks.checked_task` makes one, and all that follows takes it on trust.
+
+    Its sampling is in range and has the model's defaults and the bad words. `max_tokens` is never NO_LIMIT.
+    Its chats have their reasoning switches, and their attachments have been read.
+    """
 
 
 @dataclass(slots=True)

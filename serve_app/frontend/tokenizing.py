@@ -1,11 +1,16 @@
-"""Text to token ids and back, for clients that count or cut their own prompts."""
+"""Text to token ids and back, for clients that count or cut their own prompts. It needs no replica."""
+
+from dataclasses import replace
 
 from serve_app.config.live import Limits
-from serve_app.core.errors import InvalidRequest
-from serve_app.core.prompt import Chat
+from serve_app.core.errors import ContextExceeded, InvalidRequest
+from serve_app.core.prompt import Chat, Prompt
 from serve_app.frontend.checks import check_token_ids
-from serve_app.frontend.prompts import chat_text, off_loop_if_large
+from serve_app.frontend.keys import cache_salt
+from serve_app.frontend.prompts import chat_text, encode_prompt, off_loop_if_large
 from serve_app.frontend.served_model import ServedModel
+from serve_app.frontend.service import Service
+from serve_app.frontend.task import Task
 from serve_app.text.tokenizer.tokenizer import check_unicode
 
 
@@ -45,3 +50,24 @@ def _too_many(param: str, limit: int) -> InvalidRequest:
     return InvalidRequest(
         f"'{param}' has more than {limit} tokens (limits.tokenize_tokens). Send it in parts.", param
     )
+
+
+async def count_tokens(service: Service, task: Task) -> tuple[int, Prompt]:
+    """The count, and the prompt as the model would get it.
+
+    It goes on beyond the context, because a client counts in order to know how much to cut.
+    """
+    limit = service.live().limits.counted_tokens
+    model = replace(service.served(task.model, task.key_name), context_tokens=limit + 1)
+    checked = await service.checked(task, model, cache_salt(service.live(), task.key_name, None))
+    try:
+        encoded = await off_loop_if_large(
+            lambda: encode_prompt(checked.prompts[0], checked, model), checked.prompts
+        )
+    except ContextExceeded:
+        raise InvalidRequest(
+            f"The prompt has more than the {limit} tokens that are counted. "
+            "Send less, or raise limits.counted_tokens.",
+            "messages",
+        ) from None
+    return len(encoded.ids), checked.prompts[0]

@@ -14,10 +14,10 @@ from serve_app.api.http.body import read_body
 from serve_app.api.http.exchange import collect, fields_named, json_reply, name_unread, prepare
 from serve_app.api.http.openapi import describe
 from serve_app.api.http.streaming import EVENT_STREAM, StreamedReply
-from serve_app.frontend.counting import count_tokens
 from serve_app.frontend.prompts import off_loop_if_large
 from serve_app.frontend.service import Service
 from serve_app.frontend.task import Task
+from serve_app.frontend.tokenizing import count_tokens
 
 ERROR_FORMS = dict.fromkeys(("/v1/messages", "/v1/messages/count_tokens"), anthropic_form)
 _EVENTS = (EVENT_STREAM, "With `stream`: named events from message_start to message_stop, or to error.")

@@ -13,9 +13,9 @@ from serve_app.api.http.body import name_ignored
 from serve_app.api.http.connection import WhileConnected
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import Chat, Prompt
+from serve_app.frontend.decoding import INLINE_LOGPROBS
 from serve_app.frontend.generation import Generation
 from serve_app.frontend.names import Named
-from serve_app.frontend.output_processor import INLINE_LOGPROBS
 from serve_app.frontend.service import Service
 from serve_app.frontend.task import Delta, Task
 

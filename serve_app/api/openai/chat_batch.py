@@ -18,7 +18,7 @@ from serve_app.api.openai.options import check_model_named
 from serve_app.api.openai.replies import Reply, total_usage
 from serve_app.config.live import Limits
 from serve_app.core.errors import InvalidRequest
-from serve_app.frontend.checks import check_logprob_total, check_prompt_count
+from serve_app.frontend.checks import check_prompt_count, check_reply_size
 from serve_app.frontend.generation import Generation, collect_together
 from serve_app.frontend.service import Service
 from serve_app.frontend.task import Delta
@@ -39,7 +39,7 @@ class ChatBatchRequest(ChatRequest):
 def _check_totals(runs: list[Generation], limits: Limits) -> None:
     """The limits on what one request holds apply to its conversations together."""
     prompts = [run.prompts[0] for run in runs]
-    check_logprob_total(runs[0].task, 0, sum(prompt.max_tokens for prompt in prompts), limits)
+    check_reply_size(runs[0].task, 0, sum(prompt.max_tokens for prompt in prompts), limits)
     if sum(len(image.data) for prompt in prompts for image in prompt.images) > limits.image_bytes:
         raise InvalidRequest(
             f"The images of the first {len(runs)} conversations have more than {limits.image_bytes} bytes "

@@ -18,9 +18,9 @@ from serve_app.api.http.exchange import json_reply
 from serve_app.api.http.gate import ANTHROPIC_HEADER
 from serve_app.api.http.openapi import describe
 from serve_app.core.errors import InvalidRequest, ModelNotFound
+from serve_app.frontend.keys import may_use
 from serve_app.frontend.names import Named
 from serve_app.frontend.service import Service
-from serve_app.frontend.tenants import may_use
 
 
 class ModelCard(Struct):

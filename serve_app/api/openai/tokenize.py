@@ -15,8 +15,8 @@ from serve_app.api.http.openapi import describe
 from serve_app.api.openai.chat_request import Message, Tool, opens_turn
 from serve_app.core.errors import InvalidRequest, NotFound
 from serve_app.core.prompt import Chat
+from serve_app.frontend.keys import cache_salt
 from serve_app.frontend.service import Service
-from serve_app.frontend.tenants import cache_salt
 from serve_app.frontend.tokenizing import detokenize, tokenize
 
 

@@ -27,9 +27,9 @@ from serve_app.api.runpod.shapes import (
     WorkerCounts,
 )
 from serve_app.core.errors import ForebayError, InvalidRequest
+from serve_app.frontend.keys import may_use
 from serve_app.frontend.names import Named
 from serve_app.frontend.service import Service
-from serve_app.frontend.tenants import may_use
 from serve_app.jobs.job import Job
 from serve_app.jobs.runner import Jobs
 from serve_app.jobs.stored import Stored

@@ -9,7 +9,7 @@ from yarl import URL
 from serve_app.config.live import LiveSettings
 from serve_app.core.errors import FetchInterrupted, InvalidRequest
 from serve_app.core.prompt import ImagePart
-from serve_app.frontend.images.sources import ByteBudget
+from serve_app.frontend.images.limits import ByteBudget
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _AT_ONCE = 8

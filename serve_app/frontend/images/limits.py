@@ -11,9 +11,28 @@ from weakref import WeakValueDictionary
 
 from serve_app.config.live import Limits, LiveSettings
 from serve_app.core.backend import current_urgency
-from serve_app.core.errors import QueueFull
+from serve_app.core.errors import QueueFull, TooManyImages
 
 DECODERS = 2
+
+
+class ByteBudget:
+    """What is left of `limits.image_bytes` for one request."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self._limit_bytes, self._used_bytes = limit_bytes, 0
+
+    def check(self, size_bytes: int, where: str) -> None:
+        if (total := self._used_bytes + size_bytes) > self._limit_bytes:
+            raise TooManyImages(
+                f"With '{where}' the images have at least {total} bytes, and the limit is "
+                f"{self._limit_bytes}. Send smaller files, or raise limits.image_bytes.",
+                where,
+            )
+
+    def take(self, size_bytes: int, where: str) -> None:
+        self.check(size_bytes, where)
+        self._used_bytes += size_bytes
 
 
 class Turns:

@@ -6,32 +6,14 @@ from collections.abc import Sequence
 from urllib.parse import unquote_to_bytes
 
 from serve_app.config.live import LiveSettings
-from serve_app.core.errors import InvalidRequest, TooManyImages
+from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import ImagePart
+from serve_app.frontend.images.limits import ByteBudget
 
 # Decoding holds the interpreter's lock, so it goes a piece at a time.
 _PIECE_CHARS = 2**18
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _LONGEST_HEADER = 256
-
-
-class ByteBudget:
-    """What is left of `limits.image_bytes` for one request."""
-
-    def __init__(self, limit_bytes: int) -> None:
-        self._limit_bytes, self._used_bytes = limit_bytes, 0
-
-    def check(self, size_bytes: int, where: str) -> None:
-        if (total := self._used_bytes + size_bytes) > self._limit_bytes:
-            raise TooManyImages(
-                f"With '{where}' the images have at least {total} bytes, and the limit is "
-                f"{self._limit_bytes}. Send smaller files, or raise limits.image_bytes.",
-                where,
-            )
-
-    def take(self, size_bytes: int, where: str) -> None:
-        self.check(size_bytes, where)
-        self._used_bytes += size_bytes
 
 
 async def read_files(parts: Sequence[ImagePart], live: LiveSettings) -> list[bytes]:
@@ -51,6 +33,7 @@ async def read_files(parts: Sequence[ImagePart], live: LiveSettings) -> list[byt
             )
     files = await asyncio.to_thread(lambda: {at: _inline_file(part, budget) for at, part in inline.items()})
     if remote:
+        # Few gateways fetch images, and its HTTP client is slow to import.
         from serve_app.frontend.images.fetching import fetch_all
 
         files.update(zip(remote, await fetch_all(list(remote.values()), live, budget), strict=True))

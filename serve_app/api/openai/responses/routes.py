@@ -19,10 +19,10 @@ from serve_app.api.openai.responses.records import current_response, frame_of, s
 from serve_app.api.openai.responses.request import CountRequest, ResponsesRequest
 from serve_app.api.openai.responses.writer import Json
 from serve_app.core.errors import ForebayError, InvalidRequest, NotFound
-from serve_app.frontend.counting import count_tokens
 from serve_app.frontend.prompts import off_loop_if_large
 from serve_app.frontend.service import Service
 from serve_app.frontend.task import Delta
+from serve_app.frontend.tokenizing import count_tokens
 from serve_app.jobs.job import Job
 from serve_app.jobs.stored import Stored
 
