@@ -17,7 +17,7 @@ from serve_app.core.status import ReplicaStatus, Status
 from serve_app.frontend.service import Service
 from serve_app.models.versions import pinned
 from serve_app.protocol.heartbeats import POST_EVERY_S, Contact, ReplicaHeartbeat
-from serve_app.protocol.messages import HEARTBEAT_S, Assignment
+from serve_app.protocol.messages import HEARTBEAT_S, Assignment, Cancellation
 from serve_app.scheduler.scheduler import Scheduler
 from serve_app.worker.engine_runner import EngineRunner
 
@@ -26,7 +26,7 @@ _GATEWAY = "local"
 
 class LocalBackend(Scheduler):
     def __init__(self, settings: Settings, live: LiveSettings) -> None:
-        super().__init__(settings, live, Contact(_GATEWAY), lambda model: self._call)
+        super().__init__(settings, live, Contact(_GATEWAY), self._send)
         self.engines: dict[str, Engine] = {}
         self._hosts: dict[str, tuple[str, EngineRunner]] = {}
         self._controller = Controller()
@@ -60,8 +60,8 @@ class LocalBackend(Scheduler):
         for engine in self.engines.values():
             await engine.close()
 
-    def _call(self, replica_id: str, work: Assignment) -> "asyncio.Future[None]":
-        return asyncio.create_task(self._hosts[replica_id][1].serve(work))
+    def _send(self, replica_id: str, message: Assignment | Cancellation) -> None:
+        self._hosts[replica_id][1].receive(_GATEWAY, message)
 
     def _post(self) -> None:
         for replica_id, (model, host) in self._hosts.items():

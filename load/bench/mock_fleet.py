@@ -1,6 +1,5 @@
 """The server's scheduler before replicas that are only numbers, so that its own time can be told apart."""
 
-import asyncio
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,7 +18,7 @@ from serve_app.core.request import Origin, Request
 from serve_app.policy.capacity import PREFILL_STEPS, FreeCapacity
 from serve_app.policy.prefixes import prefix_keys
 from serve_app.protocol.heartbeats import Contact
-from serve_app.protocol.messages import Assignment, Report
+from serve_app.protocol.messages import Assignment, Cancellation, Report
 from serve_app.scheduler.request_state import RequestState
 from serve_app.scheduler.scheduler import Scheduler
 
@@ -41,7 +40,6 @@ class _Replica:
     id: str
     running: int
     kv_tokens: int = _CAPACITY.kv_tokens // 2
-    serial: int = 0
     streams: list[int] = field(default_factory=list)
 
 
@@ -54,7 +52,7 @@ class MockFleet:
         limits = {"queue_requests": keys if state == "full queue" else 2 * keys, "queue_tokens": 2**40}
         limits["queue_wait_s"] = 1  # so that the timers look for late requests. The clock stands still.
         live = LiveSettings.model_validate({"limits": limits})
-        self._scheduler = Scheduler(settings, live, Contact("0"), lambda _: self._call, lambda: 0.0)
+        self._scheduler = Scheduler(settings, live, Contact("0"), self._send, lambda: 0.0)
         self._dispatcher, self._share = self._scheduler._pools["sim"].dispatcher, live.share_of("")
         self._sent: deque[tuple[_Replica, int]] = deque()
         self._spent_s, self._arrivals = 0.0, 0
@@ -142,16 +140,15 @@ class MockFleet:
         self._report(replica, results=[(replica.streams.pop(), Event([1], "length"))])
 
     def _report(self, replica: _Replica, **news: Any) -> None:
-        replica.serial += 1
         running, prefill_tokens = replica.running, PREFILL_STEPS * _CAPACITY.prefill_tokens
         free = FreeCapacity(running, _CAPACITY.slots - running, replica.kv_tokens, prefill_tokens)
-        head = (replica.id, "sim", self._fingerprint, replica.serial, _CAPACITY, free, running, 0.0, True)
+        head = (replica.id, "sim", self._fingerprint, _CAPACITY, free, running, 0.0, True)
         news = {"accepted": [], "results": [], "endings": [], **news}
         self._timed(self._scheduler.hear, Report(*head, **news))
 
-    def _call(self, replica_id: str, assignment: Assignment) -> "asyncio.Future[None]":
-        self._sent.append((self._replicas[replica_id], assignment.attempt))
-        return asyncio.Future()
+    def _send(self, replica_id: str, message: Assignment | Cancellation) -> None:
+        if isinstance(message, Assignment):
+            self._sent.append((self._replicas[replica_id], message.attempt))
 
     def _timed(self, call: Callable[..., Any], *arguments: Any) -> Any:
         start = thread_time()

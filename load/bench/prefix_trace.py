@@ -25,7 +25,7 @@ from serve_app.core.engine import Capacity
 from serve_app.core.errors import TryLater
 from serve_app.core.request import ANONYMOUS, Origin, Request
 from serve_app.protocol.heartbeats import Contact, ModelSummary, Summary
-from serve_app.protocol.messages import HEARTBEAT_S, Assignment
+from serve_app.protocol.messages import HEARTBEAT_S, Assignment, Cancellation
 from serve_app.scheduler.scheduler import Scheduler
 from serve_app.worker.engine_runner import EngineRunner
 
@@ -104,7 +104,7 @@ class _Cluster:
         self._in_flight: deque[Callable[[], None]] = deque()
         live = LiveSettings.model_validate({"routing": rule})
         self._gateways = [
-            Scheduler(self._settings, live, Contact(str(number)), lambda _: self._call, _now_s)
+            Scheduler(self._settings, live, Contact(str(number)), partial(self._send, str(number)), _now_s)
             for number in range(gateways)
         ]
 
@@ -135,12 +135,11 @@ class _Cluster:
             gateway.tick()
         asyncio.get_running_loop().call_later(HEARTBEAT_S, self._beat)
 
-    def _call(self, replica_id: str, assignment: Assignment) -> "asyncio.Future[None]":
-        self._later(self._runners[replica_id].start, assignment)
-        return asyncio.Future()
+    def _send(self, gateway_id: str, replica_id: str, message: Assignment | Cancellation) -> None:
+        self._later(partial(self._runners[replica_id].receive, gateway_id), message)
 
     def _later(self, deliver: Callable[[Any], None], message: object) -> None:
-        # Timers of one moment fire in any order, and a gateway takes a report out of turn for a loss.
+        # Timers of one moment fire in any order, and a link keeps its messages in theirs.
         self._in_flight.append(partial(deliver, message))
         asyncio.get_running_loop().call_later(_HOP_S, lambda: self._in_flight.popleft()())
 

@@ -1,6 +1,5 @@
 """The gateway's own dispatcher in front of virtual replicas. Every policy is given the same one."""
 
-import asyncio
 import heapq
 import itertools
 import sys
@@ -14,7 +13,7 @@ from serve_app.core.backend import Ticket
 from serve_app.core.request import ANONYMOUS, Origin, Request
 from serve_app.core.status import Demand
 from serve_app.metrics.recorder import Recorder
-from serve_app.protocol.messages import Assignment, Cause
+from serve_app.protocol.messages import Assignment, Cancellation, Cause
 from serve_app.scheduler.dispatcher import Dispatcher
 from serve_app.scheduler.request_state import RequestState
 from serve_app.scheduler.stats import TrafficStats
@@ -24,14 +23,6 @@ __all__ = ["Fleet", "Hardware"]
 # A policy must not gain from requests that were turned away.
 _LIVE = LiveSettings(limits=Limits(queue_requests=sys.maxsize, queue_tokens=sys.maxsize))
 _SHARE, _ORIGIN = Share(), Origin("simulated")
-
-
-class _Call:
-    """In place of a call to a replica, which here never fails."""
-
-    def add_done_callback(self, callback: object) -> None: ...
-
-    def cancel(self) -> None: ...
 
 
 class _QuietStats(TrafficStats):
@@ -52,7 +43,7 @@ class Fleet:
         self._order = itertools.count()
         stats = _QuietStats(MODEL, Recorder())
         self._dispatcher = Dispatcher(
-            GATEWAY, self._call, lambda: _LIVE, stats, lambda: self._now_s, hardware.capacity, lambda _: None
+            GATEWAY, self._send, lambda: _LIVE, stats, lambda: self._now_s, hardware.capacity
         )
         for _ in range(replicas):
             self._add_replica()
@@ -120,9 +111,9 @@ class Fleet:
         self._dispatcher.directory.offer(replica.id, True)
         self._dispatcher.pump()
 
-    def _call(self, replica_id: str, assignment: Assignment) -> "asyncio.Future[None]":
-        self._sent.append((self._replicas[replica_id], assignment))
-        return cast("asyncio.Future[None]", _Call())
+    def _send(self, replica_id: str, message: Assignment | Cancellation) -> None:
+        if isinstance(message, Assignment):  # only a replica that has stopped is told to cancel
+            self._sent.append((self._replicas[replica_id], message))
 
     def _deliver(self) -> None:
         """Give the replicas what the dispatcher has sent, and the dispatcher their answers."""

@@ -119,7 +119,6 @@ class Replica:
             replica_id=self.id,
             model=MODEL,
             fingerprint="",
-            serial=0,
             capacity=self.capacity,
             free=occupancy.free_for(GATEWAY),
             running=occupancy.running,

@@ -14,8 +14,8 @@ from starlette.responses import Response
 from serve_app.api import monitoring, sagemaker, ui
 from serve_app.api.http.errors import ErrorForm, MethodNotAllowed, openai_form
 from serve_app.api.http.gate import Gate, route_path
+from serve_app.api.http.handover import Successor
 from serve_app.api.http.openapi import build_document
-from serve_app.api.http.plain_routes import shorten_plain_routes
 from serve_app.api.http.records import Records
 from serve_app.core.errors import ForebayError, InvalidRequest, NotFound
 from serve_app.frontend.service import Service
@@ -47,7 +47,7 @@ _STORED_API_FORMATS = (
 )
 
 
-def create_app(service: Service, stored: Stored | None = None) -> FastAPI:
+def create_app(service: Service, stored: Stored | None = None, successor: Successor | None = None) -> FastAPI:
     app = FastAPI(
         title="Forebay",
         version=_version(),
@@ -67,12 +67,13 @@ def create_app(service: Service, stored: Stored | None = None) -> FastAPI:
     endpoints = {route.path: route.endpoint for route in app.routes if isinstance(route, APIRoute)}
     app.router.routes += sagemaker.router(service, endpoints).routes
     error_forms[sagemaker.PATH] = openai_form
-    shorten_plain_routes(app.router.routes)
     app.include_router(monitoring.router(service, app.version))
     app.include_router(ui.router())
     app.state.records = records = Records(service.live, service.recorder)
     paths = [*(route.path for route in app.routes if isinstance(route, APIRoute)), "/ui/"]
-    app.add_middleware(Gate, service=service, records=records, error_forms=error_forms, routes=paths)
+    app.add_middleware(
+        Gate, service=service, records=records, error_forms=error_forms, routes=paths, successor=successor
+    )
     app.openapi = cache(partial(build_document, app))  # type: ignore[method-assign]
     return app
 

@@ -1,4 +1,4 @@
-"""The Ray Serve deployments and the token channel.
+"""The Ray Serve deployments and the launcher.
 
-Runs in every process that Ray starts. May import every package but `cli`. Only it imports Ray and ZeroMQ.
+Runs in every process that Ray starts. May import every package but `cli`. Only it imports Ray.
 """

@@ -4,30 +4,31 @@ import asyncio
 import gc
 import logging
 import socket
-from contextlib import AsyncExitStack
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack, aclosing, suppress
 from functools import partial
 from typing import Any
 
 import ray
-from msgspec.structs import replace
 from ray import serve
+from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from serve_app.api.app import create_app
+from serve_app.api.http import handover
 from serve_app.api.stored import open_stored
-from serve_app.cluster.channel import Inlet
 from serve_app.cluster.controller_actor import ON_HEAD, ControllerClient
 from serve_app.cluster.gateway_scaling import LoopLoad
 from serve_app.cluster.hooks.ingress import hook_ingress
+from serve_app.cluster.hooks.plain_routes import shorten_plain_routes
 from serve_app.cluster.hooks.ray_start import is_lean
 from serve_app.cluster.hooks.replica_set import ReplicaSet
 from serve_app.cluster.hooks.rollouts import http_address, leave_without_notice
 from serve_app.cluster.logs import start_logging
-from serve_app.cluster.orders import OrderSender
 from serve_app.cluster.precedence import give_way_to_engines
 from serve_app.cluster.rollout.code import require_protocol
 from serve_app.cluster.rollout.gateways import first_live_settings, wait_for_turn
-from serve_app.config.file import parse_live
+from serve_app.config.file import GATEWAY, parse_live
 from serve_app.config.keys import check_keys, is_loopback
 from serve_app.config.settings import Settings
 from serve_app.core.errors import ConfigError, ForebayError
@@ -38,6 +39,7 @@ from serve_app.frontend.service import Service
 from serve_app.jobs.deployment import Site
 from serve_app.jobs.stored import Stored
 from serve_app.protocol.heartbeats import POST_EVERY_S, ReplicaHeartbeat, Summary
+from serve_app.protocol.link import GatewayLinks
 from serve_app.protocol.messages import HEARTBEAT_S
 from serve_app.scheduler.scheduler import Scheduler
 
@@ -57,6 +59,7 @@ class Gateway:
         context = serve.get_replica_context()
         self._settings, self._controller = settings, ControllerClient(context.app_name, code)
         self._exits, self._stored = AsyncExitStack(), Stored()
+        self._gateways: Any = None
         try:
             await self._start(context, workers)
         except ForebayError as error:
@@ -91,6 +94,26 @@ class Gateway:
             self._scheduler.reject_settings(str(error))
             record_event("settings_rejected", f"Keeping the last live settings. {error}")
 
+    async def answer(self, model: str, scope: dict[str, Any], body: bytes) -> AsyncGenerator[Any, None]:
+        """Take over an older gateway's request. Only plain data crosses, since it may run older code."""
+        if not self._scheduler.is_outdated(model):
+            async with aclosing(handover.answer(self._app, scope, body)) as batches:
+                async for messages in batches:
+                    yield messages
+
+    async def _ask_successor(self, *request: Any) -> AsyncGenerator[Any, None]:
+        """Serve picks one of the gateways that take requests now."""
+        if self._gateways is None:
+            app_name = serve.get_replica_context().app_name
+            self._gateways = serve.get_deployment_handle(GATEWAY, app_name).options(stream=True)
+        with suppress(ray.exceptions.RayError, RayServeException):  # that gateway has gone
+            batches = self._gateways.answer.remote(*request)
+            try:
+                async for messages in batches:
+                    yield messages
+            finally:
+                batches.cancel()
+
     async def __del__(self) -> None:
         await self._exits.aclose()
 
@@ -99,22 +122,18 @@ class Gateway:
         live = first_live_settings(context, settings)
         self._host, port = http_address()
         check_keys(live, self._host)
-        address = ray.util.get_node_ip_address()
-        inlet, orders = Inlet(context.replica_id.unique_id, address), OrderSender()
+        links = GatewayLinks()
+        contact = await links.open(context.replica_id.unique_id, ray.util.get_node_ip_address())
+        ask_controller = partial(self._controller.call, "post_key_entries")
         self._scheduler = backend = Scheduler(
-            settings,
-            live,
-            replace(inlet.contact, orders=await orders.open(address)),
-            lambda model: orders.call,
-            ask_controller=partial(self._controller.call, "post_key_entries"),
+            settings, live, contact, links.send, ask_controller=ask_controller
         )
+        links.listen(backend.hear, backend.lose)
+        self._exits.callback(links.close)
         service = await Service.create(settings, backend.live, backend, backend.recorder)
         service.keys.exposed = not is_loopback(self._host)
         self._adapters = service.adapters
         await wait_for_turn(context.app_name, self._controller)
-        inlet.listen(backend.hear)
-        self._exits.callback(inlet.close)
-        self._exits.callback(orders.close)
         self._replica_sets = {
             model: ReplicaSet(handle.deployment_id, partial(backend.list_replicas, model))
             for model, handle in workers.items()
@@ -132,7 +151,8 @@ class Gateway:
                 context.app_name, ray.get_runtime_context().get_session_name(), f"{self._host}:{port}"
             )
             self._stored = await self._exits.enter_async_context(open_stored(service, site=site))
-        self._app = create_app(service, self._stored)
+        self._app = create_app(service, self._stored, self._ask_successor)
+        shorten_plain_routes(self._app)
         self._exits.push_async_callback(self._app.state.records.close)
 
     async def _post(self) -> None:

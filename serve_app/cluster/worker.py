@@ -12,7 +12,6 @@ import ray
 from ray import serve
 
 from serve_app.cluster.controller_actor import ControllerClient
-from serve_app.cluster.gateway_links import GatewayLinks
 from serve_app.cluster.hooks.rollouts import own_deployment_config
 from serve_app.cluster.logs import start_logging
 from serve_app.cluster.precedence import give_way_to_engines, stop_giving_way
@@ -23,12 +22,11 @@ from serve_app.core.periodic import every
 from serve_app.core.status import ReplicaStatus
 from serve_app.engines import create_engine
 from serve_app.protocol.heartbeats import POST_EVERY_S, ReplicaHeartbeat
+from serve_app.protocol.link import WorkerLinks
 from serve_app.sizing.fit import check_fit
 from serve_app.worker.engine_runner import EngineRunner
 
 logger = logging.getLogger("forebay")
-
-_LAST_REPORT_S = 0.1  # for ZeroMQ's thread to send it
 
 
 class Worker:
@@ -60,7 +58,7 @@ class Worker:
             raise StartFailed(cause) from error
         if model.spec.own_process:
             give_way_to_engines()
-        self._links = GatewayLinks(self._status.id, self._runner)
+        self._links = WorkerLinks(self._runner)
         self._status.state, self._startup_s = "running", time.time() - psutil.Process().create_time()
         self._tasks.append(asyncio.create_task(self._exit_with_engine(self._runner)))
         await self._post()
@@ -68,13 +66,11 @@ class Worker:
     async def __del__(self) -> None:
         """Serve sees no request here and calls this at once. It allows the drain time for it."""
         if self._runner is not None:
-            await self._links.drain()
+            await self._runner.drain()
         for task in self._tasks:
             task.cancel()
         if self._runner is not None:
-            self._runner.leave()
-            await asyncio.sleep(_LAST_REPORT_S)
-            self._links.close()
+            await self._links.close()
             await self._engine.close()
 
     async def _post(self) -> None:

@@ -3,6 +3,7 @@
 No token passes through it. While it is away, requests flow and only scaling and figures wait.
 """
 
+import secrets
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -44,6 +45,9 @@ class Controller:
         self._replicas: dict[str, _Posted[ReplicaHeartbeat]] = {}
         self._closing = False
         self._samples: Samples = {}  # of all gateways, also those that have gone
+        self._counted: dict[str, Samples] = {}  # each gateway's part of them
+        self._inherited: Samples = {}  # the part that earlier controllers counted
+        self._id = secrets.token_hex(8)
         self._scalers: dict[str, Scaler] = {}
         self._rates: defaultdict[str, Rate] = defaultdict(Rate)
         self._recent: defaultdict[str, RecentFigures] = defaultdict(RecentFigures)
@@ -75,11 +79,10 @@ class Controller:
             self._log.add(event)
 
     def post_gateway(self, heartbeat: GatewayHeartbeat) -> Summary:
-        earlier = self._gateways.get(heartbeat.contact.gateway_id)
-        add_rise(self._samples, earlier.content.samples if earlier else {}, heartbeat.samples)
         self._gateways[heartbeat.contact.gateway_id] = _Posted(heartbeat)
         others = [other for other in self._present() if other is not heartbeat]
-        summary = Summary({}, self._samples, [each.pid for each in (heartbeat, *others)], [], self._closing)
+        pids = [each.pid for each in (heartbeat, *others)]
+        summary = Summary({}, self._count(heartbeat), pids, [], self._closing, controller_id=self._id)
         self.post_events(take_events())  # those recorded in this process
         summary.events, summary.stopped_rollout = list(self._log.events), self.rollout.stopped
         for name, model in heartbeat.models.items():
@@ -148,6 +151,7 @@ class Controller:
         _age(self._replicas, _QUIET_S)
         _age(self._wanted, _QUIET_S)
         _age(self._gateways, _GONE_S)
+        self._counted = {id: each for id, each in self._counted.items() if id in self._gateways}
         present, samples = self._present(), self._samples
         self._now_s = now_s
         self._keys.keep_only({gateway.contact.gateway_id for gateway in present})
@@ -161,6 +165,27 @@ class Controller:
             if name not in self._scalers:
                 self._scalers[name] = Scaler(name)
             self._scalers[name].decide(heartbeats, startups_s, now_s)
+
+    def _count(self, heartbeat: GatewayHeartbeat) -> Samples | None:
+        """The cluster's counters. They must not fall: Prometheus would count all that is left again."""
+        gateway_id, totals = heartbeat.contact.gateway_id, heartbeat.totals
+        if (earlier := self._counted.get(gateway_id)) is None:
+            if totals is None:
+                return None
+            earlier = totals.own
+            if totals.cluster and totals.controller_id != self._id:
+                self._inherit(totals.cluster)
+        add_rise(self._samples, earlier, heartbeat.samples)
+        self._counted[gateway_id] = heartbeat.samples
+        return self._samples
+
+    def _inherit(self, heard: Samples) -> None:
+        """The gateways heard the last controller at different times, and the latest heard the most."""
+        most = self._inherited | {key: max(each, self._inherited.get(key, 0)) for key, each in heard.items()}
+        add_rise(self._samples, self._inherited, most)
+        self._inherited = most
+        self._rates.clear()  # or they would take the jump for traffic
+        self._recent.clear()
 
     def _present(self) -> list[GatewayHeartbeat]:
         heartbeats = (posted.content for posted in self._gateways.values() if posted.age_s <= _QUIET_S)

@@ -78,6 +78,14 @@ class QueueTimeout(Unavailable):
     code = "queue_timeout"
 
 
+class ModelReplaced(Unavailable):
+    """An update has taken the model from this gateway. A newer one may be waited for, for `patience_s`."""
+
+    def __init__(self, message: str, model: str = "", patience_s: float = 0) -> None:
+        super().__init__(message)
+        self.model, self.patience_s = model, patience_s
+
+
 class SwitchedOff(Unavailable):
     """A feature that stays off until the operator changes the config."""
 

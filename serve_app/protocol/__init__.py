@@ -1,4 +1,4 @@
-"""What crosses a process boundary: work, reports and heartbeats.
+"""What crosses a process boundary: assignments and reports, the link that carries them, and heartbeats.
 
 Runs in every process. May import `core`, `policy` and `metrics`.
 """

@@ -13,22 +13,22 @@ REMOVED = "removed"
 """In place of a fingerprint, for a model that the cluster no longer has."""
 
 
-class OrderAddress(Struct, frozen=True):
-    """Where a replica connects to get a gateway's work, and what each end must show the other."""
+class Contact(Struct, frozen=True):
+    """Where a worker opens its link to a gateway, and what each end must show the other."""
 
+    gateway_id: str
     host: str = ""
     port: int = 0
-    replica_secret: bytes = b""
+    worker_secret: bytes = b""
     gateway_secret: bytes = b""
 
 
-class Contact(Struct, frozen=True):
-    """Where a gateway takes reports, and the secret that they must carry."""
+class Totals(Struct):
+    """The counters as a gateway last heard them, from which a new controller counts on."""
 
-    gateway_id: str
-    address: str = ""
-    secret: bytes = b""
-    orders: OrderAddress = OrderAddress()
+    controller_id: str = ""
+    cluster: Samples = {}
+    own: Samples = {}  # the gateway's part of them
 
 
 class ModelHeartbeat(Struct):
@@ -48,6 +48,7 @@ class GatewayHeartbeat(Struct):
     models: dict[str, ModelHeartbeat]
     samples: Samples
     closing: bool
+    totals: Totals | None  # empty at first, and then None unless the controller has asked
 
 
 class ReplicaHeartbeat(Struct):
@@ -72,9 +73,10 @@ class ModelSummary(Struct):
 
 class Summary(Struct):
     models: dict[str, ModelSummary] = {}
-    samples: Samples = {}
+    samples: Samples | None = {}  # None asks for the gateway's `totals`
     gateway_pids: list[int] = []
     condemned: list[str] = []  # replicas that the reader should kill
     closing: bool = False  # the server is shutting down
     events: list[FleetEvent] = []
     stopped_rollout: str | None = None
+    controller_id: str = ""

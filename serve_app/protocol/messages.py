@@ -1,5 +1,6 @@
 """What gateways and replicas say to each other."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct
@@ -28,6 +29,12 @@ class Assignment(Struct):
     prefix_keys: list[int] = []  # of the prompt, for the replica to pass on
 
 
+Cancellation = int
+"""The number of an attempt that is no longer wanted."""
+Send = Callable[[str, Assignment | Cancellation], None]
+"""Send to the named replica. Its reports tell what comes of it."""
+
+
 class Ending(Struct, array_like=True):
     """How an attempt ended, when not with a last result."""
 
@@ -43,7 +50,6 @@ class Report(Struct, array_like=True):
     replica_id: str
     model: str
     fingerprint: str
-    serial: int  # counts the reports to this gateway, so that a lost one shows
     capacity: Capacity
     free: FreeCapacity
     running: int
@@ -53,6 +59,6 @@ class Report(Struct, array_like=True):
     results: list[tuple[int, Result]]
     endings: list[Ending]
     kv_held_tokens: int = 0  # for this gateway's requests, with their headroom
-    leaving: bool = False  # it has drained and will exit, so its silence is no loss
+    leaving: bool = False  # it has drained and will exit, so the end of its link is no loss
     adapters: AdapterCapacity | None = None  # None without `lora`
     prefixes: list[list[int]] = []  # the keys of prompts that it has accepted from other gateways

@@ -11,7 +11,7 @@ from msgspec.inspect import multi_type_info
 
 from serve_app.policy.allowance import Entry, Verdict
 from serve_app.protocol.heartbeats import GatewayHeartbeat, ReplicaHeartbeat, Summary
-from serve_app.protocol.messages import Assignment, Report
+from serve_app.protocol.messages import Assignment, Cancellation, Report
 
 _MEANING = 1  # raise it when a message keeps its shape and changes its meaning
 
@@ -29,4 +29,6 @@ def _shape(part: Any) -> Any:
     return part
 
 
-VERSION = version_of(Assignment, Report, GatewayHeartbeat, ReplicaHeartbeat, Summary, Entry, Verdict)
+VERSION = version_of(
+    Assignment, Cancellation, Report, GatewayHeartbeat, ReplicaHeartbeat, Summary, Entry, Verdict
+)

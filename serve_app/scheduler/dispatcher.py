@@ -1,11 +1,9 @@
 """One model's traffic in one gateway: out of the queue when a replica has capacity, back when it is lost."""
 
-import asyncio
 import itertools
 import math
 import time
 from collections.abc import Callable
-from functools import partial
 from random import Random
 
 from msgspec.structs import replace
@@ -26,10 +24,10 @@ from serve_app.core.status import Demand
 from serve_app.policy.capacity import Need
 from serve_app.policy.prefixes import prefix_keys
 from serve_app.policy.routing import RULES, Candidate
-from serve_app.protocol.messages import FAULTS, Assignment, Cause, Ending, Report
+from serve_app.protocol.messages import FAULTS, Assignment, Cause, Ending, Report, Send
 from serve_app.scheduler.candidates import FixedCandidates, candidates_for
 from serve_app.scheduler.directory import Directory
-from serve_app.scheduler.placement import Attempt, Call, Placement
+from serve_app.scheduler.placement import Attempt, Placement
 from serve_app.scheduler.quarantine import Quarantine
 from serve_app.scheduler.queue import Backlog
 from serve_app.scheduler.request_state import RequestState
@@ -44,15 +42,14 @@ class Dispatcher:
     def __init__(
         self,
         gateway_id: str,
-        call: Call,
+        send: Send,
         live: Callable[[], LiveSettings],
         stats: TrafficStats,
         clock: Callable[[], float],
         capacity: Capacity,
-        on_death: Callable[[str], None],
     ) -> None:
-        self._gateway_id, self._call, self._live = gateway_id, call, live
-        self._stats, self._clock, self._on_death = stats, clock, on_death
+        self._gateway_id, self._link, self._live = gateway_id, send, live
+        self._stats, self._clock = stats, clock
         self.capacity = capacity  # of one replica; a guess until one has reported
         self.directory = Directory(Random(gateway_id))
         self.placements, self.offered = self.directory.placements, self.directory.offered
@@ -91,7 +88,8 @@ class Dispatcher:
         if request.state == "queued":
             self._backlog.queue_of(request.ticket).remove(request)
         elif request.state != "over":
-            self._detach(request, "cancelled").call.cancel()
+            self._detach(request, "cancelled")
+            self._link(request.replica_id, request.attempt)
         self._stats.left(request)
 
     def time_out(self, limit_s: float, error: ForebayError) -> None:
@@ -190,10 +188,6 @@ class Dispatcher:
         self.evacuate(replica_id, "died")
         self.directory.forget(replica_id)
 
-    def migrate_overdue(self) -> None:
-        for request in [request for each in self.placements.values() for request in each.overdue()]:
-            self._migrate(request, "dropped")
-
     def demand(self) -> Demand:
         live, due = self._backlog.live, self._backlog.due
         busy = [each for each in self.placements.values() if each.attempts]
@@ -259,14 +253,9 @@ class Dispatcher:
         for image in work.images:
             self.directory.image_homes[image.digest] = placement.id
         claims = request is self._slot_claimant
-        call = self._call(placement.id, Assignment(self._gateway_id, number, need, work, claims, keys))
-        placement.add(Attempt(request, need, call, len(request.output_ids)))
+        placement.add(Attempt(request, need, len(request.output_ids)))
         self.directory.refile(placement)
-        call.add_done_callback(partial(self._call_ended, placement, number))
-
-    def _call_ended(self, placement: Placement, number: int, call: "asyncio.Future[None]") -> None:
-        if not call.cancelled() and call.exception() is not None and number in placement.attempts:
-            self._on_death(placement.id)
+        self._link(placement.id, Assignment(self._gateway_id, number, need, work, claims, keys))
 
     def _accept(self, placement: Placement, attempt: Attempt) -> None:
         placement.accept(attempt, time.time())
@@ -303,7 +292,7 @@ class Dispatcher:
     def _migrate(self, request: RequestState, cause: Cause, *, cancel: bool = True) -> None:
         attempt = self._detach(request, cause)
         if cancel:
-            attempt.call.cancel()
+            self._link(request.replica_id, request.attempt)
         # When a node goes, a request may be offered to each of its dead replicas, and killed none.
         if attempt.accepted_s:
             request.suspicion.leave(len(request.output_ids) - attempt.first_token, lost=cause in FAULTS)

@@ -1,32 +1,22 @@
 """What one gateway has placed on one replica: the only home of its attempts."""
 
-import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from serve_app.policy.capacity import PREFILL_STEPS, Need
 from serve_app.policy.prefix_index import PrefixIndex, PrefixMemory
 from serve_app.policy.prefixes import SharedPrefixes, keys_with_reply, tokens_in
 from serve_app.policy.routing import Candidate
-from serve_app.protocol.messages import HEARTBEAT_S, Assignment, Report
+from serve_app.protocol.messages import Report
 from serve_app.scheduler.request_state import RequestState
-
-_OVERDUE_S = 30  # far above any delay of a live channel
-
-Call = Callable[[str, Assignment], "asyncio.Future[None]"]
-"""Start an attempt on the named replica. It lasts as long as the attempt, and fails if the replica does."""
 
 
 @dataclass(slots=True, eq=False)
 class Attempt:
     request: RequestState
     need: Need
-    call: "asyncio.Future[None]"
     first_token: int  # how much output the request had before
     accepted_s: float = 0.0  # Unix time
     prefilled: bool = False
-    # Nothing was heard of it, or its call is over and its last report has not come, for this long.
-    overdue_s: float = 0.0
 
 
 class Placement:
@@ -73,20 +63,13 @@ class Placement:
         pending_tokens = PREFILL_STEPS * self.capacity.prefill_tokens - free.prefill_tokens
         return Candidate(self.id, running, self.capacity.slots, cached_tokens, pending_tokens, need)
 
-    def overdue(self) -> list[RequestState]:
-        """Call every `HEARTBEAT_S`."""
-        waiting = [each for each in self.attempts.values() if not each.accepted_s or each.call.done()]
-        for attempt in waiting:
-            attempt.overdue_s += HEARTBEAT_S
-        return [attempt.request for attempt in waiting if attempt.overdue_s > _OVERDUE_S]
-
     def add(self, attempt: Attempt) -> None:
         self.attempts[attempt.request.attempt] = attempt
         self.unanswered += 1
         self._reserve(attempt)
 
     def accept(self, attempt: Attempt, unix_s: float) -> None:
-        attempt.accepted_s, attempt.overdue_s = unix_s, 0
+        attempt.accepted_s = unix_s
         self.unanswered -= 1
         if self.capacity.prefix_cache and (keys := attempt.request.prefix_keys):
             self.cached.remember(keys)

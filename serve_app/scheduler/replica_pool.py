@@ -1,14 +1,13 @@
 """One model's replicas as a gateway knows them: which are usable, which must go, which are lost."""
 
-from collections.abc import Callable, Set
+from collections.abc import Set
 from dataclasses import dataclass
-from functools import partial
 
 from msgspec.structs import replace
 
 from serve_app.config.live import LiveSettings, Recovery, Scaling
 from serve_app.config.model import ModelSettings
-from serve_app.core.errors import QueueTimeout, Unavailable
+from serve_app.core.errors import ModelReplaced, QueueTimeout
 from serve_app.core.fleet_events import record_event
 from serve_app.core.status import ModelStatus, ReplicaState, ReplicaStatus
 from serve_app.policy.scaling import Bounds
@@ -33,7 +32,6 @@ class ReplicaView:
     """Only its `ReplicaPool` writes it."""
 
     id: str
-    serial: int
     running: int = 0
     silent_s: float = 0.0
     fault: Cause | None = None
@@ -44,15 +42,12 @@ class ReplicaView:
 
 
 class ReplicaPool:
-    def __init__(
-        self, model: ModelSettings, dispatcher: Callable[[Callable[[str], None]], Dispatcher]
-    ) -> None:
-        self._model, self.fingerprint = model, model.fingerprint
-        self.dispatcher = dispatcher(partial(self._lose, cause="died"))
+    def __init__(self, model: ModelSettings, dispatcher: Dispatcher) -> None:
+        self._model, self.fingerprint, self.dispatcher = model, model.fingerprint, dispatcher
         self.replicas: dict[str, ReplicaView] = {}
         self.usable: dict[str, ReplicaView] = {}
         self._listed: Set[str] = frozenset()
-        self._serving_s = self._outdated_s = 0.0
+        self._serving_s = self.outdated_s = 0.0
 
     def list_replicas(self, replica_ids: Set[str]) -> None:
         """Take the cluster's word on which replicas may be given work."""
@@ -65,16 +60,13 @@ class ReplicaPool:
         if report.fingerprint != self.fingerprint:
             return  # another revision of the model, during an update
         if (replica := self.replicas.get(report.replica_id)) is None:
-            replica = self.replicas[report.replica_id] = ReplicaView(report.replica_id, report.serial)
-        elif report.serial != replica.serial + 1:
-            self.dispatcher.evacuate(replica.id, "dropped")
-        replica.serial, replica.running, replica.silent_s = report.serial, report.running, 0.0
-        replica.leaving = report.leaving
+            replica = self.replicas[report.replica_id] = ReplicaView(report.replica_id)
+        replica.running, replica.leaving, replica.silent_s = report.running, report.leaving, 0.0
         placement = self.dispatcher.receive(report)
         if not report.alive:
-            self._lose(replica.id, "died", crashed=True)
+            self.lose(replica.id, "died", crashed=True)
         elif report.stalled_s >= recovery.stall_timeout_s:
-            self._lose(replica.id, "stalled", crashed=True)
+            self.lose(replica.id, "stalled", crashed=True)
         elif replica.fault != "stalled" and replica.faulty_s > _SECOND_CHANCE_S:
             replica.fault = None  # it still speaks, so the fault was the network's
         self._review(replica)
@@ -86,14 +78,13 @@ class ReplicaPool:
         """Call every `HEARTBEAT_S`. Time is counted in ticks, so a stalled gateway blames nobody."""
         dispatcher, recovery = self.dispatcher, live.recovery
         will_be_replaced = summary.fingerprint == self.fingerprint
-        dispatcher.migrate_overdue()
         dispatcher.claim_adapter_slot()
         for replica in self.replicas.values():
             replica.silent_s += HEARTBEAT_S
             replica.faulty_s += HEARTBEAT_S
             replica.unlisted_s += HEARTBEAT_S
             if replica.silent_s >= recovery.heartbeat_timeout_s and replica.fault is None:
-                self._lose(replica.id, "frozen")
+                self.lose(replica.id, "frozen")
             self._review(replica)
         for replica in list(self.replicas.values()):
             # Or a stream that left one frozen replica for another would wait out both time-outs.
@@ -108,14 +99,14 @@ class ReplicaPool:
             if replica.silent_s > _FORGET_S + recovery.kill_after_s and replica.unlisted_s:
                 dispatcher.forget(self.replicas.pop(replica.id).id)
         outdated = summary.fingerprint is not None and not will_be_replaced
-        self._outdated_s = self._outdated_s + HEARTBEAT_S if outdated else 0.0
+        self.outdated_s = self.outdated_s + HEARTBEAT_S if outdated else 0.0
         self._serving_s = self._serving_s + HEARTBEAT_S if self.usable else 0.0
         if self.usable:
             if self._serving_s > live.limits.queue_wait_s:  # time with no replica has its own limit
                 self._time_out(live.limits.queue_wait_s, "queue_wait_s")
-        elif self._outdated_s > _OUTDATED_S:
+        elif self.outdated_s > _OUTDATED_S:
             message = f"An update has changed or removed '{self._model.name}'. Send the request again."
-            dispatcher.fail_waiting(Unavailable(message))
+            dispatcher.fail_waiting(ModelReplaced(message, self._model.name, live.limits.startup_wait_s))
         else:
             self._time_out(live.limits.startup_wait_s, "startup_wait_s")
 
@@ -186,7 +177,7 @@ class ReplicaPool:
             self.usable.pop(replica.id, None)
         self.dispatcher.directory.offer(replica.id, usable and replica.silent_s <= _QUIET_S)
 
-    def _lose(self, replica_id: str, cause: Cause, crashed: bool = False) -> None:
+    def lose(self, replica_id: str, cause: Cause, crashed: bool = False) -> None:
         replica = self.replicas[replica_id]
         if replica.fault is None and not replica.leaving:
             record_event(

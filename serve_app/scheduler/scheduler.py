@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Callable, Set
 from contextlib import AbstractAsyncContextManager
-from functools import partial
 from typing import Any
 
 from serve_app.config.live import LiveSettings
@@ -18,12 +17,11 @@ from serve_app.core.hooks import lost_hooks
 from serve_app.core.request import Request, Work
 from serve_app.core.status import Quota, Status
 from serve_app.metrics.recorder import Recorder
-from serve_app.metrics.samples import render, samples_of
-from serve_app.protocol.heartbeats import Contact, GatewayHeartbeat, ModelSummary, Summary
-from serve_app.protocol.messages import Report
+from serve_app.metrics.samples import Samples, render, samples_of
+from serve_app.protocol.heartbeats import Contact, GatewayHeartbeat, ModelSummary, Summary, Totals
+from serve_app.protocol.messages import Report, Send
 from serve_app.scheduler.admission import Admission, AskController
 from serve_app.scheduler.dispatcher import Dispatcher
-from serve_app.scheduler.placement import Call
 from serve_app.scheduler.replica_pool import ReplicaPool
 from serve_app.scheduler.request_state import Coalescer
 from serve_app.scheduler.stats import TrafficStats
@@ -38,20 +36,19 @@ class Scheduler:
         settings: Settings,
         live: LiveSettings,
         contact: Contact,
-        call_for: Callable[[str], Call],
+        send: Send,
         clock: Callable[[], float] = time.monotonic,
         ask_controller: AskController | None = None,
     ) -> None:
         self._contact, self._clock = contact, clock
         self.configure(live)
         self.recorder = Recorder()
-        self._summary = Summary()
+        self._summary, self._totals = Summary(), Totals()
+        self._posted: Samples = {}
         self._pools = {}
         for model in settings.models:
-            call, stats = call_for(model.name), TrafficStats(model.name, self.recorder)
-            dispatcher = partial(
-                Dispatcher, contact.gateway_id, call, self.live, stats, clock, _guess_capacity(model)
-            )
+            stats, capacity = TrafficStats(model.name, self.recorder), _guess_capacity(model)
+            dispatcher = Dispatcher(contact.gateway_id, send, self.live, stats, clock, capacity)
             self._pools[model.name] = ReplicaPool(model, dispatcher)
         self._admission = Admission(contact.gateway_id, ask_controller, lambda: self._gateways, clock)
         self._coalescer = Coalescer(lambda: self._live.http.frames_per_second)
@@ -71,7 +68,10 @@ class Scheduler:
         self._pools[model].list_replicas(replica_ids)
 
     def take_summary(self, summary: Summary) -> None:
+        """The answer to the last `heartbeat`."""
         self._summary = summary
+        if summary.samples is not None:
+            self._totals = Totals(summary.controller_id, summary.samples, self._posted)
 
     def condemned(self, model: str) -> Set[str]:
         return self._pools[model].replicas.keys() & self._summary.condemned
@@ -117,11 +117,21 @@ class Scheduler:
         return self._admission.quota(key_name, self._live.share_of(key_name))
 
     def exposition(self) -> bytes:
-        return render(self.recorder, self._summary.samples, self.status())
+        return render(self.recorder, self._totals.cluster, self.status())
 
     def hear(self, report: Report) -> None:
         if (pool := self._pools.get(report.model)) is not None:
             pool.hear(report, self._live.recovery)
+
+    def lose(self, replica_id: str) -> None:
+        """The replica's link has ended."""
+        for pool in self._pools.values():
+            if replica_id in pool.replicas:
+                pool.lose(replica_id, "died")
+
+    def is_outdated(self, model: str) -> bool:
+        """Whether the cluster has moved on from the model that this gateway knows by that name."""
+        return model in self._pools and self._pools[model].outdated_s > 0
 
     def tick(self) -> None:
         """Call every `HEARTBEAT_S`."""
@@ -135,13 +145,16 @@ class Scheduler:
 
     def heartbeat(self) -> GatewayHeartbeat:
         models = {name: pool.heartbeat(self._live) for name, pool in self._pools.items()}
+        self._posted = samples_of(self.recorder)
+        asked = self._summary.samples is None or not self._totals.controller_id
         return GatewayHeartbeat(
             self._contact,
             os.getpid(),
             self._configured_s,
             models,
-            samples_of(self.recorder),
+            self._posted,
             self._summary.closing,
+            self._totals if asked else None,
         )
 
     @property

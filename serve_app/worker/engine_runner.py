@@ -17,7 +17,7 @@ from serve_app.core.hooks import lost_hooks
 from serve_app.core.request import Request, Work
 from serve_app.core.status import ReplicaStatus
 from serve_app.metrics.rate import Rate
-from serve_app.protocol.messages import HEARTBEAT_S, Assignment, Ending, Report
+from serve_app.protocol.messages import HEARTBEAT_S, Assignment, Cancellation, Ending, Report
 from serve_app.worker.adapters import ReplicaAdapters
 from serve_app.worker.occupancy import Hold, Occupancy
 from serve_app.worker.stall_detector import StallDetector
@@ -26,12 +26,12 @@ logger = logging.getLogger("forebay")
 
 # Of the gateways that have no other news, so many hear of freed capacity before the next heartbeat.
 _TOLD_OF_CAPACITY = 3
+_DRAIN_LOOK_S = 0.1
 
 
 @dataclass
 class _Outbox:
     send: Callable[[Report], None]
-    serial: int = 0
     accepted: list[int] = field(default_factory=list)
     results: list[tuple[int, Result]] = field(default_factory=list)
     endings: list[Ending] = field(default_factory=list)
@@ -42,7 +42,7 @@ class _Outbox:
 class _Attempt:
     """The engine's listener for one accepted assignment."""
 
-    __slots__ = ("adapter", "cancel", "generates", "hold", "number", "outbox", "over", "runner", "watched")
+    __slots__ = ("adapter", "cancel", "generates", "hold", "number", "outbox", "runner", "watched")
 
     def __init__(self, runner: "EngineRunner", outbox: _Outbox, assignment: Assignment) -> None:
         self.runner, self.outbox, self.number = runner, outbox, assignment.attempt
@@ -50,7 +50,6 @@ class _Attempt:
         self.hold = Hold(assignment.gateway_id, assignment.need, self._give_way)
         self.adapter = assignment.work.adapter
         self.cancel: Cancel | None = None
-        self.over: asyncio.Future[None] | None = None
 
     def take(self, result: Result, /) -> None:
         """Runs for every token of every stream."""
@@ -99,7 +98,10 @@ class EngineRunner:
         for attempt in list(self._outboxes.pop(gateway_id).attempts.values()):
             self._end(attempt)
 
-    def leave(self) -> None:
+    async def drain(self) -> None:
+        """Return when no attempt is left, having told the gateways that this replica is leaving."""
+        while any(outbox.attempts for outbox in self._outboxes.values()):
+            await asyncio.sleep(_DRAIN_LOOK_S)
         self._leaving = True
         self._flush(everyone=True)
 
@@ -133,9 +135,15 @@ class EngineRunner:
         if self._adapters:
             self._adapters.describe(status)
 
-    def start(self, assignment: Assignment) -> None:
-        """Accept or refuse the attempt. The reports tell all that becomes of it."""
-        outbox = self._outboxes[assignment.gateway_id]
+    def receive(self, gateway_id: str, message: Assignment | Cancellation) -> None:
+        """The reports tell all that becomes of an assignment. A cancelled attempt's slot is free at once."""
+        outbox = self._outboxes[gateway_id]
+        if isinstance(message, Assignment):
+            self._accept_or_refuse(outbox, message)
+        elif attempt := outbox.attempts.get(message):
+            self._end(attempt)
+
+    def _accept_or_refuse(self, outbox: _Outbox, assignment: Assignment) -> None:
         self._flush_soon()
         adapter, adapters = assignment.work.adapter, self._adapters
         lacks_slot = adapter and not (adapters and adapters.admits(adapter, assignment))
@@ -152,25 +160,6 @@ class EngineRunner:
         for other in self._outboxes.values() if assignment.prefix_keys else ():
             if other is not outbox:
                 other.prefixes.append(assignment.prefix_keys)
-
-    def cancel(self, gateway_id: str, number: int) -> None:
-        """Free the attempt's slot, unless it is over."""
-        if attempt := self._find(gateway_id, number):
-            self._end(attempt)
-
-    async def serve(self, assignment: Assignment) -> None:
-        """`start`, and return when the attempt is over. Cancelling it frees the slot."""
-        self.start(assignment)
-        if attempt := self._find(assignment.gateway_id, assignment.attempt):
-            attempt.over = asyncio.get_running_loop().create_future()
-            try:
-                await attempt.over
-            finally:
-                self._end(attempt)
-
-    def _find(self, gateway_id: str, number: int) -> _Attempt | None:
-        outbox = self._outboxes.get(gateway_id)
-        return outbox.attempts.get(number) if outbox else None
 
     def _advance(self, attempt: _Attempt, result: Result) -> None:
         hold = attempt.hold
@@ -197,8 +186,6 @@ class EngineRunner:
         self._generations -= attempt.generates
         self._capacity_freed = True
         self._flush_soon()
-        if attempt.over and not attempt.over.done():
-            attempt.over.set_result(None)
         del attempt.hold, attempt.cancel  # both point back at it, and would wait for the garbage collector
 
     def _ending_for(self, number: int, error: Exception) -> Ending | None:
@@ -263,12 +250,10 @@ class EngineRunner:
                     freed and (bystanders <= _TOLD_OF_CAPACITY or self._occupancy.is_claimed_by(gateway_id))
                 ):
                     continue
-            outbox.serial += 1
             report = Report(
                 self._id,
                 self._model,
                 self._fingerprint,
-                outbox.serial,
                 self._capacity,
                 self._occupancy.free_for(gateway_id),
                 self._occupancy.running,

@@ -117,6 +117,14 @@ def test_a_mistyped_import_path_is_taken_back_too(cluster, one_replica):
     assert pids(cluster) == before
 
 
+def test_with_no_spare_gpu_requests_at_the_old_gateway_wait_for_another_revision(cluster, one_replica):
+    before, config = pids(cluster)["sim"], deepcopy(one_replica)
+    config["applications"][0]["args"]["models"][0]["revision"] = "second"
+    with traffic(cluster, "sim", "sim", max_tokens=5), traffic(cluster, "sim", max_tokens=5, stream=True):
+        assert roll_out(cluster, cluster.deploy, config)["kind"] == "rollout_finished"
+    assert pids(cluster)["sim"].isdisjoint(before)
+
+
 def test_the_cpu_config_serves_a_real_model(cluster):
     config = load_config("cpu.yaml")
     name = config["applications"][0]["args"]["models"][0]["model"]

@@ -72,6 +72,8 @@ def test_an_upgrade_from_an_earlier_release_leaves_none_of_its_processes(cluster
     cluster.deploy(config(1000))
     wait_for(lambda: cluster.healthy() and cluster.replicas())
     assert "lost_hooks" not in cluster.status()
+    with traffic(cluster, "sim", max_tokens=5):  # the first request imports modules that may soon be gone
+        wait_for(lambda: cluster.metric("forebay_generated_tokens_total"))
     install_this_code(installed)
     upgrade(cluster, 1001)
     assert "lost_hooks" in cluster.status()

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections import defaultdict, deque
 from contextlib import aclosing
 from functools import partial
 
@@ -67,7 +68,7 @@ class Bench:
                 settings,
                 LiveSettings(**live or {}),
                 Contact(str(n)),
-                lambda _: self._call,
+                partial(self._send, str(n)),
                 lambda: self.now_s,
                 self._ask if controller else None,
             )
@@ -75,7 +76,7 @@ class Bench:
         ]
         self.gateway = self.gateways[0]
         self.runners, self.engines, self.listed, self.muted = {}, {}, set(), set()
-        self._calls, self._held_reports, self.controller = {}, None, controller
+        self._paused, self._held_reports, self.controller = False, defaultdict(deque), controller
 
     async def add(self, *names, engine_class=SimulatedEngine):
         for name in names:
@@ -93,19 +94,18 @@ class Bench:
 
     def kill(self, name):
         self.muted.add(name)
-        for call, target in list(self._calls.items()):
-            if target == name and not call.done():
-                call.set_exception(ConnectionError())
+        for gateway in self.gateways:
+            gateway.lose(name)
         self.list(self.listed - {name})
 
     def pause(self):
         """Hold back every replica's reports, as a hiccup of the network does."""
-        self._held_reports = []
+        self._paused = True
 
     def resume(self):
-        held, self._held_reports = self._held_reports, None
-        for gateway, report in held:
-            gateway.hear(report)
+        self._paused = False
+        for name in self._held_reports:
+            self._deliver(name)
 
     async def pass_time(self, seconds):
         for _ in range(round(seconds / HEARTBEAT_S)):
@@ -147,17 +147,17 @@ class Bench:
         return await collect(SimulatedEngine(self.model).generate(request))
 
     def _report(self, gateway, report):
-        if self._held_reports is not None:
-            self._held_reports.append((gateway, report))
-        elif report.replica_id not in self.muted:
+        self._held_reports[report.replica_id].append((gateway, report))
+        self._deliver(report.replica_id)
+
+    def _deliver(self, name):
+        """A link loses nothing: a muted replica's reports are only late."""
+        while self._held_reports[name] and not self._paused and name not in self.muted:
+            gateway, report = self._held_reports[name].popleft()
             gateway.hear(report)
 
     async def _ask(self, gateway_id, entries):
         return self.controller and self.controller.post_key_entries(gateway_id, entries)
 
-    def _call(self, name, work):
-        call, task = asyncio.Future(), asyncio.create_task(self.runners[name].serve(work))
-        self._calls[call] = name
-        task.add_done_callback(lambda _: call.done() or call.set_result(None))
-        call.add_done_callback(lambda _: (task.cancel(), self._calls.pop(call)))
-        return call
+    def _send(self, gateway_id, name, message):
+        asyncio.get_running_loop().call_soon(self.runners[name].receive, gateway_id, message)

@@ -5,8 +5,11 @@ import socket
 from contextlib import asynccontextmanager
 
 import uvicorn
+from fastapi import FastAPI
 
-from serve_app.api.http.streaming import SERVER_SEND
+from serve_app.api.http.streaming import OPEN_WRITER, SERVER_SEND
+from serve_app.cluster.hooks.chunks import chunk_writer
+from serve_app.cluster.hooks.plain_routes import shorten_plain_routes
 from serve_app.config.live import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.local import local_service
@@ -25,11 +28,13 @@ def simulated_service(model=None, live=None, more_models=(), **settings):
 
 @asynccontextmanager
 async def serve_http(app):
+    if isinstance(app, FastAPI):
+        shorten_plain_routes(app)
     listener = socket.create_server(("127.0.0.1", 0))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     async def ingress(scope, receive, send):
-        scope[SERVER_SEND] = send  # as a gateway's does
+        scope[SERVER_SEND], scope[OPEN_WRITER] = send, lambda: chunk_writer(send)  # as a gateway's does
         await app(scope, receive, send)
 
     config = uvicorn.Config(ingress, log_level="warning", lifespan="off", timeout_graceful_shutdown=1)

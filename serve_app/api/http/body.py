@@ -13,6 +13,7 @@ from starlette.requests import Request
 
 from serve_app.api.http.errors import BodyTimeout, ClientLeft
 from serve_app.api.http.fields import Body
+from serve_app.api.http.handover import BODY
 from serve_app.config.live import Limits
 from serve_app.core.errors import BodyTooLarge, InvalidRequest
 
@@ -110,7 +111,8 @@ async def _receive(request: Request, limits: Limits) -> bytes:
         if (size := size + len(chunk)) > limit_bytes:
             raise too_large(f"at least {size}")
         chunks.append(chunk)
-    return b"".join(chunks)
+    request.scope[BODY] = body = b"".join(chunks)
+    return body
 
 
 def _as_text(raw: bytes, request: Request) -> str:

@@ -7,9 +7,11 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_app.api.http.errors import ClientLeft, ErrorForm, openai_form, plain_form, presentable
+from serve_app.api.http.handover import BODY, Successor, hand_over
 from serve_app.api.http.origins import RawHeaders, check_host, cors_headers, preflight_response
 from serve_app.api.http.records import Records
 from serve_app.api.http.streaming import SERVER_SEND
+from serve_app.core.errors import ModelReplaced
 from serve_app.core.status import Quota
 from serve_app.core.trail import current_trail
 from serve_app.frontend.service import Service
@@ -68,12 +70,14 @@ class Gate:
         records: Records,
         error_forms: Mapping[str, ErrorForm],
         routes: Sequence[str] = (),
+        successor: Successor | None = None,
     ) -> None:
         self._app = app
         self._live, self._quota = service.live, service.backend.quota
         self._records = records
         self._error_forms = error_forms
         self._routes = routes
+        self._successor = successor
         self._keyring = service.keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -119,7 +123,16 @@ class Gate:
                 return
             if not public:
                 state["key_name"] = self._identify(headers, path)
-            await self._app(scope, receive, reply)
+            try:
+                await self._app(scope, receive, reply)
+            except ModelReplaced as error:
+                if self._successor is None or BODY not in scope:
+                    raise
+                counted = not await hand_over(
+                    self._successor, error, scope, receive, send, started=bool(status)
+                )
+                if counted:
+                    raise
         except asyncio.CancelledError:
             # This is how Ray Serve says that the client left.
             state["outcome"] = ClientLeft.code

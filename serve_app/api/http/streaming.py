@@ -11,11 +11,11 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from serve_app.api.http.chunks import ChunkWriter, chunk_writer
 from serve_app.api.http.connection import WhileConnected
 from serve_app.api.http.errors import ClientLeft, SlowReader, presentable
+from serve_app.api.http.handover import BODY
 from serve_app.config.live import LiveSettings
-from serve_app.core.errors import ForebayError
+from serve_app.core.errors import ForebayError, ModelReplaced
 from serve_app.frontend.generation import Generation
 from serve_app.frontend.merging import Unread
 from serve_app.frontend.task import Delta
@@ -27,6 +27,8 @@ EVENT_STREAM = "text/event-stream"
 DONE = b"data: [DONE]\n\n"
 SERVER_SEND = "forebay.send"
 """In a scope: the server's own `send`. Each middleware wraps it to see the status, and a token needs none."""
+OPEN_WRITER = "forebay.open_writer"
+"""In a scope, where the server allows it: a function that gives the reply's `Writer`, or None."""
 _COMMENT = b": keep-alive\n\n"
 
 
@@ -42,6 +44,14 @@ class Source(Protocol[T_co]):
     """What a reply is read from."""
 
     def stream(self) -> AsyncGenerator[T_co, None]: ...
+
+
+class Writer(Protocol):
+    """Sends part of a reply without an `await`."""
+
+    def is_free(self) -> bool: ...
+
+    def write(self, body: bytes) -> None: ...
 
 
 class FramingOf(ABC, Generic[T]):
@@ -90,7 +100,7 @@ class StreamedReply(Response):
         self._comment: asyncio.Task[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send, self._send_more = send, scope.get(SERVER_SEND, send)
+        self._scope, self._send, self._send_more = scope, send, scope.get(SERVER_SEND, send)
         try:
             try:
                 async with WhileConnected(receive) as connection:
@@ -98,7 +108,8 @@ class StreamedReply(Response):
                     await asyncio.create_task(self._relay(connection))
                 last = self._framing.ending()
             except Exception as error:
-                if not self._started or isinstance(error, ClientLeft):
+                handed_over = isinstance(error, ModelReplaced) and BODY in scope
+                if not self._started or handed_over or isinstance(error, ClientLeft):
                     raise
                 error = presentable(error)
                 scope["state"]["outcome"] = error.code
@@ -115,11 +126,11 @@ class StreamedReply(Response):
     def _stream(self) -> AsyncGenerator[Any, None]:
         if not isinstance(run := self._run, Generation):
             return run.stream()
-        unread, writer = Unread(), chunk_writer(self._send_more)
+        unread, writer = Unread(), OPEN_WRITER in self._scope and self._scope[OPEN_WRITER]()
         put = partial(self._put, unread, writer) if writer else unread.put
         return unread.during(partial(run.run, put), merge=True)
 
-    def _put(self, unread: Unread, writer: ChunkWriter, delta: Any) -> None:
+    def _put(self, unread: Unread, writer: Writer, delta: Any) -> None:
         """While the client keeps up, a frame goes to its socket at once. Otherwise `_relay` sends it."""
         if not (unread.caught_up and self._comment is None and writer.is_free()):
             unread.put(delta)
@@ -136,6 +147,7 @@ class StreamedReply(Response):
                     if body := frame(delta):
                         self._writing, self._wrote_at = True, monotonic()
                         if self._comment is not None or not self._started:
+                            self._scope.pop(BODY, None)
                             await self._take_turn()
                         await send({"type": "http.response.body", "body": body, "more_body": True})
                         self._writing = False

@@ -6,9 +6,11 @@ reads a whole body ahead into memory. It costs more than all that Forebay does f
 
 import asyncio
 import time
+from functools import partial
 from typing import Any
 
-from serve_app.api.http.streaming import SERVER_SEND
+from serve_app.api.http.streaming import OPEN_WRITER, SERVER_SEND
+from serve_app.cluster.hooks.chunks import chunk_writer, writes_chunks
 from serve_app.cluster.hooks.fit import misfit
 from serve_app.core.hooks import note_lost_hook, use_speed_hook
 
@@ -48,8 +50,10 @@ def hook_ingress() -> None:
 
         ASGIDIReceiveProxy.queue = property(_bounded_queue)  # type: ignore[assignment, method-assign, unused-ignore]
     why = misfit(*INGRESS_NEEDS) or _on_another_thread()
-    if use_speed_hook("direct_ingress", "Each request takes Serve's longer way to the app.", why):
-        _shorten_ingress()
+    direct = use_speed_hook("direct_ingress", "Each request takes Serve's longer way to the app.", why)
+    with_writer = writes_chunks(has_uvicorns_send=direct)
+    if direct:
+        _shorten_ingress(with_writer)
 
 
 def _on_another_thread() -> str | None:
@@ -65,7 +69,7 @@ def _bounded_queue(proxy: Any) -> Any:
     return proxy._queue
 
 
-def _shorten_ingress() -> None:
+def _shorten_ingress(with_writer: bool) -> None:
     from ray.serve._private.common import RequestMetadata, RequestProtocol
     from ray.serve._private.http_util import RequestIdMiddleware
     from ray.serve._private.replica import Replica
@@ -93,6 +97,8 @@ def _shorten_ingress() -> None:
             await through_serve(replica, scope, receive, send)
             return
         scope["root_path"], scope[SERVER_SEND] = root + prefix.rstrip("/"), outer_send
+        if with_writer:
+            scope[OPEN_WRITER] = partial(chunk_writer, outer_send)
         # By these counts Serve drains a gateway, and scales the gateways.
         counts, start_s = replica._metrics_manager, time.monotonic()
         counts.inc_num_ongoing_requests(over_http)

@@ -137,7 +137,7 @@ def local_cluster(
         os.environ[LOG_COPY_VARIABLE] = log.name
         import ray
 
-        require_fit(ray_start.REQUIRED | (haproxy.REQUIRED if has_haproxy else {}))
+        require_fit({**ray_start.REQUIRED, **(haproxy.REQUIRED if has_haproxy else {})})
         ray_start.prepare_ray(watch, title)
         give_way_to_engines()  # Ray's processes and HAProxy inherit it
         try:

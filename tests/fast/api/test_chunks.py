@@ -6,8 +6,8 @@ import socket
 
 import pytest
 
-from serve_app.api.http.chunks import ChunkWriter
 from serve_app.api.openai.completions import CompletionFraming
+from serve_app.cluster.hooks.chunks import ChunkWriter
 from serve_app.core.errors import GenerationFailed
 from tests.support.api import (
     CHAT_STREAM,

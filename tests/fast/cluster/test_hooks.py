@@ -8,7 +8,7 @@ import httpx
 import pytest
 import uvicorn
 
-from serve_app.cluster.hooks import fit, haproxy, ingress, python_proxy, ray_start
+from serve_app.cluster.hooks import chunks, fit, haproxy, ingress, plain_routes, python_proxy, ray_start
 from serve_app.core import hooks
 from serve_app.core.errors import ConfigError, StartFailed
 
@@ -17,6 +17,8 @@ NEEDS = {
     **haproxy.REQUIRED,
     **ray_start.REQUIRED,
     "bounded_bodies": ingress.BODY_NEEDS,
+    "chunk_writer": chunks.NEEDS,
+    "plain_routes": plain_routes.NEEDS,
     "connection limits": python_proxy.NEEDS,
     "direct_ingress": ingress.INGRESS_NEEDS,
     "lean_ray": ray_start.LEAN_NEEDS,
@@ -48,6 +50,7 @@ def test_a_hook_for_speed_that_does_not_fit_steps_aside_and_is_named(monkeypatch
     ingress.hook_ingress()
     assert replica.Replica._direct_ingress_asgi is serves_own_way
     assert "ReplicaMetricsManager.record_request_metrics" in lost()["direct_ingress"]
+    assert "direct_ingress" in lost()["chunk_writer"]
     assert "ASGIDIReceiveProxy" in lost()["bounded_bodies"]
 
 

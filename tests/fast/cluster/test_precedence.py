@@ -31,26 +31,19 @@ def test_a_policy_that_the_operator_chose_stays():
     assert policies_after_each_change(os.SCHED_IDLE) == [{os.SCHED_IDLE}, {os.SCHED_IDLE}]
 
 
-CHANNEL = """
-import os, psutil
-from serve_app.cluster.channel import Inlet
+NAMED_THREAD = """
+import os, threading
 from serve_app.cluster.precedence import give_way_to_engines
 
-def zeromq_threads():
-    ids = [thread.id for thread in psutil.Process().threads()]
-    return [id for id in ids if psutil.Process(id).name().startswith("ZMQbg/")]
-
+(thread := threading.Thread(target=threading.Event().wait, daemon=True)).start()
+with open(f"/proc/self/task/{thread.native_id}/comm", "w") as name:
+    name.write("ZMQbg/IO/0")
 give_way_to_engines()
-inlet = Inlet("gateway", "127.0.0.1")
-print(os.sched_getscheduler(0))
-while len(zeromq_threads()) < 2:  # each names itself
-    os.sched_yield()
-give_way_to_engines()
-print(*{os.sched_getscheduler(id) for id in zeromq_threads()})
+print(os.sched_getscheduler(0), os.sched_getscheduler(thread.native_id))
 """
 
 
 def test_zeromqs_threads_never_give_way():
-    printed = subprocess.check_output([sys.executable, "-c", CHANNEL], text=True, timeout=30)
+    printed = subprocess.check_output([sys.executable, "-c", NAMED_THREAD], text=True, timeout=30)
 
-    assert printed.splitlines() == [str(os.SCHED_BATCH), str(os.SCHED_OTHER)]
+    assert printed.split() == [str(os.SCHED_BATCH), str(os.SCHED_OTHER)]

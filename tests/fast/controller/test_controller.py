@@ -39,6 +39,33 @@ def test_counters_add_up_over_gateways_and_outlive_them():
     assert first.status().gateways == 1
 
 
+def test_counters_neither_fall_nor_jump_when_the_controller_restarts():
+    controller, (gone, first, second) = Controller(), Bench(gateways=3).gateways
+    for gateway, tokens in ((gone, 100), (first, 5), (second, 7)):
+        gateway.recorder.generated_tokens.labels("sim").inc(tokens)
+        post(controller, gateway)
+    total = "forebay_generated_tokens_total"
+    for more in (1, 2):
+        controller, seen = Controller(), [figure(first, total), figure(second, total)]
+        first.recorder.generated_tokens.labels("sim").inc(more)
+        for tick, gateway in enumerate([first, second] * 3):
+            gateway.take_summary(controller.post_gateway(gateway.heartbeat()))
+            controller.tick(tick)
+            seen.append(figure(gateway, total))
+            assert seen[-1] >= seen[-3]
+    assert seen[-2:] == [[115], [115]]
+    assert first.status().models[0].tokens_per_second == 0
+
+
+def test_a_gateway_that_was_forgotten_and_comes_back_is_not_counted_twice():
+    controller, gateway = Controller(), Bench().gateway
+    gateway.recorder.generated_tokens.labels("sim").inc(5)
+    post(controller, gateway)
+    pass_time(controller, 601)
+    post(controller, gateway)
+    assert figure(gateway, "forebay_generated_tokens_total") == [5]
+
+
 async def test_a_dead_replicas_gauges_go():
     controller, bench = Controller(), await Bench().add("a")
     controller.post_replica(

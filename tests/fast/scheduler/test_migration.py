@@ -88,16 +88,19 @@ async def test_a_stalled_gateway_evicts_nobody():
     assert bench.gateway.heartbeat().models["sim"].ready == ["a"]
 
 
-async def test_a_lost_report_leaves_no_gap():
+async def test_a_link_that_ends_and_is_made_again_leaves_no_gap():
     bench, request = await Bench().add("a"), make_request(max_tokens=60)
     task, ids = bench.start(request)
     await until(lambda: ids)
     steps = bench.engines["a"].stats().steps
     bench.muted.add("a")
     await until(lambda: bench.engines["a"].stats().steps > steps + 3)
-    bench.muted.clear()
+    bench.gateway.lose("a")
+    bench.runners["a"].disconnect("0")
+    bench.runners["a"].connect("0", bench.gateway.hear)
+    await bench.pass_time(2)
     assert await task == await bench.undisturbed(request)
-    assert bench.resumes("dropped") == 1
+    assert bench.resumes("died") == 1
 
 
 async def test_a_replica_that_must_go_hands_over_after_its_grace():
@@ -174,8 +177,8 @@ async def test_a_loss_is_an_event_and_a_replica_that_has_drained_is_none():
     await bench.add("b", "c")
     take_events()
     bench.list({"a", "b"})
-    bench.runners["c"].leave()
-    bench.muted.add("c")
+    await bench.runners["c"].drain()
+    bench.kill("c")
     bench.kill("a")
     await bench.pass_time(20)
     events = [(event.kind, event.replica, event.requests) for event in take_events()]

@@ -1,10 +1,17 @@
-"""Writing a reply's chunks without an `await`. It is the only module that looks into uvicorn's exchange."""
+"""Writing a reply's chunks straight to uvicorn's socket, without an `await`."""
 
 import asyncio
 from functools import lru_cache
 from typing import Any
 
-from starlette.types import Send
+from serve_app.cluster.hooks.fit import misfit
+from serve_app.core.hooks import use_speed_hook
+
+_MODULE = "uvicorn.protocols.http.httptools_impl"
+NEEDS = (
+    *(f"{_MODULE}:RequestResponseCycle.{name}" for name in ("chunked_encoding", "flow", "send", "transport")),
+    f"{_MODULE}:FlowControl.write_paused",
+)
 
 
 class _Batch:
@@ -45,8 +52,12 @@ class ChunkWriter:
         batch.due.append((self._transport, b"%x\r\n%b\r\n" % (len(body), body)))
 
 
-def chunk_writer(send: Send) -> ChunkWriter | None:
+def writes_chunks(*, has_uvicorns_send: bool) -> bool:
+    why = misfit(*NEEDS) if has_uvicorns_send else "It needs the hook direct_ingress."
+    return use_speed_hook("chunk_writer", "Each token wakes its request's task.", why)
+
+
+def chunk_writer(send: Any) -> ChunkWriter | None:
     """None unless `send` is uvicorn's own, on httptools."""
     exchange = getattr(send, "__self__", None)
-    is_known = type(exchange).__module__ == "uvicorn.protocols.http.httptools_impl"
-    return ChunkWriter(exchange) if is_known else None
+    return ChunkWriter(exchange) if type(exchange).__module__ == _MODULE else None
