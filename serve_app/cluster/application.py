@@ -24,6 +24,7 @@ from serve_app.config.model import ModelSettings
 from serve_app.controller.release import STOPPED, deployment_name, parse_args, replica_settings
 from serve_app.core.errors import ForebayError
 from serve_app.core.hooks import disabled_speed_hooks
+from serve_app.models.hub import HubUnavailable
 
 logger = logging.getLogger("forebay")
 
@@ -46,9 +47,12 @@ def build(args: dict[str, Any]) -> serve.Application:
         require_fit(REQUIRED)
         disabled_speed_hooks()
         settings, plan = parse_args(args), plan_rollout(args, code)
+    except HubUnavailable:
+        raise  # for Serve to try again
     except ForebayError as error:
         # Serve would try any other exception three more times, and bury the message in a traceback.
         raise RayServeException(str(error)) from None
+    settings = settings.model_copy(update={"models": plan.models})
     for name in variables_left_out():
         logger.warning("runtime_env.env_vars.%s does not reach replicas. Set it before Ray starts.", name)
     workers = {

@@ -23,7 +23,7 @@ from serve_app.cluster.hooks.ingress import hook_ingress
 from serve_app.cluster.hooks.plain_routes import shorten_plain_routes
 from serve_app.cluster.hooks.ray_start import is_lean
 from serve_app.cluster.hooks.replica_set import ReplicaSet
-from serve_app.cluster.hooks.rollouts import http_address, leave_without_notice
+from serve_app.cluster.hooks.rollouts import StoredVersions, http_address, leave_without_notice
 from serve_app.cluster.logs import start_logging
 from serve_app.cluster.precedence import give_way_to_engines
 from serve_app.cluster.rollout.code import require_protocol
@@ -38,6 +38,7 @@ from serve_app.core.status import ReplicaStatus
 from serve_app.frontend.service import Service
 from serve_app.jobs.deployment import Site
 from serve_app.jobs.stored import Stored
+from serve_app.models.versions import check_files
 from serve_app.protocol.heartbeats import POST_EVERY_S, ReplicaHeartbeat, Summary
 from serve_app.protocol.link import GatewayLinks
 from serve_app.protocol.messages import HEARTBEAT_S
@@ -130,7 +131,10 @@ class Gateway:
         )
         links.listen(backend.hear, backend.lose)
         self._exits.callback(links.close)
-        service = await Service.create(settings, backend.live, backend, backend.recorder)
+        for model in settings.models:
+            await asyncio.to_thread(check_files, model, weights=False)
+        versions = StoredVersions(context.app_name)
+        service = await Service.create(settings, backend.live, backend, backend.recorder, versions)
         service.keys.exposed = not is_loopback(self._host)
         self._adapters = service.adapters
         await wait_for_turn(context.app_name, self._controller)

@@ -21,6 +21,7 @@ from serve_app.core.errors import ConfigError, ForebayError, StartFailed
 from serve_app.core.periodic import every
 from serve_app.core.status import ReplicaStatus
 from serve_app.engines import create_engine
+from serve_app.models.versions import check_files
 from serve_app.protocol.heartbeats import POST_EVERY_S, ReplicaHeartbeat
 from serve_app.protocol.link import WorkerLinks
 from serve_app.sizing.fit import check_fit
@@ -48,6 +49,7 @@ class Worker:
         self._tasks = [asyncio.create_task(every(POST_EVERY_S, self._post))]
         try:
             _refuse_foreign_scaling(context)
+            await asyncio.to_thread(check_files, model)
             await asyncio.to_thread(check_fit, model, download=True, gpu=model.gpu or _card_here())
             self._engine = create_engine(model)
             self._runner = EngineRunner(self._status.id, model, self._engine, await self._engine.start())

@@ -48,13 +48,13 @@ def pinned(model: ModelSettings, versions: Versions, replicas: str = "") -> Mode
     return model.at_version(changes, stamps)
 
 
-def check_files(model: ModelSettings) -> None:
+def check_files(model: ModelSettings, *, weights: bool = True) -> None:
     """Before a process loads the model: its small files are whole, and a folder is still as it was pinned."""
     for source, revision in _sources(model):
         folder = small_files(model, source, revision)
         if stamp := model.folder_stamps.get(source):
-            pairs = zip(stamp.split(":"), _stamp(folder).split(":"), strict=True)
-            # A machine that only runs gateways need not have the weights.
+            pairs = zip(stamp.split(":"), _stamp(folder, weights=weights).split(":"), strict=True)
+            # The machine that made the stamp need not have had the weights.
             if any(then and now and then != now for then, now in pairs):
                 raise StartFailed(
                     f"The folder '{source}' has other weights or another tokenizer than when its model was "
@@ -73,14 +73,14 @@ def _sources(model: ModelSettings) -> list[tuple[str, str | None]]:
     return list(dict.fromkeys([(model.model, model.revision), _tokenizer(model)]))
 
 
-def _stamp(folder: Path) -> str:
+def _stamp(folder: Path, *, weights: bool = True) -> str:
     """By content, since each machine's copy has its own times. Reading all the weights would take minutes."""
     tokenizer = b"".join(path.read_bytes() for name in _TOKENIZERS if (path := folder / name).is_file())
-    weights = bytearray()
-    for path in next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHTS)), []):
+    samples, patterns = bytearray(), _WEIGHTS if weights else ()
+    for path in next(filter(None, (sorted(folder.glob(pattern)) for pattern in patterns)), []):
         with path.open("rb") as file:
             last = max(path.stat().st_size - _SAMPLE_BYTES, 0)
             for sample in range(_SAMPLES + 1):
                 file.seek(last * sample // _SAMPLES)
-                weights += file.read(_SAMPLE_BYTES)
-    return ":".join(hashlib.sha256(part).hexdigest()[:16] if part else "" for part in (tokenizer, weights))
+                samples += file.read(_SAMPLE_BYTES)
+    return ":".join(hashlib.sha256(part).hexdigest()[:16] if part else "" for part in (tokenizer, samples))

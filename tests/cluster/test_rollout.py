@@ -5,8 +5,11 @@ from copy import deepcopy
 import psutil
 import pytest
 
+from tests.support.adapters import blank_adapter
+from tests.support.hub import running_hub
 from tests.support.rollouts import environments, pids, roll_out, traffic
 from tests.support.server import forebay_up, gateway_of, load_config, named, wait_for
+from tests.support.text import write_llama_style_model
 
 
 def simulated(name, **settings):
@@ -28,8 +31,17 @@ def config():
 
 
 @pytest.fixture(scope="module")
-def started(config):
-    with forebay_up(config, env={"HF_HUB_OFFLINE": "1"}) as server:
+def hub():
+    with running_hub() as hub:
+        yield hub
+
+
+@pytest.fixture(scope="module")
+def started(config, hub, tmp_path_factory):
+    cache = str(tmp_path_factory.mktemp("hub"))
+    with forebay_up(
+        config, env={"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": cache}
+    ) as server:
         yield server
 
 
@@ -98,3 +110,47 @@ def test_other_weights_take_over_a_name_and_no_request_fails(server, config):
         assert roll_out(server, server.apply, config)["kind"] == "rollout_finished"
         wait_for(lambda: not any(map(psutil.pid_exists, before["changed"] | before["added"])))
     assert pids(server)["kept"] == before["kept"]
+
+
+def test_a_push_to_the_hub_moves_nothing_until_a_config_names_it(server, config, hub, tmp_path):
+    def push(seed):
+        write_llama_style_model(tmp_path / "words", added=["<new>"] * seed)
+        adapter = blank_adapter(tmp_path / "tuned", seed)["path"]
+        return hub.push("acme/words", tmp_path / "words"), hub.push("acme/tuned", adapter)
+
+    def served():
+        """The commits, once the adapter has answered, and whether the gateway knows the new token."""
+        ask = {"model": "tuned", "prompt": "<new>", "max_tokens": 1}
+        usage = server.http.post("/v1/completions", json=ask).raise_for_status().json()["usage"]
+        status = server.status()
+        return (
+            status["models"][1]["tokenizer_commit"],
+            status["adapters"][0]["commit"],
+            usage["prompt_tokens"] < 4,
+        )
+
+    first = push(0)
+    models_of(config)[1] |= {"tokenizer": "acme/words", "lora": True}
+    gateway_of(config)["user_config"]["adapters"] = {"tuned": {"model": "changed", "path": "acme/tuned"}}
+    assert roll_out(server, server.apply, config)["kind"] == "rollout_finished"
+    wait_for(lambda: server.status()["adapters"] and len(server.status()["gateway_pids"]) == 1)
+    assert served() == (*first, False)
+
+    second, before, [gateway] = push(1), pids(server), server.status()["gateway_pids"]
+    models_of(config)[1]["aliases"] = ["restarts only the gateway"]
+    assert roll_out(server, server.apply, config)["kind"] == "rollout_finished"
+    wait_for(lambda: gateway not in server.status()["gateway_pids"])
+    assert served() == (*first, False) and pids(server) == before
+
+    broken = deepcopy(config)
+    models_of(broken)[1] |= {"tokenizer_revision": "main", "simulated": {"start_error": "A mistake."}}
+    assert roll_out(server, server.apply, broken)["kind"] == "rollout_stopped"
+    hub.failing = {"": 503}
+    psutil.Process(*before["changed"]).kill()
+    assert served() == (*first, False)
+
+    hub.failing = {}
+    models_of(config)[1]["tokenizer_revision"] = second[0]
+    assert roll_out(server, server.apply, config)["kind"] == "rollout_finished"
+    wait_for(lambda: server.status()["models"][1]["tokenizer_commit"] == second[0])
+    assert served() == (second[0], first[1], True)

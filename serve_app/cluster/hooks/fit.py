@@ -17,6 +17,7 @@ REQUIRED = {
     "rollouts": (
         "ray._private.state:available_resources_per_node",
         "ray._private.state:total_resources_per_node",
+        "ray.experimental.internal_kv:_internal_kv_del",
         "ray.experimental.internal_kv:_internal_kv_put",
         "ray.serve._private.config:DeploymentConfig.to_proto",
         "ray.serve._private.controller:ServeController._all_running_replicas",

@@ -165,6 +165,27 @@ def store_release(app_name: str, release: Release | None, kept: _Kept = "working
         internal_kv._internal_kv_put(key, text, namespace=_KV_NAMESPACE)
 
 
+class StoredVersions:
+    """The `Versions` of an application's models and adapters. They too are kept in Ray's own store."""
+
+    def __init__(self, app_name: str) -> None:
+        self._prefix = f"versions:{app_name}:"
+
+    def get(self, key: str) -> str | None:
+        version = internal_kv._internal_kv_get(self._prefix + key, namespace=_KV_NAMESPACE)
+        return version.decode() if version else None
+
+    def setdefault(self, key: str, version: str) -> str:
+        internal_kv._internal_kv_put(self._prefix + key, version, overwrite=False, namespace=_KV_NAMESPACE)
+        return self.get(key) or version
+
+    def pop(self, key: str, default: None) -> None:
+        internal_kv._internal_kv_del(self._prefix + key, namespace=_KV_NAMESPACE)
+
+    def clear(self) -> None:
+        internal_kv._internal_kv_del(self._prefix, del_by_prefix=True, namespace=_KV_NAMESPACE)
+
+
 def _key(app_name: str, kept: _Kept) -> str:
     return app_name if kept == "working" else f"{kept}:{app_name}"
 

@@ -21,7 +21,10 @@ def first_live_settings(context: serve.context.ReplicaContext, settings: Setting
         return parse_live(own_deployment_config().user_config, settings)
     except ConfigError:
         working = stored_release(context.app_name)
-        if working is None or working.settings != settings:
+        configured = settings.model_copy(
+            update={"models": [model.as_configured for model in settings.models]}
+        )
+        if working is None or working.settings != configured:
             raise
         return working.live
 

@@ -1,5 +1,7 @@
 """What the builder does about the version that is serving: check the new one, and find it a place."""
 
+import hashlib
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,15 +12,17 @@ from serve_app.cluster.rollout.watch import working_release
 from serve_app.config.file import GATEWAY
 from serve_app.config.gpus import GPU_TYPES
 from serve_app.config.model import ModelSettings
-from serve_app.controller.release import Release, deployment_name
+from serve_app.controller.release import Release, deployment_name, parse_args, replica_settings
 from serve_app.core.errors import ConfigError, ForebayError
 from serve_app.engines import check_settings
 from serve_app.frontend.served_model import load_served_model
+from serve_app.models.versions import Versions, pinned, version_keys
 from serve_app.sizing.fit import check_fit
 
 
 @dataclass
 class RolloutPlan:
+    models: list[ModelSettings] = field(default_factory=list)  # the config's, each at one version
     replicas: dict[str, int] = field(default_factory=dict)  # running now, by deployment name
     new_first: set[str] = field(default_factory=set)  # models whose replica starts before an old one stops
     tried: set[str] | None = None  # models that start a replica though they have none; None is all new ones
@@ -28,16 +32,24 @@ class RolloutPlan:
 def plan_rollout(args: dict[str, Any], code: str) -> RolloutPlan:
     """Raises `ConfigError` for a new config that cannot work. Nothing has stopped by then."""
     if not ray.is_initialized() or (found := rollouts.being_built(args, code)) is None:
-        return RolloutPlan()
+        return RolloutPlan([pinned(model, {}) for model in parse_args(args).models])
     app_name, release = found
-    plan = RolloutPlan(rollouts.replica_counts(app_name))
+    plan = RolloutPlan(replicas=rollouts.replica_counts(app_name))
     if (working := working_release(app_name, release)) is None:
         rollouts.store_release(app_name, release, "first")
+    versions = rollouts.StoredVersions(app_name)
+    if working is not None:
+        # Only what the working config names stays. A branch whose rollout failed may be mended by now.
+        for key in _version_keys(release) - _version_keys(working):
+            versions.pop(key, None)
+    elif not any(plan.replicas.values()):
+        versions.clear()
+    plan.models = [_pinned(model, release, versions) for model in release.settings.models]
     if working is None or GATEWAY not in plan.replicas or release.stopped is not None:
         return plan
     live = release.live
-    for model in release.settings.models:
-        if model != working.models.get(model.name):
+    for model in plan.models:
+        if model.as_configured != working.models.get(model.name):
             _check(model)
     nodes, plan.tried, crowded = rollouts.node_resources(), set(), False
     # Added models come first: they keep their place, while a changed one hands its old place on.
@@ -52,7 +64,11 @@ def plan_rollout(args: dict[str, Any], code: str) -> RolloutPlan:
         if free is not None or old is None or not _can_take_place(model, old, [total for total, _ in nodes]):
             plan.new_first.add(name)
     if not crowded and release.shares_environment(working):
-        plan.leaving = [model for name, model in working.models.items() if name not in release.models]
+        plan.leaving = [
+            _pinned(model, working, versions)
+            for name, model in working.models.items()
+            if name not in release.models
+        ]
     failed = rollouts.stored_release(app_name, "failed")
     if failed and not release.needs_rollout_from(failed) and _puts_at_risk(plan, release, working):
         # KubeRay's operator submits its config again whenever it restarts.
@@ -61,6 +77,21 @@ def plan_rollout(args: dict[str, Any], code: str) -> RolloutPlan:
             "Change it, or apply the last working config first."
         )
     return plan
+
+
+def _pinned(model: ModelSettings, release: Release, versions: Versions) -> ModelSettings:
+    return pinned(model, versions, _replicas_of(model, release))
+
+
+def _version_keys(release: Release) -> set[str]:
+    models = release.settings.models
+    return {key for model in models for key in version_keys(model, _replicas_of(model, release)).values()}
+
+
+def _replicas_of(model: ModelSettings, release: Release) -> str:
+    """Changes when all the model's replicas restart, which is when they can take a folder's new files."""
+    cause = [replica_settings(model), release.config.get("runtime_env") or {}, release.code]
+    return hashlib.sha256(json.dumps(cause, sort_keys=True).encode()).hexdigest()
 
 
 def _puts_at_risk(plan: RolloutPlan, release: Release, working: Release) -> bool:
