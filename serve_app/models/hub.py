@@ -41,8 +41,12 @@ class HubUnavailable(StartFailed):
 
 def commit_of(model: ModelSettings, source: str, revision: str | None) -> str:
     """The commit that `revision` names now, or named last if the hub does not say."""
-    with explaining_failure(model, source):
+    try:
         return _resolve(source, revision)
+    except Exception as error:
+        kind = HubUnavailable if _may_pass(error) else StartFailed
+        why = _explain(error, model.model_copy(update={"revision": revision}))
+        raise kind(f"Cannot load '{source}': {why}") from error
 
 
 def small_files(model: ModelSettings, source: str, revision: str | None) -> Path:
@@ -192,8 +196,7 @@ def explaining_failure(model: ModelSettings, source: str | None = None) -> Itera
     except StartFailed:
         raise
     except Exception as error:
-        kind = HubUnavailable if _may_pass(error) else StartFailed
-        raise kind(f"Cannot load '{source or model.model}': {_explain(error, model)}") from error
+        raise StartFailed(f"Cannot load '{source or model.model}': {_explain(error, model)}") from error
 
 
 def local_folder(source: str) -> Path | None:
@@ -207,16 +210,12 @@ def local_folder(source: str) -> Path | None:
 
 
 def _may_pass(error: BaseException) -> bool:
-    """Whether the hub, the network or the disk failed, as opposed to the hub saying no."""
+    """Whether a download failed for the hub, the network or the disk, and not because the hub said no."""
     causes = list(_causes(error))
     if constants.HF_HUB_OFFLINE or any(isinstance(cause, errors.HFValidationError) for cause in causes):
         return False
     statuses = [cause.response.status_code for cause in causes if isinstance(cause, errors.HfHubHTTPError)]
-    if statuses:
-        return statuses[0] in (408, 429) or statuses[0] >= 500
-    return any(
-        isinstance(cause, OSError | errors.RevisionResolutionError | errors.HTTPError) for cause in causes
-    )
+    return not statuses or statuses[0] in (408, 429) or statuses[0] >= 500
 
 
 def _explain(error: BaseException, model: ModelSettings) -> str:

@@ -13,14 +13,16 @@ _WEIGHTS = ("model*.safetensors", "consolidated*.safetensors", "pytorch_model*.b
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
-class Versions(Protocol):
-    """The version that was chosen under each key. The first writer wins. In one process, a dict will do."""
-
+class _Shared(Protocol):
     def get(self, key: str, /) -> str | None: ...
 
     def setdefault(self, key: str, version: str, /) -> str: ...
 
     def pop(self, key: str, default: None, /) -> object: ...
+
+
+Versions = _Shared | dict[str, str]
+"""The version that was chosen under each key. The first writer wins."""
 
 
 def version_keys(model: ModelSettings, replicas: str = "") -> dict[tuple[str, str | None], str]:

@@ -115,7 +115,7 @@ function showStatus(status) {
   const notices = [
     status.stopped_rollout && `The last config was not rolled out. ${status.stopped_rollout}`,
     status.rejected_settings && `The last live settings were not applied. ${status.rejected_settings}`,
-    ...status.adapters.map((each) => each.problem && `The adapter '${each.name}' is refused: ${each.problem}`),
+    ...status.adapters.map((each) => each.problem && `The adapter '${each.name}' is ${each.state}: ${each.problem}`),
   ];
   showBanner(byId("notice"), notices.filter(Boolean).join(" "));
   showList(byId("events"), status.events, eventItem);

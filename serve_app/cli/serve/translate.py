@@ -207,7 +207,6 @@ def _take_model(flags: Flags, result: Translation) -> None:
         )
     if flags.get("generation_config") == "vllm":
         flags["generation_config"] = "none"
-    model["generation_config"] = "auto"
     model |= {ours: flags.pop(theirs) for theirs, ours in _OF_MODEL.items() if theirs in flags}
     if not model.get("reasoning_format", True):
         del model["reasoning_format"]

@@ -86,3 +86,14 @@ async def test_a_job_and_a_response_resume_only_on_the_same_weights(sqlite, tmp_
         job = await JobClient(service, http).until(job_id, "FAILED")
         for message in (job["error"], (await eventually(failure))["message"]):
             assert "'tuned'" in message and why in message
+
+
+async def test_with_several_models_an_endpoint_may_be_any_id_but_a_mistyped_name(sqlite):
+    async with job_api(sqlite, more_models=[{"model": "acme/coder"}]) as api:
+        for endpoint, model, status in (
+            ("x7k2m9q4", None, 200),
+            ("codre", None, 404),
+            ("x7k2m9q4", "c", 404),
+        ):
+            reply = await api.at(endpoint).post("run", input=job_input() | {"model": model})
+            assert reply.status_code == status

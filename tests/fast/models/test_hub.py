@@ -25,7 +25,7 @@ from serve_app.models.versions import check_files, pinned
 from tests.support.adapters import blank_adapter
 from tests.support.api import COMPLETIONS, open_api
 from tests.support.hub import running_hub
-from tests.support.jobs import batch_line, stored_api
+from tests.support.jobs import batch_line, file_api, stored_api
 from tests.support.local import until
 from tests.support.text import BOS_TEMPLATE, ScriptedBackend, write_llama_style_model
 
@@ -128,6 +128,29 @@ async def test_an_adapter_that_the_hub_cannot_give_now_is_a_503(hub, tmp_path, m
         assert (await COMPLETIONS.post(api, model="tuned")).status_code == 503
         hub.failing = {}
         assert (await COMPLETIONS.post(api, model="tuned")).status_code == 200
+
+
+async def test_a_batch_waits_for_an_adapter_that_the_hub_cannot_give_now(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("serve_app.frontend.adapters._OUTAGE_RETRY_S", 0.01)
+    hub.push("acme/tuned", blank_adapter(tmp_path / "tuned")["path"])
+    hub.failing = {"": 503}
+    store = await open_store(JobSettings(path=str(tmp_path / "jobs.db")))
+    async with file_api(store, model={"lora": True}, live=ADAPTERS) as api:
+        adapters, current = api.service.adapters, api.service.adapters.current
+
+        async def mended_after_a_failure(name):
+            try:
+                return await current(name)
+            finally:
+                hub.failing = {}
+
+        monkeypatch.setattr(adapters, "current", mended_after_a_failure)
+        _, done, failed = await api.finish(
+            await api.start([batch_line(name, model="tuned") for name in "ab"])
+        )
+    await store.close()
+
+    assert (len(done), len(failed)) == (2, 0)
 
 
 @pytest.mark.parametrize(
