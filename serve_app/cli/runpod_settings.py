@@ -6,7 +6,6 @@ That worker makes a flag of `vllm serve` from each variable that has a flag's na
 import json
 import re
 import shlex
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,10 +84,11 @@ class WorkerSettings:
     live: LiveSettings
     max_concurrency: int
     batch_size: int
+    notes: list[str]  # for the log, such as the variables that have no effect
 
 
 def worker_settings(environ: Mapping[str, str], config: Path | None = None) -> WorkerSettings:
-    """The variables apply to the config's first model, and win over it. Prints those that have no effect."""
+    """The variables apply to the config's first model, and win over it."""
     # RunPod's templates leave unused variables empty, and write "None" for no quantisation.
     given = {name: text.strip() for name, text in environ.items() if text.strip().lower() not in ("", "none")}
     own = validate(_Variables, {name: given[name] for name in _Variables.model_fields if name in given}, "")
@@ -113,14 +113,13 @@ def worker_settings(environ: Mapping[str, str], config: Path | None = None) -> W
         settings, live = _translate([*words, *extra], file, notes)
     except ConfigError as error:
         raise ConfigError(in_variables(str(error))) from None
-    for note in notes:
-        print(in_variables(note), file=sys.stderr)
+    notes = list(map(in_variables, notes))
     # The platform bounds the waiting jobs and their time, so the queue here must not refuse them.
     queue_requests = own.MAX_CONCURRENCY * live.limits.choices
     limits = live.limits.model_copy(update={"queue_requests": queue_requests, "queue_wait_s": _DAY_S})
     # The platform also does the scaling: a worker is one replica.
     live = live.model_copy(update={"limits": limits, "scaling": {}, "shares": {}})
-    return WorkerSettings(settings, live, own.MAX_CONCURRENCY, own.DEFAULT_BATCH_SIZE)
+    return WorkerSettings(settings, live, own.MAX_CONCURRENCY, own.DEFAULT_BATCH_SIZE, notes)
 
 
 def _extra_words(text: str) -> list[str]:

@@ -62,6 +62,8 @@ def _serve_platform(worker: "WorkerSettings") -> None:
 
     # The platform does the scaling, so our autoscaler's decisions would only mislead.
     logging.getLogger("forebay").setLevel(logging.WARNING)
+    for note in worker.notes:
+        print(note, file=sys.stderr)
     print(f"Loading {worker.settings.models[0].model}.", flush=True)
     for model in worker.settings.models:
         check_fit(model, download=True)

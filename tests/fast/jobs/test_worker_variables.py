@@ -74,10 +74,8 @@ def test_a_variable_that_cannot_be_honoured_is_refused_by_its_name(settings, nam
 @pytest.mark.parametrize(
     "name", ["RAW_OPENAI_OUTPUT", "SWAP_SPACE", "NUM_SPECULATIVE_TOKENS", "ROOT_PATH", "MAX_LOG_LEN"]
 )
-def test_a_variable_with_no_effect_is_named(settings, capsys, name):
-    settings(**{name: "1"})
-
-    assert f"Ignoring {name}" in capsys.readouterr().err
+def test_a_variable_with_no_effect_is_named(settings, name):
+    assert any(note.startswith(f"Ignoring {name}") for note in settings(**{name: "1"}).notes)
 
 
 @pytest.mark.parametrize("has_gpu", [True, False])
