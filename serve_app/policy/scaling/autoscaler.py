@@ -1,21 +1,66 @@
 """The decision: what the traffic needs, more while a backlog lasts, and within the operator's bounds."""
 
 import math
+from collections import deque
 from collections.abc import Iterator
 from operator import attrgetter
+from statistics import median_low
 
-from serve_app.policy.scaling.queueing import slots_for_backlog
-from serve_app.policy.scaling.recent_peak import RecentPeak
-from serve_app.policy.scaling.reserve import memory_for
-from serve_app.policy.scaling.sizing import Need, Sizing, capacity_of, fill_of, planned_holds
+from serve_app.policy.scaling.replay import memory_for
+from serve_app.policy.scaling.sizing import Need, RecentPeak, Sizing, capacity_of, fill_of, planned_holds
 from serve_app.policy.scaling.snapshot import Bounds, Decision, Observation
-from serve_app.policy.scaling.startups import Startups
 from serve_app.policy.scaling.workload import Workload
 
 HOLD_S, HOLD_STARTUPS = 30.0, 0.2  # for how long a replica must have been spare before it goes
 BACKLOG_HOLD_S = 6.0  # or noise in the load would cancel a start and order it again
 FOUND_S, FOUND_STARTUPS = 400.0, 2.0  # for how long a new controller keeps the fleet that it finds
 QUIET_S = 15.0  # without a reserve, this much silence ends the traffic
+ASSUMED_STARTUP_S = 60.0
+DRAIN_WEIGHT = 2.5  # the worth of a second in which every request misses, in seconds of the fleet's bill
+
+
+def slots_for_backlog(
+    backlog: float, load: float, depth: int, running: int, service_s: float, startup_s: float
+) -> float:
+    """For the load, and for `backlog` requests that will be waiting when the new replicas are up.
+
+    Each further replica costs a start-up and shortens the wait by less than the one before, so the best
+    number grows with the root of the backlog.
+    """
+    if backlog <= 0:
+        return 0.0
+    extra = math.sqrt(DRAIN_WEIGHT * max(load, running) * backlog * service_s / startup_s)
+    # Clients that wait for each reply hide their demand: their queue neither grows nor drains.
+    standing = min(depth, 2 * running, running + backlog)
+    return min(max(load + extra, standing), load + backlog)
+
+
+class Startups:
+    """How long a replica takes to start, and how far along the starting ones are."""
+
+    def __init__(self) -> None:
+        self.typical_s = ASSUMED_STARTUP_S
+        self._measured_s: deque[float] = deque(maxlen=5)
+        self._ordered_s: deque[float] = deque()  # oldest first
+        self._ready = 0
+
+    def record(self, startup_s: float) -> None:
+        self._measured_s.append(max(1.0, startup_s))
+        # The first start often includes a download, which a mean would carry for long.
+        self.typical_s = median_low(self._measured_s)
+
+    def observe(self, now_s: float, ready: int, starting: int) -> None:
+        for _ in range(min(ready - self._ready, len(self._ordered_s))):
+            self._ordered_s.popleft()
+        self._ready = ready
+        while len(self._ordered_s) > starting:
+            self._ordered_s.pop()
+        while len(self._ordered_s) < starting:
+            self._ordered_s.append(now_s)
+
+    def head_start_s(self, now_s: float) -> float:
+        """The replica-seconds that those starting will serve before one ordered now is ready."""
+        return sum(min(now_s - ordered_s, self.typical_s) for ordered_s in self._ordered_s)
 
 
 class Autoscaler:

@@ -1,16 +1,20 @@
 """The replicas that the traffic needs: its forecast, with the margin and reserve that the replay chose."""
 
 import math
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
 
-from serve_app.policy.scaling.lull import Lull
-from serve_app.policy.scaling.margin import MARGINS, Margin, with_margins
-from serve_app.policy.scaling.queueing import slots_for_load
-from serve_app.policy.scaling.recent_peak import RecentPeak
-from serve_app.policy.scaling.replay import Replay
-from serve_app.policy.scaling.reserve import RESERVES, Reserve, memory_for
+from serve_app.policy.scaling.replay import (
+    MARGINS,
+    RESERVES,
+    Margin,
+    Replay,
+    Reserve,
+    memory_for,
+    with_margins,
+)
 from serve_app.policy.scaling.snapshot import Bounds, Observation
 from serve_app.policy.scaling.trend import Burstiness, Trend
 from serve_app.policy.scaling.workload import Workload
@@ -20,6 +24,57 @@ REGULAR_SIGMAS = 0.7  # random arrivals would have gone further above their load
 SLACK_SIGMAS = 0.4  # how far the need must fall before the fleet follows, so that noise moves nothing
 PREFILL_USE = 0.8
 BURSTY = 4.0
+IDLE_PERIOD_S = 45.0
+BREAK_S = 90.0  # if no longer line fits the load, it has just changed
+FORECAST_ERROR = 0.005  # in a large fleet it outweighs chance
+
+
+def slots_for_load(load: float, service_s: float, wait_s: float, miss_share: float) -> float:
+    """The fewest requests at once with which only `miss_share` of random arrivals wait longer than `wait_s`.
+
+    This is Erlang's delay formula, in the form of Halfin and Whitt.
+    """
+    root, low, high = math.sqrt(load), 0.0, 5.0
+    for _ in range(8):
+        sigmas = (low + high) / 2
+        odds = sigmas * math.sqrt(math.pi / 2) * math.erfc(-sigmas / math.sqrt(2)) * math.exp(sigmas**2 / 2)
+        missed = math.exp(-sigmas * root * wait_s / service_s) / (1 + odds)
+        low, high = (sigmas, high) if missed > miss_share else (low, sigmas)
+    return load * (1 + FORECAST_ERROR) + high * root
+
+
+class RecentPeak:
+    """The maximum over a sliding window, in constant time a sample."""
+
+    def __init__(self) -> None:
+        self._falling: deque[tuple[float, float]] = deque()
+
+    def add(self, now_s: float, value: float, window_s: float) -> float:
+        """Take a sample, and return the largest of the last `window_s`."""
+        while self._falling and self._falling[-1][1] <= value:
+            self._falling.pop()
+        self._falling.append((now_s, value))
+        while self._falling[0][0] < now_s - window_s:
+            self._falling.popleft()
+        return self._falling[0][1]
+
+
+class IdlePeriod:
+    """Keeps the fleet through a sudden fall of steady traffic, which may be only a short idle period."""
+
+    def __init__(self, now_s: float) -> None:
+        self._replicas = 0
+        self._began_s, self._broke_s = -math.inf, now_s
+
+    def replicas(self, now_s: float, trend: Trend, needed: int, memory_s: float) -> int:
+        """How many to keep. Traffic that changes every few minutes has bursts, which the replay sizes."""
+        if trend.span_s <= BREAK_S:
+            if now_s - self._broke_s > memory_s:
+                self._began_s = now_s
+            self._broke_s = now_s
+        if now_s - self._began_s >= IDLE_PERIOD_S:
+            self._replicas = needed
+        return self._replicas
 
 
 class Need(NamedTuple):
@@ -33,7 +88,7 @@ class Sizing:
         self.reserve = 0
         self.need = Need(1, "Traffic has just begun")
         self._began_s = self._chosen_s = now_s
-        self._trend, self._burstiness, self._lull = Trend(), Burstiness(), Lull(now_s)
+        self._trend, self._burstiness, self._idle_period = Trend(), Burstiness(), IdlePeriod(now_s)
         self._replay, self._margin, self._reserve = Replay(len(MARGINS) + len(RESERVES)), Margin(), Reserve()
         self._peak_depth, self._least_slots, self._least_reserve = RecentPeak(), RecentPeak(), RecentPeak()
         self._slots = 0.0  # that the forecast needs
@@ -61,7 +116,7 @@ class Sizing:
         why = self._why_reserve(bounds) if self.reserve > replicas else self._why_forecast(bounds, slots)
         self.need = Need(max(replicas, self.reserve), f"{why}; {capacity_of(observation, bounds, work)}")
         if (
-            kept := self._lull.replicas(now_s, self._trend, self.need.replicas, memory_s)
+            kept := self._idle_period.replicas(now_s, self._trend, self.need.replicas, memory_s)
         ) > self.need.replicas:
             self.need = Need(kept, f"The load has suddenly fallen to {self.load:.0f}, perhaps only briefly")
 

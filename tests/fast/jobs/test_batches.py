@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
+from serve_app.api.openai.batches.work import would_miss_window
 from serve_app.core.errors import QueueFull
-from serve_app.policy.batches import would_miss_window
 from tests.support.jobs import QUICK, batch_line, file_api, json_lines
 from tests.support.local import until
 

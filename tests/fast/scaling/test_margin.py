@@ -1,6 +1,6 @@
 import numpy as np
 
-from serve_app.policy.scaling.margin import MARGINS, Margin, with_margins
+from serve_app.policy.scaling.replay import MARGINS, Margin, with_margins
 
 NONE = np.zeros(len(MARGINS))
 SURGES = np.where(np.arange(len(MARGINS)) < 5, 30.0, 0)  # a tenth of a minute's requests, below the sixth

@@ -1,6 +1,7 @@
 """A batch's requests in flight: enough to fill the free slots, and no more."""
 
 import asyncio
+import math
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -14,7 +15,6 @@ from serve_app.core.errors import ForebayError, TryLater
 from serve_app.frontend.service import Service
 from serve_app.jobs.attempt import unattended
 from serve_app.jobs.job import Job
-from serve_app.policy.batches import requests_in_flight
 
 Answer = Callable[[Service, dict[str, Any], str], Awaitable[tuple[bytes, list[str]]]]
 """From a body and a key's name to the JSON that the body's route would send, and what it ignored."""
@@ -91,7 +91,8 @@ class Feed:
             if model.name in self._models
             for replica in model.replicas
         )
-        self._limit = requests_in_flight(slots, due=self.due)
+        # More than the slots, so that a freed one is taken at once. A late batch's surplus adds replicas.
+        self._limit = math.ceil(slots * (2 if self.due else 1.25)) + 8
         self._freed.set()
 
     def hurry(self) -> None:

@@ -19,12 +19,20 @@ from serve_app.jobs.files import hold_file, read_file
 from serve_app.jobs.job import MAX_CRASHES
 from serve_app.jobs.store import StoreUnavailable
 from serve_app.jobs.stored import Stored
-from serve_app.policy.batches import would_miss_window
 
 logger = logging.getLogger("forebay")
 
 _INLINE_CHARS = 64 * 2**10
 _MODEL_WAIT_S = 10
+_WATCH_SHARE = 1 / 12  # of the time that was left: two hours of a day
+_MARGIN = 0.8  # new replicas take time to start
+
+
+def would_miss_window(remaining: int, done: int, *, watched_s: float, left_s: float) -> bool:
+    """Whether the pace so far, `done` requests in `watched_s`, is too slow for those that remain."""
+    if watched_s < (watched_s + left_s) * _WATCH_SHARE:
+        return False
+    return remaining * watched_s > done * left_s * _MARGIN
 
 
 class _Expired(ForebayError):
