@@ -64,16 +64,20 @@ class Deployment:
     def __init__(self, store: Store, service: Service, site: Site) -> None:
         self._store, self._service, self._site = store, service, site
         self._name = service.settings.jobs.deployment
-        self._finding = asyncio.Lock()
+        self._finding: asyncio.Task[str] | None = None
         self._leave: Callable[[], None] | None = None
 
     async def name(self) -> str:
         if self._name is None:
-            async with self._finding:
-                self._name = self._name or await self._find_name()
+            # Callers share one try, or each would wait in turn for a store that hangs.
+            if self._finding is None or self._finding.done():
+                self._finding = asyncio.create_task(self._find_name())
+            self._name = await asyncio.shield(self._finding)
         return self._name
 
     def close(self) -> None:
+        if self._finding is not None:
+            self._finding.cancel()
         if self._leave is not None:
             self._leave()
 
