@@ -22,6 +22,7 @@ from load.bench.failover import failover
 from load.bench.fast_steps import fast_steps
 from load.bench.fleet_size import fleet_size
 from load.bench.gateway import gateway, long_prompt
+from load.bench.hooks import hooks
 from load.bench.overload import fair_shares, overload
 from load.bench.prefix import prefix
 from load.bench.prefix_trace import prefix_trace
@@ -45,6 +46,7 @@ SHORT: list[Benchmark] = [
         sustained,
         gateway,
         long_prompt,
+        hooks,
         token_path,
         parsing,
         records,

@@ -1,5 +1,7 @@
 """The CPU time of a server's processes, by kind."""
 
+import sys
+import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -21,10 +23,15 @@ def cpu_seconds(pid: int) -> Counter[str]:
     """Of the process and all its descendants."""
     root, seconds = psutil.Process(pid), Counter[str]()
     for process in (root, *root.children(recursive=True)):
-        with suppress(psutil.NoSuchProcess):
-            times = process.cpu_times()
-            seconds[_kind(process)] += times.user + times.system  # type: ignore[assignment]
+        with suppress(psutil.NoSuchProcess, OSError):  # it has ended
+            seconds[_kind(process)] += _cpu_s(process)  # type: ignore[assignment]
     return seconds
+
+
+def _cpu_s(process: psutil.Process) -> float:
+    if sys.platform == "linux":  # the process's own clock counts nanoseconds, where /proc counts 10 ms
+        return time.clock_gettime(~process.pid << 3 | 2)
+    return sum(process.cpu_times()[:2])
 
 
 def _kind(process: psutil.Process) -> str:

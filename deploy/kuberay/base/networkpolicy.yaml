@@ -1,4 +1,4 @@
-# Ray, HAProxy and the token channel listen on many ports, some chosen at start. Only 8000 is for clients.
+# Ray, HAProxy and the gateways' links listen on many ports, some chosen at start. Only 8000 is for clients.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -12,7 +12,7 @@ from serve_app.cluster.hooks.fit import misfit
 from serve_app.core.errors import StartFailed
 from serve_app.core.hooks import use_speed_hook
 
-_LAUNCHED = "FOREBAY_OWN_RAY"
+_LAUNCHED = "_FOREBAY_OWN_RAY"
 # They forward logs to drivers, add machines and, with the dashboard off, only report usage.
 _UNUSED_PROCESSES = ("start_log_monitor", "start_monitor", "start_api_server")
 REQUIRED = {
