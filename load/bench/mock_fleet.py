@@ -14,7 +14,7 @@ from serve_app.core.backend import Ticket
 from serve_app.core.engine import Capacity
 from serve_app.core.errors import QueueFull
 from serve_app.core.events import Event
-from serve_app.core.request import Origin, Request
+from serve_app.core.request import Request
 from serve_app.policy.capacity import PREFILL_STEPS, FreeCapacity
 from serve_app.policy.prefixes import prefix_keys
 from serve_app.protocol.heartbeats import Contact
@@ -159,4 +159,4 @@ class MockFleet:
 
 
 def _request(prompt_ids: list[int]) -> Request:
-    return Request(model="sim", origin=Origin(""), prompt_ids=prompt_ids, max_tokens=100)
+    return Request(model="sim", prompt_ids=prompt_ids, max_tokens=100)

@@ -23,7 +23,7 @@ from serve_app.config.settings import Settings
 from serve_app.core.backend import Ticket
 from serve_app.core.engine import Capacity
 from serve_app.core.errors import TryLater
-from serve_app.core.request import ANONYMOUS, Origin, Request
+from serve_app.core.request import ANONYMOUS, Request
 from serve_app.protocol.heartbeats import Contact, ModelSummary, Summary
 from serve_app.protocol.messages import HEARTBEAT_S, Assignment, Cancellation
 from serve_app.scheduler.scheduler import Scheduler
@@ -145,9 +145,7 @@ class _Cluster:
 
 
 async def _ask(gateway: Scheduler, turn: Turn) -> tuple[float, int]:
-    request = Request(
-        model="sim", origin=Origin(""), prompt_ids=turn.token_ids(), max_tokens=max(turn.output_length, 1)
-    )
+    request = Request(model="sim", prompt_ids=turn.token_ids(), max_tokens=max(turn.output_length, 1))
     sent_s, events = _now_s(), list[tuple[float, int]]()
     ticket = Ticket(ANONYMOUS, len(request.prompt_ids))
     await gateway.run(request, ticket, lambda event: events.append((_now_s() - sent_s, event.cached_tokens)))

@@ -10,7 +10,7 @@ from load.scaling.replica import GATEWAY, MODEL, Hardware, Replica, Run
 from load.trace import Arrival
 from serve_app.config.live import Limits, LiveSettings, Share
 from serve_app.core.backend import Ticket
-from serve_app.core.request import ANONYMOUS, Origin, Request
+from serve_app.core.request import ANONYMOUS, Request
 from serve_app.core.status import Demand
 from serve_app.metrics.recorder import Recorder
 from serve_app.protocol.messages import Assignment, Cancellation, Cause
@@ -22,7 +22,7 @@ __all__ = ["Fleet", "Hardware"]
 
 # A policy must not gain from requests that were turned away.
 _LIVE = LiveSettings(limits=Limits(queue_requests=sys.maxsize, queue_tokens=sys.maxsize))
-_SHARE, _ORIGIN = Share(), Origin("simulated")
+_SHARE = Share()
 
 
 class _QuietStats(TrafficStats):
@@ -56,9 +56,7 @@ class Fleet:
         self.run_until(arrival.at_s)
         # Only the prompt's length matters, and bytes take an eighth of a list's memory.
         prompt_ids = cast(list[int], bytes(arrival.prompt_tokens))
-        work = Request(
-            model=MODEL, origin=_ORIGIN, prompt_ids=prompt_ids, max_tokens=max(arrival.output_tokens, 1)
-        )
+        work = Request(model=MODEL, prompt_ids=prompt_ids, max_tokens=max(arrival.output_tokens, 1))
         self._dispatcher.submit(work, Ticket(ANONYMOUS, arrival.prompt_tokens), _SHARE)
         self._deliver()
 

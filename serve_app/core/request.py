@@ -80,12 +80,6 @@ OPTIONS: dict[str, Option] = {
 }
 
 
-class Origin(Struct, frozen=True):
-    """Names the work in an engine's log."""
-
-    id: str
-
-
 class Image(Struct, frozen=True, kw_only=True):
     """One image of a prompt. The prompt's ids already hold a token for each of its features."""
 
@@ -100,7 +94,7 @@ class Image(Struct, frozen=True, kw_only=True):
 
 class _Work(Struct, frozen=True, kw_only=True, tag=True):
     model: str
-    origin: Origin
+    id: str = ""  # of the client's request, for an engine's log
     prompt_ids: list[int]
     cache_salt: str | None = None  # only work with the same salt shares a cached prefix
     images: tuple[Image, ...] = ()

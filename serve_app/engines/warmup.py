@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from serve_app.config.model import ModelSettings
 from serve_app.core.engine import Capacity, Engine
 from serve_app.core.errors import InvalidRequest
-from serve_app.core.request import EmbedRequest, Origin, Request, Sampling
+from serve_app.core.request import EmbedRequest, Request, Sampling
 
-_ORIGIN = Origin("warm-up")
+_ID = "warm-up"
 _REPLY_TOKENS = 3
 _MOST_REQUESTS = 16
 # A CPU compiles nothing for a longer prompt or a larger batch, and is slow at both.
@@ -32,13 +32,13 @@ async def warm_up(
     batch_size = min(capacity.slots, _MOST_REQUESTS) if model.gpus else _CPU_REQUESTS
 
     async def embed(prompt_ids: list[int]) -> None:
-        request = EmbedRequest(model=model.name, origin=_ORIGIN, prompt_ids=prompt_ids)
+        request = EmbedRequest(model=model.name, id=_ID, prompt_ids=prompt_ids)
         await engine.embed(replace(request, method="score") if model.task == "rerank" else request)
 
     async def generate(prompt_ids: list[int], sampling: Sampling, grammar: str | None) -> None:
         request = Request(
             model=model.name,
-            origin=_ORIGIN,
+            id=_ID,
             prompt_ids=prompt_ids,
             max_tokens=_REPLY_TOKENS,
             sampling=sampling,

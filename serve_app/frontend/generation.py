@@ -13,7 +13,7 @@ from serve_app.core.adapters import Adapter
 from serve_app.core.backend import Backend, Generate, Take, Ticket
 from serve_app.core.events import Finish, one_by_one
 from serve_app.core.prompt import Chat
-from serve_app.core.request import NO_SEED, Origin, Request
+from serve_app.core.request import NO_SEED, Request
 from serve_app.frontend.beams import beam_search
 from serve_app.frontend.choice import Choice, Decoder, Put
 from serve_app.frontend.decoding import OutputProcessor, ParsingProcessor
@@ -86,8 +86,8 @@ class Generation:
 
     async def _run(self, ticket: Ticket, put: Put, *, token_by_token: bool = False) -> int:
         """Return the total of the reply's usage."""
-        origin, backend = Origin(secrets.token_hex(12)), self.backend
-        requests = [self._request(index, origin) for index in range(self.choices)]
+        request_id, backend = secrets.token_hex(12), self.backend
+        requests = [self._request(index, request_id) for index in range(self.choices)]
         replayed = [len(request.delivered_ids) for request in requests]
         meter = self._meter = UsageMeter(self.series, ticket, self.arrived, self.prompt_tokens, replayed)
 
@@ -114,7 +114,7 @@ class Generation:
             await together(_in_turn(choice, step) for choice, step in pairs)
         return meter.total_tokens
 
-    def _request(self, index: int, origin: Origin) -> Request:
+    def _request(self, index: int, request_id: str) -> Request:
         task = self.task
         prompt, sampling = self.prompts[index // task.n], task.sampling
         if sampling.seed is not None and (choice := index % task.n):
@@ -123,7 +123,7 @@ class Generation:
         return Request(
             model=self.served.settings.name,
             adapter=self.adapter,
-            origin=origin,
+            id=request_id,
             prompt_ids=prompt.ids,
             images=prompt.images,
             cache_salt=self.cache_salt,

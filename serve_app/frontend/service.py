@@ -19,7 +19,7 @@ from serve_app.core.backend import Backend, Ticket
 from serve_app.core.errors import InvalidRequest, ModelNotFound, NotANumber
 from serve_app.core.events import Vector
 from serve_app.core.prompt import Chat
-from serve_app.core.request import EmbedRequest, Origin
+from serve_app.core.request import EmbedRequest
 from serve_app.frontend.adapters import Adapters
 from serve_app.frontend.checks import check_salt, check_text_count, checked_task
 from serve_app.frontend.embedding import EmbedOptions, check_pooling, encode_input, finished
@@ -192,7 +192,7 @@ class Service:
         check_salt(salt)
         return EmbedRequest(
             model=served.settings.name,
-            origin=Origin(secrets.token_hex(12)),
+            id=secrets.token_hex(12),
             prompt_ids=[],
             cache_salt=cache_salt(self.live(), key_name, salt),
         )

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from serve_app.core.engine import Capacity, Engine
 from serve_app.core.errors import EngineDied, GenerationFailed, InvalidRequest
-from serve_app.core.request import EmbedRequest, Origin, Request, Sampling
+from serve_app.core.request import EmbedRequest, Request, Sampling
 
 STORY = "Once upon a time, there was a"
 CHANT = "one two one two one two one two"
@@ -44,7 +44,6 @@ class Subject:
     def request(self, prompt=STORY, max_tokens=6, grammar=None, **sampling):
         return Request(
             model="model",
-            origin=Origin("test"),
             prompt_ids=self.encode(prompt),
             max_tokens=max_tokens,
             sampling=Sampling(**{"temperature": 0, **sampling}),
@@ -235,7 +234,7 @@ class EngineContract:
 
     async def test_input_mean_depends_on_the_tokens_and_not_their_order(self, subject):
         def mean(ids):
-            request = EmbedRequest(model="model", origin=Origin("test"), prompt_ids=ids, method="input_mean")
+            request = EmbedRequest(model="model", prompt_ids=ids, method="input_mean")
             return subject.engine.embed(request)
 
         assert await mean([70, 71, 71]) == pytest.approx(await mean([71, 71, 70]), abs=1e-5)

@@ -9,7 +9,7 @@ from functools import partial
 from serve_app.config.live import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.core.backend import Ticket
-from serve_app.core.request import Origin, Request
+from serve_app.core.request import Request
 from serve_app.engines.simulated import SimulatedEngine
 from serve_app.frontend.merging import Unread
 from serve_app.protocol.heartbeats import POST_EVERY_S, Contact, ModelSummary, Summary
@@ -17,18 +17,18 @@ from serve_app.protocol.messages import HEARTBEAT_S
 from serve_app.scheduler.scheduler import Scheduler
 from serve_app.worker.engine_runner import EngineRunner
 
-_origins = itertools.count()
-_senders = {}  # what each request's ticket says, by its origin
+_ids = itertools.count()
+_senders = {}  # what each request's ticket says, by its id
 
 
 def make_request(prompt=(1, 2, 3), max_tokens=20, key="anonymous", *, urgency="live", trail=None, **more):
-    origin = Origin(str(next(_origins)))
-    _senders[origin] = {"key_name": key, "urgency": urgency, "trail": trail}
-    return Request(model="sim", origin=origin, prompt_ids=list(prompt), max_tokens=max_tokens, **more)
+    request_id = str(next(_ids))
+    _senders[request_id] = {"key_name": key, "urgency": urgency, "trail": trail}
+    return Request(model="sim", id=request_id, prompt_ids=list(prompt), max_tokens=max_tokens, **more)
 
 
 def ticket_for(work):
-    sender = _senders.get(work.origin, {"key_name": "anonymous"})
+    sender = _senders.get(work.id, {"key_name": "anonymous"})
     return Ticket(prompt_tokens=len(work.prompt_ids), reply_tokens=getattr(work, "max_tokens", 0), **sender)
 
 

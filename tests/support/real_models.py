@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from functools import cache
 
 from serve_app.config.model import ModelSettings
-from serve_app.core.request import EmbedRequest, Origin
+from serve_app.core.request import EmbedRequest
 from serve_app.engines import create_engine
 from tests.support.engine_contract import Subject
 
@@ -70,4 +70,4 @@ async def started(settings, vocabulary=None):
 
 
 def embed_request(prompt_ids, method="pooled"):
-    return EmbedRequest(model="model", origin=Origin("test"), prompt_ids=prompt_ids, method=method)
+    return EmbedRequest(model="model", prompt_ids=prompt_ids, method=method)

@@ -14,7 +14,7 @@ from serve_app.config.model import ModelSettings
 from serve_app.core import hooks as status
 from serve_app.core.errors import GenerationFailed, InvalidRequest
 from serve_app.core.prompt import Choice, Ebnf, JsonSchema, Regex
-from serve_app.core.request import Origin, Request, Sampling
+from serve_app.core.request import Request, Sampling
 from serve_app.engines.vllm import loading
 from serve_app.engines.vllm.hooks import HOOKS, Hooks, head_start, misfit
 from serve_app.engines.vllm.loading import build_config
@@ -84,7 +84,6 @@ def test_penalties_never_restart_in_silence_beside_speculation(tiny_model):
         pytest.skip("the V2 runner continues them")
     moved = Request(
         model="",
-        origin=Origin(""),
         prompt_ids=[1],
         max_tokens=4,
         delivered_ids=[2],

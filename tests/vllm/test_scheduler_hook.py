@@ -21,7 +21,7 @@ from vllm.v1.request import Request as VllmRequest
 from vllm.v1.structured_output import StructuredOutputManager
 
 from serve_app.config.model import ModelSettings
-from serve_app.core.request import Origin, Request
+from serve_app.core.request import Request
 from serve_app.engines.vllm.hooks import HOOKS, Hooks
 from serve_app.engines.vllm.hooks.scheduler import install_scheduler
 from serve_app.engines.vllm.loading import build_config
@@ -32,7 +32,7 @@ from tests.support.tiny_model import END_ID, TURN_END_ID, VOCAB_SIZE, tiny_setti
 from tests.support.vision_models import save_family
 
 BLOCKS, BLOCK_TOKENS = 256, 16
-REQUEST = Request(model="model", origin=Origin("test"), prompt_ids=[70, 71, 72], max_tokens=200)
+REQUEST = Request(model="model", prompt_ids=[70, 71, 72], max_tokens=200)
 SPECULATION = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}}
 
 

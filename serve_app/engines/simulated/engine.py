@@ -10,7 +10,7 @@ from serve_app.config.model import ModelSettings
 from serve_app.core.engine import Cancel, Capacity, Engine, EngineStats, Listener
 from serve_app.core.errors import EngineDied, ForebayError, StartFailed
 from serve_app.core.events import Vector
-from serve_app.core.request import EmbedRequest, Origin, Request, Work
+from serve_app.core.request import EmbedRequest, Request, Work
 from serve_app.core.simulated import CONTEXT_TOKENS
 from serve_app.engines.checks import check_request, check_task
 from serve_app.engines.simulated.cache import BLOCK_TOKENS, SimulatedCache, block_keys
@@ -53,9 +53,7 @@ class SimulatedEngine(Engine):
             raise StartFailed(self._settings.start_error)
         if self._model.tokenizer:
             self._vocabulary = await asyncio.to_thread(load_vocabulary, self._model)
-        await self.embed(
-            EmbedRequest(model="", origin=Origin("warm-up"), prompt_ids=[0], method="input_mean")
-        )
+        await self.embed(EmbedRequest(model="", id="warm-up", prompt_ids=[0], method="input_mean"))
         return self._capacity
 
     def submit(self, work: Work, listener: Listener, /) -> Cancel:
@@ -178,7 +176,7 @@ class SimulatedEngine(Engine):
 def _prefill_of(work: EmbedRequest) -> Request:
     return Request(
         model=work.model,
-        origin=work.origin,
+        id=work.id,
         prompt_ids=work.prompt_ids,
         cache_salt=work.cache_salt,
         max_tokens=1,

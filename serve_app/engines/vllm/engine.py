@@ -13,7 +13,7 @@ from serve_app.config.model import ModelSettings
 from serve_app.core.engine import Cancel, Capacity, Engine, EngineStats, Listener, relay
 from serve_app.core.errors import AdapterRefused, EngineDied, ForebayError, InvalidRequest, TransientFailure
 from serve_app.core.events import Result, Vector
-from serve_app.core.request import EmbedRequest, Origin, Request, Work
+from serve_app.core.request import EmbedRequest, Request, Work
 from serve_app.engines.checks import check_request, check_task
 from serve_app.engines.vllm.adapters import VllmAdapters
 from serve_app.engines.vllm.capacity import capacity_of
@@ -116,10 +116,10 @@ class VllmEngine(Engine):
         if "vllm_steps" in self.hooks.on:
             self._steps = Steps(self.llm, await self.llm.get_supported_tasks(), self.vllm.progress)
         # If vLLM cannot serve at all, no hook is to blame.
-        work: Work = Request(model="", origin=Origin("warm-up"), prompt_ids=[10], max_tokens=1)
+        work: Work = Request(model="", id="warm-up", prompt_ids=[10], max_tokens=1)
         if self._model.task != "generate":
             method: Any = "score" if self._model.task == "rerank" else "pooled"
-            work = EmbedRequest(model="", origin=work.origin, prompt_ids=[10], method=method)
+            work = EmbedRequest(model="", id=work.id, prompt_ids=[10], method=method)
         async for _ in self._results(work, self._params(work)):
             pass
         return await Trials(self, self.llm, self._steps, self._model.task).run(self.hooks)
@@ -162,7 +162,7 @@ class VllmEngine(Engine):
         with self._in_our_terms():
             prompt = await self._images.prompt_of(work) if work.images else prompt_of(work)
             run = self.llm.generate if isinstance(work, Request) else self.llm.encode
-            request_id, first = f"{work.origin.id}-{next(self._numbers)}", True
+            request_id, first = f"{work.id}-{next(self._numbers)}", True
             outputs = run(prompt, params, request_id, lora_request=self._adapters.request_for(work))
             self._open.add(request_id)
             try:

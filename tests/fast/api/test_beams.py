@@ -6,7 +6,7 @@ import random
 import pytest
 
 from serve_app.core.events import Event, Logprob
-from serve_app.core.request import Origin, Request
+from serve_app.core.request import Request
 from serve_app.core.simulated import EOS_ID
 from serve_app.frontend.beams import beam_search
 from tests.support.api import CHAT, COMPLETIONS, COMPLETIONS_STREAM, OPENAI, events, open_api
@@ -107,7 +107,7 @@ async def test_ending_a_search_early_changes_no_result(length_penalty):
     async def generate(step, take):
         take(*[event async for event in generating(likeliest, steps)(step)])
 
-    request, steps = Request(model="m", origin=Origin("o"), prompt_ids=[1], max_tokens=12), []
+    request, steps = Request(model="m", prompt_ids=[1], max_tokens=12), []
     for seed in range(20):  # noqa: B007
         best = await beam_search(generate, request, width=2, length_penalty=length_penalty, eos_ids=[0])
         assert [event.token_ids for event in best] == to_the_end()

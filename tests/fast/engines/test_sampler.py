@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from serve_app.core.errors import GenerationFailed
-from serve_app.core.request import Origin, Request, Sampling
+from serve_app.core.request import Request, Sampling
 from serve_app.engines.transformers.sampler import Sampler
 
 PROBABILITIES = [0.5, 0.3, 0.15, 0.05]
@@ -13,7 +13,6 @@ PROBABILITIES = [0.5, 0.3, 0.15, 0.05]
 def sampler(prompt_ids=(3,), delivered_ids=(), **sampling):
     request = Request(
         model="model",
-        origin=Origin("test"),
         prompt_ids=list(prompt_ids),
         max_tokens=10_000,
         sampling=Sampling(**sampling),

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from serve_app.core.errors import GenerationFailed, NotANumber, TransientFailure
-from serve_app.core.request import Image, Origin, Request, Sampling
+from serve_app.core.request import Image, Request, Sampling
 from serve_app.engines.vllm.outputs import Progress
 
 CONTEXT_TOKENS = 100
@@ -22,7 +22,7 @@ def steps_counted(progress, kv_shares, *, running):
 
 
 def request(**fields):
-    return Request(model="model", origin=Origin("test"), prompt_ids=[1], max_tokens=1, **fields)
+    return Request(model="model", prompt_ids=[1], max_tokens=1, **fields)
 
 
 def test_steps_in_which_all_requests_wait_are_no_progress():

@@ -93,7 +93,7 @@ async def test_the_context_holds_prompt_and_reply(prompt, max_tokens, cause):
         await service.prepare(Task(prompts=[prompt], max_tokens=max_tokens))
 
 
-async def test_requests_carry_plain_settings_one_origin_and_a_seed_for_each_choice():
+async def test_requests_carry_plain_settings_one_id_and_a_seed_for_each_choice():
     service = await scripted_service()
     service.backend.ids = [1]
     sampling = Sampling(seed=2**63 - 1, top_k=-1, temperature=1e-30)
@@ -106,8 +106,8 @@ async def test_requests_carry_plain_settings_one_origin_and_a_seed_for_each_choi
     assert [request.max_tokens for request in first] == [4095, 4095, 4094, 4094]
     assert {(r.sampling.top_k, r.sampling.temperature) for r in first} == {(0, 0)}
     assert [ticket.key_name for ticket in service.backend.tickets] == ["ana", "ana"]
-    assert len({request.origin for request in first}) == 1
-    assert again[0].origin != first[0].origin
+    assert len({request.id for request in first}) == 1
+    assert again[0].id != first[0].id
 
 
 @pytest.mark.parametrize(("name", "value"), [("min_p", 0.1), ("logit_bias", {5: 1.0})])

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from serve_app.controller.controller import Controller
-from serve_app.core.request import EmbedRequest, Origin
+from serve_app.core.request import EmbedRequest
 from serve_app.worker import stall_detector
 from tests.support.fleet import Bench, make_request
 from tests.support.local import until
@@ -14,7 +14,7 @@ SOON = {"recovery": {"stall_timeout_s": 1.5}}
 
 class Stuck(Scriptable):
     async def generate(self, request):
-        if request.origin.id != "warm-up":
+        if request.id != "warm-up":
             await asyncio.Event().wait()
         async for event in super().generate(request):
             yield event
@@ -65,12 +65,12 @@ async def test_embeddings_that_take_no_step_are_progress_only_for_themselves(stu
 
     class Stepless(Stuck):
         async def embed(self, request):
-            if request.origin.id != "warm-up":
+            if request.id != "warm-up":
                 await turns.acquire()
             return [0.0]
 
     bench = await Bench(SOON).add("a", engine_class=Stepless)
-    request = EmbedRequest(model="sim", origin=Origin("x"), prompt_ids=[5], method="input_mean")
+    request = EmbedRequest(model="sim", prompt_ids=[5], method="input_mean")
     tasks = [asyncio.create_task(bench.gateway.embed(request)) for _ in range(5)]
     tasks += [bench.start(make_request())[0] for _ in range(stuck_generation)]
     await until(lambda: bench.running("a") == len(tasks))

@@ -6,7 +6,7 @@ from llguidance import LLMatcher
 
 from serve_app.core.errors import QueueTimeout, Unavailable
 from serve_app.core.fleet_events import take_events
-from serve_app.core.request import EmbedRequest, Origin, Sampling
+from serve_app.core.request import EmbedRequest, Sampling
 from serve_app.core.simulated import TOKEN_BYTES
 from serve_app.protocol.heartbeats import REMOVED, ModelSummary, Summary
 from tests.support.fleet import Bench, make_request
@@ -55,7 +55,7 @@ async def test_a_dead_engine_hands_over_its_streams_and_gets_no_more():
 
 async def test_an_embedding_migrates_too():
     bench = await Bench(step_ms=20).add("a")
-    request = EmbedRequest(model="sim", origin=Origin("x"), prompt_ids=[5, 6], method="input_mean")
+    request = EmbedRequest(model="sim", prompt_ids=[5, 6], method="input_mean")
     task = asyncio.create_task(bench.gateway.embed(request))
     await until(lambda: bench.running("a"))
     bench.kill("a")

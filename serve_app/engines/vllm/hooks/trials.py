@@ -10,11 +10,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from serve_app.core.engine import Engine
-from serve_app.core.request import EmbedRequest, Origin, Request, Sampling
+from serve_app.core.request import EmbedRequest, Request, Sampling
 from serve_app.engines.vllm.hooks import Hooks
 from serve_app.engines.vllm.hooks.steps import Steps
 
-_ORIGIN = Origin("trial")
+_ID = "trial"
 _TIMEOUT_S = 600  # kernels compile on first use
 _REPEATS = 32  # with the strongest penalty, they outweigh what any model prefers
 _INSTALLED = {"vllm_steps", "vllm_grammars", "vllm_cpu_worker"}  # the others act only when called on
@@ -56,7 +56,7 @@ class Trials:
             return False
         if self._task == "generate":
             return await self._ids(2, allowed_token_ids=(self._b,)) == [self._b] * 2
-        work = EmbedRequest(model="", origin=_ORIGIN, prompt_ids=[self._a])
+        work = EmbedRequest(model="", id=_ID, prompt_ids=[self._a])
         return bool(
             await self._engine.embed(replace(work, method="score") if self._task == "rerank" else work)
         )
@@ -108,7 +108,7 @@ class Trials:
     ) -> list[int]:
         request = Request(
             model="",
-            origin=_ORIGIN,
+            id=_ID,
             prompt_ids=[self._b + 1],
             max_tokens=max_tokens,
             sampling=Sampling(**{"temperature": 0, **sampling}),
