@@ -10,14 +10,13 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack, suppress
+from importlib import import_module
 from time import thread_time
 from typing import Any, NamedTuple
 
 import uvicorn
 import uvloop
 
-from serve_app.api.app import create_app
-from serve_app.api.http.streaming import SERVER_SEND
 from serve_app.config.live import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.core.events import Event
@@ -80,10 +79,12 @@ class _Gateway:
         for engine in service.backend.engines.values():
             engine.submit = self._submit
         self._address = stack.enter_context(tempfile.TemporaryDirectory()) + "/gateway"
-        app = create_app(service)
+        app = _from_release("create_app", "gateway.api.app", "api.app")(service)
+        chunk_writer = _from_release("chunk_writer", "cluster.hooks.chunks", "api.http.chunks")
 
         async def ingress(scope: Any, receive: Any, send: Any) -> None:
-            scope[SERVER_SEND] = send  # as a gateway's does
+            # As a gateway's ingress does.
+            scope["forebay.send"], scope["forebay.open_writer"] = send, lambda: chunk_writer(send)
             await app(scope, receive, send)
 
         config = uvicorn.Config(ingress, uds=self._address, log_level="warning", lifespan="off")
@@ -133,6 +134,14 @@ class _Gateway:
         for _ in range(_TURNS):
             await asyncio.sleep(0)
         return thread_time() - start_s
+
+
+def _from_release(name: str, *modules: str) -> Any:
+    """Releases differ in the module that has it."""
+    for module in modules:
+        with suppress(ModuleNotFoundError):
+            return getattr(import_module(f"serve_app.{module}"), name)
+    raise RuntimeError(f"This release has no {name}.")
 
 
 def _read(streams: dict[socket.socket, bytearray]) -> bool:
