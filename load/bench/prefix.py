@@ -13,7 +13,7 @@ from load.client import Client
 
 _REPLICAS = 4
 _OPENING_CHARS, _QUESTION_CHARS, _ANSWER_TOKENS = 2000, 60, 12
-_SIDES = {"prefix routing": True, "power of two": False}
+_SIDES = {"prefix routing": "warmest", "power of two": "lighter_of_two"}
 
 
 async def prefix(rounds: Rounds = 3, conversations: Count = 16, turns: Count = 6) -> Result:
@@ -27,8 +27,8 @@ async def prefix(rounds: Rounds = 3, conversations: Count = 16, turns: Count = 6
         await _talk(server, conversations, 1, remember=False, seed=0)
         for number in range(rounds):
             for side in reversed(_SIDES) if number % 2 else _SIDES:
-                if config.live.get("prefix_routing", True) != _SIDES[side]:
-                    config.live["prefix_routing"] = _SIDES[side]
+                if config.live.get("routing", "warmest") != _SIDES[side]:
+                    config.live["routing"] = _SIDES[side]
                     server.apply_config()
                     # Nothing shows when a live setting has landed. The cache hits below show that it did.
                     await asyncio.sleep(3)

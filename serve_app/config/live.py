@@ -236,12 +236,6 @@ class LiveSettings(Section):
     """See `dialects`."""
     routing: Literal["warmest", "lighter_of_two", "least_loaded"] = "warmest"
     """Send a prompt to the replica that holds its prefix, the lighter of two at random, or the least busy."""
-    prefix_routing: bool = True
-    """False is the same as `routing: lighter_of_two`."""
-
-    @property
-    def routing_rule(self) -> str:
-        return self.routing if self.prefix_routing else "lighter_of_two"
 
     @field_validator("shares", mode="before")
     @classmethod

@@ -201,7 +201,7 @@ class Dispatcher:
 
     def _choose(self, request: RequestState, known: Candidate | None = None) -> Candidate | None:
         request.common_tokens = self.directory.prefixes.common_tokens(request.prefix_keys, len(self.offered))
-        return RULES[self._live().routing_rule](candidates_for(request, self.directory, known))
+        return RULES[self._live().routing](candidates_for(request, self.directory, known))
 
     def _place(self, request: RequestState, changed: Placement | None, *, search: bool) -> bool:
         known = changed.candidate(request) if changed else None
@@ -221,7 +221,7 @@ class Dispatcher:
         full = [
             each.as_candidate(request, each.need_of(request)) for each in map(self.offered.__getitem__, ids)
         ]
-        if (choice := RULES[self._live().routing_rule](FixedCandidates(full))) is None:
+        if (choice := RULES[self._live().routing](FixedCandidates(full))) is None:
             return ""
         self._backlog.queue_of(request.ticket).remove(request)
         self._send(request, self.offered[choice.id], choice.need)

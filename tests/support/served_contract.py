@@ -22,7 +22,7 @@ SCHEMA = {
 
 def two_replicas(model):
     # Without prefix routing a request goes to the lighter replica, so the test knows where each one is.
-    live = {"scaling": {SMOL: {"min_replicas": 2}}, "prefix_routing": False}
+    live = {"scaling": {SMOL: {"min_replicas": 2}}, "routing": "lighter_of_two"}
     application = {
         "name": "forebay",
         "import_path": "serve_app:build",

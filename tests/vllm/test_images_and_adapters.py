@@ -46,7 +46,6 @@ def server(adapters):
     gateway_of(config)["user_config"] |= {
         "scaling": {SMOL_VLM: {"min_replicas": 2}},
         "routing": "least_loaded",
-        "prefix_routing": True,
         "adapters": {name: {"model": SMOL_VLM, "path": path} for name, path in adapters.items()},
     }
     with forebay_up(config) as server:

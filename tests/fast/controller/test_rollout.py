@@ -141,7 +141,7 @@ def test_a_rollout_goes_on_without_replicas_that_find_no_gpu(rollout):
 
 
 def test_only_valid_live_settings_join_the_working_config(rollout):
-    good, bad = release("a", "b", live={"prefix_routing": False}), release("a", "b", live={"limit": {}})
+    good, bad = release("a", "b", live={"routing": "lighter_of_two"}), release("a", "b", live={"limit": {}})
     for each in (good, bad):
         assert rollout.observe(deployed(each, SETTLED, b=SETTLED), 1) is None
     assert rollout.working == good
