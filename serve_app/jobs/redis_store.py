@@ -34,7 +34,10 @@ _PASSING = (
     exceptions.BusyLoadingError,
     exceptions.MasterDownError,
 )
-_CAUSES = {exceptions.OutOfMemoryError: "Redis is full", exceptions.ReadOnlyError: "Redis is read-only"}
+_CAUSES: dict[type[Exception], str] = {
+    exceptions.OutOfMemoryError: "Redis is full",
+    exceptions.ReadOnlyError: "Redis is read-only",
+}
 _NAME = "The Redis at FOREBAY_REDIS_URL"
 
 

@@ -19,7 +19,7 @@ from serve_app.jobs.deployment import Site
 from serve_app.jobs.opening import open_store
 from serve_app.jobs.sqlite_file import connect
 from tests.support.agents import named_events
-from tests.support.jobs import QUICK, job_input, stored_api, text_of
+from tests.support.jobs import QUICK, eventually, job_input, stored_api, text_of
 from tests.support.local import until
 from tests.support.redis_server import RedisServer
 
@@ -84,6 +84,22 @@ async def test_an_earlier_releases_store_opens_whole_and_its_work_goes_on(
             await check_responses_and_batches(api, ids)
     for store in stores:
         await store.close()
+
+
+async def test_an_earlier_releases_batch_is_left_to_a_server_that_has_its_model(tmp_path):
+    settings, ids, _ = restore("decea44", "sqlite", tmp_path / "jobs.db", None)
+    batches = (store := await open_store(settings)).of("batch")
+    before = await batches.get(ids["cut batch"])
+
+    async def handed_back():
+        batch = await batches.get(before.id)
+        return batch.version > before.version + 1 and batch.runner is None and batch
+
+    async with stored_api(store, THEN, model={"name": "other"}):
+        after = await eventually(handed_back)
+    await store.close()
+
+    assert (after.finished, after.details) == (False, before.details)
 
 
 async def check_responses_and_batches(api, ids):
