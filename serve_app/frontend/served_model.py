@@ -76,4 +76,4 @@ def _load_sampling_defaults(settings: ModelSettings, text: ModelText) -> dict[st
             f"'{first['loc'][0]}' in the generation_config.json of '{settings.name}' is not valid. "
             f"{first['msg']}. Give another in 'sampling_defaults'."
         ) from None
-    return read.model_dump(exclude_none=True) | own
+    return {**read.model_dump(exclude_none=True), **own}

@@ -7,7 +7,7 @@ import torch
 
 from serve_app.core.engine import Capacity
 from serve_app.core.request import EmbedRequest
-from serve_app.engines.transformers.loop import Results, Ticket
+from serve_app.engines.transformers.loop import Results, Submission
 from serve_app.engines.transformers.pooling import Stage, normalize
 
 
@@ -20,19 +20,19 @@ class EmbeddingBatch:
         self._network = network
         self._stages = stages  # None for a cross-encoder, which has its own head
         self._capacity = capacity
-        self._waiting: deque[Ticket] = deque()
+        self._waiting: deque[Submission] = deque()
 
     @property
     def idle(self) -> bool:
         return not self._waiting
 
-    def add(self, ticket: Ticket) -> None:
-        self._waiting.append(ticket)
+    def add(self, submission: Submission) -> None:
+        self._waiting.append(submission)
 
     def step(self) -> Results:
         if not (works := self._take()):
             return []
-        texts = [ticket.request.prompt_ids for ticket in works]
+        texts = [submission.request.prompt_ids for submission in works]
         width = max(map(len, texts))
         padding = getattr(self._network.config, "pad_token_id", None) or 0
         inputs = {
@@ -40,7 +40,9 @@ class EmbeddingBatch:
             "attention_mask": [[1] * len(text) + [0] * (width - len(text)) for text in texts],
         }
         starts = [
-            ticket.request.second_text_at for ticket in works if isinstance(ticket.request, EmbedRequest)
+            submission.request.second_text_at
+            for submission in works
+            if isinstance(submission.request, EmbedRequest)
         ]
         if any(starts):
             inputs["token_type_ids"] = [
@@ -52,13 +54,13 @@ class EmbeddingBatch:
                 return list(zip(works, output.logits.float().tolist(), strict=True))
             states = output.last_hidden_state.float()
             return [
-                (ticket, self._pool(ticket, states[row, : len(texts[row])]))
-                for row, ticket in enumerate(works)
+                (submission, self._pool(submission, states[row, : len(texts[row])]))
+                for row, submission in enumerate(works)
             ]
 
-    def _take(self) -> list[Ticket]:
-        self._waiting = deque(ticket for ticket in self._waiting if not ticket.cancelled)
-        works: list[Ticket] = []
+    def _take(self) -> list[Submission]:
+        self._waiting = deque(submission for submission in self._waiting if not submission.cancelled)
+        works: list[Submission] = []
         width = 0
         while self._waiting and len(works) < self._capacity.slots:
             width = max(width, len(self._waiting[0].request.prompt_ids))
@@ -67,9 +69,9 @@ class EmbeddingBatch:
             works.append(self._waiting.popleft())
         return works
 
-    def _pool(self, ticket: Ticket, value: Any) -> list[float]:
-        assert isinstance(ticket.request, EmbedRequest)
+    def _pool(self, submission: Submission, value: Any) -> list[float]:
+        assert isinstance(submission.request, EmbedRequest)
         for stage in self._stages or ():
-            if ticket.request.normalizes or stage is not normalize:
+            if submission.request.normalizes or stage is not normalize:
                 value = stage(value)
         return list(value.tolist())

@@ -15,7 +15,7 @@ from serve_app.core.events import Result, Vector
 from serve_app.core.request import EmbedRequest, Request, Work
 from serve_app.engines.checks import check_request, check_task
 from serve_app.engines.matchers import Matchers
-from serve_app.engines.transformers.loop import StepLoop, Ticket
+from serve_app.engines.transformers.loop import StepLoop, Submission
 from serve_app.engines.warmup import warm_up
 from serve_app.models.files import read_json
 from serve_app.models.hub import explaining_failure, model_file, weights_bytes
@@ -89,17 +89,17 @@ class TransformersEngine(Engine):
         adapter = self._adapters[request.adapter.digest] if request.adapter else None
         matcher = None if request.grammar is None else await asyncio.to_thread(self._compile, request.grammar)
         sight = await self._look(request) if request.images else None
-        with loop.running(Ticket(request, matcher, sight, adapter)) as ticket:
+        with loop.running(Submission(request, matcher, sight, adapter)) as submission:
             while True:
-                yield await ticket.next_result()
+                yield await submission.next_result()
 
     async def _vector(self, request: EmbedRequest) -> AsyncGenerator[Result, None]:
         loop = self._checked_loop(request)
         if request.method == "input_mean":
             yield Vector(await asyncio.to_thread(self._loaded.input_mean, request.prompt_ids))
             return
-        with loop.running(Ticket(request)) as ticket:
-            yield Vector(await ticket.next_result())
+        with loop.running(Submission(request)) as submission:
+            yield Vector(await submission.next_result())
 
     async def _look(self, request: Request) -> "Sight":
         if self._loaded.image_encoder is None:

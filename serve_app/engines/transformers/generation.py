@@ -9,7 +9,7 @@ from serve_app.core.engine import Capacity
 from serve_app.core.errors import ForebayError, GenerationFailed
 from serve_app.core.events import Event, Logprob
 from serve_app.core.request import Request
-from serve_app.engines.transformers.loop import Results, Ticket
+from serve_app.engines.transformers.loop import Results, Submission
 from serve_app.engines.transformers.sampler import Logits, Sampler, logprob_of
 
 
@@ -32,7 +32,7 @@ class Forward(Protocol):
 
 @dataclass(eq=False)
 class _Sequence:
-    ticket: Ticket
+    submission: Submission
     request: Request
     sampler: Sampler
     token_ids: list[int]
@@ -61,31 +61,31 @@ class GenerationBatch:
     def idle(self) -> bool:
         return not (self._waiting or self._running or self._refused)
 
-    def add(self, ticket: Ticket) -> None:
-        request = ticket.request
+    def add(self, submission: Submission) -> None:
+        request = submission.request
         assert isinstance(request, Request)
         try:
-            sampler = Sampler(request, self._eos_ids, ticket.matcher)
+            sampler = Sampler(request, self._eos_ids, submission.matcher)
         except ForebayError as error:
-            self._refused.append((ticket, error))
+            self._refused.append((submission, error))
             return
         scored = request.sampling.prompt_logprobs is not None and not request.delivered_ids
         token_ids = request.prompt_ids + request.delivered_ids
-        self._waiting.append(_Sequence(ticket, request, sampler, token_ids, [] if scored else None))
+        self._waiting.append(_Sequence(submission, request, sampler, token_ids, [] if scored else None))
 
     def step(self) -> Results:
         results, self._refused = self._refused, []
         self._seat()
         passes: dict[Any, list[tuple[_Sequence, Chunk]]] = {}  # one for each adapter, and one for none
         for sequence, chunk in self._plan():
-            passes.setdefault(sequence.ticket.adapter, []).append((sequence, chunk))
+            passes.setdefault(sequence.submission.adapter, []).append((sequence, chunk))
         for adapter, plan in passes.items():
             with adapter.applied() if adapter else nullcontext():
                 all_logits = self._forward([chunk for _, chunk in plan])
             for (sequence, chunk), logits in zip(plan, all_logits, strict=True):
                 if (result := self._advance(sequence, chunk, logits)) is None:
                     continue
-                results.append((sequence.ticket, result))
+                results.append((sequence.submission, result))
                 if isinstance(result, GenerationFailed) or result.finish:
                     self._running.remove(sequence)
         self.kv_used_tokens = sum(sequence.computed for sequence in self._running)
@@ -93,8 +93,8 @@ class GenerationBatch:
 
     def _seat(self) -> None:
         """Drop the cancelled, evict the newest while the cache is over its size, then admit in order."""
-        self._waiting = deque(sequence for sequence in self._waiting if not sequence.ticket.cancelled)
-        self._running = [sequence for sequence in self._running if not sequence.ticket.cancelled]
+        self._waiting = deque(sequence for sequence in self._waiting if not sequence.submission.cancelled)
+        self._running = [sequence for sequence in self._running if not sequence.submission.cancelled]
         free_tokens = self._capacity.kv_tokens - sum(len(sequence.token_ids) for sequence in self._running)
         while free_tokens < 0 and len(self._running) > 1:
             evicted = self._running.pop()
@@ -118,7 +118,7 @@ class GenerationBatch:
             count = sequence.pending
             if count > 1:
                 count = min(count, budget)
-            start, sight = sequence.computed, sequence.ticket.sight
+            start, sight = sequence.computed, sequence.submission.sight
             if sight:
                 count = sight.chunk_tokens(start, count)
             if sequence.pending > 1:

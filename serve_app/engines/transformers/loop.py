@@ -20,7 +20,7 @@ logger = logging.getLogger("forebay")
 
 
 @dataclass(eq=False)
-class Ticket:
+class Submission:
     """One request inside the engine."""
 
     request: Request | EmbedRequest
@@ -37,7 +37,7 @@ class Ticket:
         return result
 
 
-Results = list[tuple[Ticket, object]]
+Results = list[tuple[Submission, object]]
 """For each request that a step advanced: an event, a vector or an error."""
 
 
@@ -49,7 +49,7 @@ class Batch(Protocol):
     @property
     def idle(self) -> bool: ...
 
-    def add(self, ticket: Ticket) -> None: ...
+    def add(self, submission: Submission) -> None: ...
 
     def step(self) -> Results: ...
 
@@ -61,23 +61,23 @@ class StepLoop:
         self.batch = batch
         self.steps = 0
         self.alive = True
-        self._inbox: SimpleQueue[Ticket | None] = SimpleQueue()
-        self._open: set[Ticket] = set()
+        self._inbox: SimpleQueue[Submission | None] = SimpleQueue()
+        self._open: set[Submission] = set()
         self._event_loop = asyncio.get_running_loop()
         self._thread = threading.Thread(target=self._run, name="forebay-engine", daemon=True)
         self._thread.start()
 
     @contextmanager
-    def running(self, ticket: Ticket) -> Iterator[Ticket]:
+    def running(self, submission: Submission) -> Iterator[Submission]:
         if not self.alive:
             raise EngineDied("The engine has stopped.")
-        self._open.add(ticket)
-        self._inbox.put(ticket)
+        self._open.add(submission)
+        self._inbox.put(submission)
         try:
-            yield ticket
+            yield submission
         finally:
-            ticket.cancelled = True
-            self._open.discard(ticket)
+            submission.cancelled = True
+            self._open.discard(submission)
 
     async def close(self) -> None:
         self._die()
@@ -97,16 +97,16 @@ class StepLoop:
 
     def _take_arrivals(self) -> bool:
         while self.batch.idle or not self._inbox.empty():
-            if (ticket := self._inbox.get()) is None:
+            if (submission := self._inbox.get()) is None:
                 return False
-            self.batch.add(ticket)
+            self.batch.add(submission)
         return True
 
     def _deliver(self, results: Results) -> None:
-        for ticket, result in results:
-            ticket.results.put_nowait(result)
+        for submission, result in results:
+            submission.results.put_nowait(result)
 
     def _die(self) -> None:
         self.alive = False
-        for ticket in self._open:
-            ticket.results.put_nowait(EngineDied("The engine has stopped."))
+        for submission in self._open:
+            submission.results.put_nowait(EngineDied("The engine has stopped."))

@@ -71,11 +71,34 @@ async def test_usage_and_logprobs_count_every_token(written):
     assert 'forebay_generated_tokens_total{model="sim"} 40.0' in metrics
 
 
-async def test_a_stop_string_still_ends_the_reply():
+async def test_a_stop_string_ends_the_reply_on_the_same_path(written):
     async with open_api(sockets=True) as api:
         slow_script(api, TEXT)
         response = await COMPLETIONS_STREAM.post(api, tokens=100, stop="!")
-    assert COMPLETIONS_STREAM.text(response, "") == "Grüße, 世界"
+    assert written and COMPLETIONS_STREAM.text(response, "") == "Grüße, 世界"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"response_format": {"type": "json_object"}}, {"n": 2}, {"thinking_token_budget": 100}],
+    ids=lambda fields: next(iter(fields)),
+)
+async def test_what_an_agent_asks_for_takes_the_same_path(written, fields):
+    async with open_api(sockets=True) as api:
+        slow_script(api, '{"note": "hello"}')
+        chunks = events(await CHAT_STREAM.post(api, tokens=100, **fields))
+    choices = [choice for chunk in chunks for choice in chunk["choices"] if choice["index"] == 0]
+    assert "".join(choice["delta"].get("content", "") for choice in choices) == '{"note": "hello"}'
+    assert written and choices[-1]["finish_reason"] == "stop"
+
+
+async def test_a_response_takes_the_same_path(written):
+    async with open_api(sockets=True) as api:
+        slow_script(api, "Hello there")
+        response = await api.post("/v1/responses", json={"model": "sim", "input": "Hi", "stream": True})
+    sent = [json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: ")]
+    assert [event["sequence_number"] for event in sent] == list(range(len(sent)))
+    assert written and sent[-1]["response"]["output"][0]["content"][0]["text"] == "Hello there"
 
 
 async def test_comments_and_tokens_keep_their_order(written):
