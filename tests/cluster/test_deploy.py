@@ -75,7 +75,7 @@ def one_replica(cluster):
     config = two_simulated_replicas()
     gateway_of(config)["user_config"]["scaling"]["sim"] |= {"min_replicas": 1, "max_replicas": 1}
     cluster.deploy(config)
-    wait_for(lambda: cluster.status()["models"][0]["target_replicas"] == 1)
+    wait_for(lambda: cluster.healthy() and cluster.status()["models"][0]["target_replicas"] == 1)
     return config
 
 
