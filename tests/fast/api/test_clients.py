@@ -71,7 +71,7 @@ async def test_other_servers_fields_and_hints_are_ignored_by_name(api, route):
         ({"allowed_token_ids": [97], "bad_words": ["a"]}, "at least one token"),
         ({"allowed_token_ids": [10**6]}, "vocabulary"),
         ({"bad_words": [" "]}, "empty"),
-        ({"bad_words": ["a"] * 33}, "limits.bad_words"),
+        ({"bad_words": ["a"] * 65}, "limits.bad_words"),
         ({"bad_words": ["a" * 600]}, "1024 tokens"),
         ({"cache_salt": ""}, "cache_salt"),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),

@@ -187,7 +187,7 @@ async def test_reasoning_content_and_calls_come_apart(route):
         ),
         (COMPLETIONS, {"suffix": "end"}, "suffix"),
         (COMPLETIONS, {"n": 3, "best_of": 2}, "best_of"),
-        (COMPLETIONS, {"best_of": 33}, "best_of"),
+        (COMPLETIONS, {"best_of": 129}, "best_of"),
         (COMPLETIONS_STREAM, {"best_of": 2}, "best_of"),
     ],
 )
