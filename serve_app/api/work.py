@@ -7,6 +7,7 @@ from fastapi import APIRouter, Query, Request
 from msgspec import Struct
 from starlette.responses import Response
 
+from serve_app.api.http.errors import plain_form
 from serve_app.api.http.exchange import json_reply
 from serve_app.api.http.openapi import describe
 from serve_app.core.errors import NotFound
@@ -14,6 +15,8 @@ from serve_app.frontend.names import base_name
 from serve_app.frontend.service import Service
 from serve_app.jobs.job import Job, Kind
 from serve_app.jobs.stored import Stored
+
+ERROR_FORMS = {"/work": plain_form}
 
 
 class WorkItem(Struct):
