@@ -150,7 +150,8 @@ def main(steps):
     """A step is a compute capability, or `build`."""
     steps = steps or [*sorted({str(capability) for _, capability in cases().values()}), "build"]
     with TemporaryDirectory() as driver:
-        Path(driver, "libcuda.so.1").symlink_to("/usr/local/cuda/lib/stubs/libcuda.so")
+        toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+        Path(driver, "libcuda.so.1").symlink_to(toolkit / "lib/stubs/libcuda.so")
         os.environ.update(LD_LIBRARY_PATH=driver, HF_HUB_OFFLINE="1", VLLM_LOGGING_LEVEL="ERROR")
         calls = ["build()" if step == "build" else f"report({float(step)})" for step in steps]
         commands = ([sys.executable, "-c", f"from tests.image.kernels import *; {call}"] for call in calls)

@@ -21,7 +21,7 @@ from serve_app.engines.vllm.loading import build_config
 from serve_app.engines.vllm.translate import as_lark, sampling_params
 from serve_app.text.constraints.shape import ReplyShape, write_shape
 from tests.support.constraint_contract import SCHEMAS
-from tests.support.real_models import started, tokenizer
+from tests.support.real_models import ON_GPU, started, tokenizer
 from tests.support.tiny_model import END_ID, VOCAB_SIZE, tiny_settings
 from tests.support.vision_models import save_family
 
@@ -94,6 +94,7 @@ def test_penalties_never_restart_in_silence_beside_speculation(tiny_model):
         sampling_params(moved, VOCAB_SIZE, hooks)
 
 
+@pytest.mark.skipif(ON_GPU, reason="a GPU takes them")
 def test_the_cpu_build_refuses_images_whose_tokens_attend_to_each_other(tmp_path):
     save_family("gemma3", tmp_path)
     hooks = hooks_for(str(tmp_path), context_tokens=512, prefill_tokens=512)

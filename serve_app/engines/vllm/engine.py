@@ -74,7 +74,7 @@ class VllmEngine(Engine):
             return relay(self._input_mean(work), listener)
         with self._in_our_terms():
             params = self._params(work)
-            if self._steps and self._steps.carries(work):
+            if self._steps and not work.images:
                 return self._steps.add(
                     work, listener, prompt_of(work), params, self._adapters.request_for(work)
                 )

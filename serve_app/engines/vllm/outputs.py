@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 from serve_app.core.errors import EngineDied, GenerationFailed, NotANumber, TransientFailure
@@ -69,14 +70,17 @@ class Progress:
         return event
 
 
-def _logprob(row: Mapping[int, Any], alternatives: int | None) -> Logprob:
+def logprob_of(row: dict[int, float], rank: int, alternatives: int | None) -> Logprob:
     """A row has the token itself first. With no number of `alternatives`, the rest are listed tokens."""
-    if not all(entry.logprob < math.inf for entry in row.values()):
+    if not sum(row.values()) < math.inf:
         raise NotANumber
-    own = next(iter(row.values()))
-    ranked = sorted(((token_id, entry.logprob) for token_id, entry in row.items()), key=lambda pair: -pair[1])
+    own = max(_LOWEST_LOGPROB, next(iter(row.values())))
+    ranked = sorted(row.items(), key=itemgetter(1), reverse=True)
     if alternatives is None:  # vLLM gives a listed token its place in the list as its rank
-        top, rank = [(token_id, max(_LOWEST_LOGPROB, logprob)) for token_id, logprob in ranked], None
-    else:
-        top, rank = [pair for pair in ranked[:alternatives] if pair[1] > _LOWEST_LOGPROB], own.rank
-    return Logprob(max(_LOWEST_LOGPROB, own.logprob), top, rank)
+        return Logprob(own, [(token_id, max(_LOWEST_LOGPROB, logprob)) for token_id, logprob in ranked])
+    return Logprob(own, [pair for pair in ranked[:alternatives] if pair[1] > _LOWEST_LOGPROB], rank)
+
+
+def _logprob(row: Mapping[int, Any], alternatives: int | None) -> Logprob:
+    rank = next(iter(row.values())).rank
+    return logprob_of({token_id: entry.logprob for token_id, entry in row.items()}, rank, alternatives)

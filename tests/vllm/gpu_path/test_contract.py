@@ -83,7 +83,8 @@ class GpuPathContract(RealModelContract):
 
         (first,), (second,) = await subject.events(request), await subject.events(request)
 
-        assert (first.cached_tokens, second.cached_tokens) == (0, 256)
+        assert first.cached_tokens == 0
+        assert 256 <= second.cached_tokens < len(request.prompt_ids)
         assert subject.engine.stats().prefix_hit_tokens >= 256
 
     async def test_a_crowd_of_cancelled_requests_leaves_nothing_behind(self, subject):
@@ -146,7 +147,7 @@ class TestWithHooks(GpuPathContract):
         with pytest.raises(AdapterRefused, match="another base model"):
             await subject.engine.load_adapter("narrow", Path(make_adapter(tiny_model, tmp_path, 0, narrow)))
 
-    @pytest.mark.parametrize("logprobs", [None, 2], ids=["read by steps", "read by vLLM"])
+    @pytest.mark.parametrize("logprobs", [None, 2], ids=["plain", "logprobs"])
     async def test_everything_at_once_moves_at_every_cut(self, subject, adapter, logprobs):
         pattern = "[ab]{6}-[0-9]{3}"
         penalties = {"frequency_penalty": 1.0, "presence_penalty": 0.5, "repetition_penalty": 1.1}

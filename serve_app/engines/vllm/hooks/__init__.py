@@ -105,6 +105,7 @@ HOOKS = {
             "vllm.renderers:BaseRenderer.get_eos_token_id",
             "vllm.v1.engine:EngineCoreOutputs outputs scheduler_stats",
             "vllm.v1.engine:EngineCoreOutput request_id new_token_ids finish_reason prefill_stats",
+            "vllm.v1.engine:EngineCoreOutput new_prompt_logprobs_tensors",
         ),
         obstacle=_front_end_option,
     ),

@@ -1,7 +1,7 @@
 """vLLM's engine core, read a step at a time.
 
-`AsyncLLM` wakes a task and builds several objects for each stream at each step. Work that wants only
-token ids or a vector goes around that. `AsyncLLM` still gets each step while it has requests of its own.
+`AsyncLLM` wakes a task and builds several objects for each stream at each step. Work with no images
+goes around that. `AsyncLLM` still gets each step while it has requests of its own.
 """
 
 import asyncio
@@ -12,16 +12,17 @@ from itertools import count
 from typing import Any
 
 from serve_app.core.engine import Cancel, Listener
-from serve_app.core.errors import EngineDied, TransientFailure
-from serve_app.core.events import Event, Result, Vector
+from serve_app.core.errors import EngineDied, InvalidRequest, TransientFailure
+from serve_app.core.events import Event, Logprob, Result, Vector
 from serve_app.core.request import Request, Work
-from serve_app.engines.vllm.outputs import DIED, Progress
+from serve_app.engines.vllm.outputs import DIED, Progress, logprob_of
 
 
 @dataclass(slots=True)
 class _Open:
     work: Work
     listener: Listener
+    plain: bool = False  # from now on, token ids are all that its outputs carry
     first: bool = True
 
 
@@ -38,12 +39,6 @@ class Steps:
         # vLLM asks the tokenizer again for each request, which is a sixth of the request's cost here.
         llm.renderer.get_eos_token_id = cache(llm.renderer.get_eos_token_id)
         self._next_step, self._core.get_output_async = self._core.get_output_async, self._step_for_vllm
-
-    @staticmethod
-    def carries(work: Work) -> bool:
-        if not isinstance(work, Request):
-            return True
-        return not work.images and work.sampling.logprobs is None and work.sampling.prompt_logprobs is None
 
     def add(self, work: Work, listener: Listener, prompt: Any, params: Any, lora_request: Any) -> Cancel:
         request_id = next(self._ids)
@@ -85,7 +80,7 @@ class Steps:
                 step = await self._next_step()
                 if not (shared := self._llm.get_num_unfinished_requests()):
                     self._progress.record(step.scheduler_stats, has_output=bool(step.outputs))
-                self._take(step.outputs)
+                self._take(step)
                 if shared:
                     return step
         except BaseException:
@@ -93,31 +88,60 @@ class Steps:
             self.close()
             raise
 
-    def _take(self, outputs: list[Any]) -> None:
+    def _take(self, step: Any) -> None:
         find = self._open.get
-        for output in outputs:
+        for index, output in enumerate(step.outputs):
             if (request := find(output.request_id)) is None:
                 continue  # vLLM's own, or aborted while this step ran
-            if output.finish_reason is None and not request.first:
+            if request.plain and output.finish_reason is None:
                 request.listener.take(Event(output.new_token_ids))
                 continue
             if output.finish_reason is not None:
                 del self._open[output.request_id]
             try:
-                result = self._result_of(request, output)
+                result = self._result_of(request, step, index)
             except Exception as error:
                 self._abort(output.request_id)
                 request.listener.fail(error)
             else:
                 request.listener.take(result)
 
-    def _result_of(self, request: _Open, output: Any) -> Result:
-        work, reason = request.work, output.finish_reason
-        finish = None if reason is None else self._progress.finish_of(str(reason), work)
+    def _result_of(self, request: _Open, step: Any, index: int) -> Result:
+        work, output = request.work, step.outputs[index]
+        if (error := getattr(output, "error", None)) and error.code == "validation_error":
+            raise InvalidRequest(error.message)
+        finish = (
+            None
+            if output.finish_reason is None
+            else self._progress.finish_of(str(output.finish_reason), work)
+        )
         if not isinstance(work, Request):
             return Vector(output.pooling_output.reshape(-1).tolist())
-        event = Event(output.new_token_ids, finish)
-        if request.first and not work.delivered_ids and output.prefill_stats:
-            event.cached_tokens = output.prefill_stats.num_cached_tokens
-        request.first = False
+        event, sampling = Event(output.new_token_ids, finish), work.sampling
+        if sampling.logprobs is not None:
+            # vLLM 0.32 has a table for each request, and later releases one for the step.
+            table = (
+                output.new_logprobs
+                if hasattr(output, "new_logprobs")
+                else step.packed_logprobs.slice_request(index)
+            )
+            event.logprobs = _logprobs(table, sampling.logprobs, len(sampling.logprob_token_ids))
+        if request.first and not work.delivered_ids:
+            event.cached_tokens = output.prefill_stats.num_cached_tokens if output.prefill_stats else 0
+            if sampling.prompt_logprobs is not None:
+                event.prompt_logprobs = _logprobs(
+                    output.new_prompt_logprobs_tensors, sampling.prompt_logprobs
+                )
+        request.first, request.plain = False, sampling.logprobs is None
         return event
+
+
+def _logprobs(table: Any, alternatives: int, listed: int = 0) -> list[Logprob]:
+    """A row has the token itself and then its alternatives, as many as anyone in the batch asked for."""
+    if table is None:
+        return []
+    ids, logprobs = (columns[:, : (listed or alternatives) + 1].tolist() for columns in table[:2])
+    return [
+        logprob_of(dict(zip(*row, strict=True)), rank, None if listed else alternatives)
+        for rank, *row in zip(table[2].tolist(), ids, logprobs, strict=True)
+    ]

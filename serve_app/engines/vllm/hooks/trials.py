@@ -55,11 +55,19 @@ class Trials:
         if not (self._steps and self._steps.reading):
             return False
         if self._task == "generate":
-            return await self._ids(2, allowed_token_ids=(self._b,)) == [self._b] * 2
+            return await self._reads_tokens()
         work = EmbedRequest(model="", id=_ID, prompt_ids=[self._a])
         return bool(
             await self._engine.embed(replace(work, method="score") if self._task == "rerank" else work)
         )
+
+    async def _reads_tokens(self) -> bool:
+        if self._llm.model_config.is_diffusion:
+            return bool(await self._ids(1))
+        sampling = Sampling(allowed_token_ids=(self._b,), logprobs=0)
+        request = Request(model="", id=_ID, prompt_ids=[self._a], max_tokens=1, sampling=sampling)
+        (event,) = [event async for event in self._engine.generate(request)]
+        return event.token_ids == [self._b] and [bool(each.rank) for each in event.logprobs or ()] == [True]
 
     async def _seeds_by_position(self) -> bool:
         if self._task != "generate":
