@@ -16,6 +16,7 @@ from serve_app.api.runpod import routes as runpod
 from serve_app.config.jobs import JobSettings
 from serve_app.core.backend import current_urgency
 from serve_app.core.errors import GenerationFailed, QueueFull, StartFailed
+from serve_app.core.events import Event
 from serve_app.core.prompt import Chat
 from serve_app.core.request import Sampling
 from serve_app.frontend.images import pictures
@@ -214,7 +215,12 @@ async def test_truncation_drops_the_turns_whose_images_pass_the_limit(tmp_path):
 
 async def test_a_keys_open_images_are_bounded_and_its_batches_count_apart():
     service = await scripted_service(SEES, open_image_bytes=len(RED) + 1)
-    service.backend.ids = [65] * 1000
+
+    async def endless(request):
+        yield Event([65])
+        await asyncio.Future()
+
+    service.backend.generate = endless
 
     async def begin(urgency="live", **fields):
         current_urgency.set(urgency)
