@@ -11,7 +11,7 @@ ENGINE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo vllm || echo transformer
 # vLLM brings its own torch. Without it, the tests run on this one.
 TORCH = $(if $(filter vllm,$(ENGINE) $*),,torch==2.13.0)
 GPU_PATH := .venv-vllm/gpu-path
-BOTH_VLLMS := arguments capacity command_line hooks planner scheduler_hook
+ON_GPU_PATH := arguments capacity command_line hooks planner scheduler_hook
 CLUSTER := $(patsubst tests/cluster/test_%.py,%,$(wildcard tests/cluster/test_*.py))
 STOCK_RAY := deploy gpu_types upgrade
 SYNC := $(if $(filter output-sync,$(.FEATURES)),--output-sync=target)
@@ -50,12 +50,12 @@ test-cluster: suite-stock-ray $(addprefix suite-cluster-,$(LONGEST) $(filter-out
 # As a prerequisite, the installation would send this long suite to the back of make's queue.
 suite-vllm: .venv/.has-full .venv/.trl
 	$(MAKE) .venv-vllm/.ready
-	.venv-vllm/bin/python -m pytest -q --durations 10 tests/vllm
+	.venv-vllm/bin/python -m pytest -q --durations 10 tests/vllm --ignore tests/vllm/test_planner.py
 	$(MAKE) suite-gpu-path
 
 suite-gpu-path: $(GPU_PATH)/.ready
 	PYTHONPATH=$(CURDIR)/$(GPU_PATH) TRITON_INTERPRET=1 .venv-vllm/bin/python -m pytest -q --durations 10 \
-		tests/vllm/gpu_path $(BOTH_VLLMS:%=tests/vllm/test_%.py)
+		tests/vllm/gpu_path $(ON_GPU_PATH:%=tests/vllm/test_%.py)
 
 suite-full: .venv/.has-full .venv/.trl
 	$(BIN)/pytest -q --durations 10 tests/full
@@ -74,7 +74,7 @@ test-gpu: setup .venv/.has-vllm
 pins: .venv/.has-full
 	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
 		$(addprefix --no-emit-package ,torch triton nvidia-cudnn-cu13 nvidia-nccl-cu13) \
-		--no-annotate --no-header --quiet --output-file constraints.txt
+		$(addprefix --upgrade-package ,$(UPGRADE)) --no-annotate --no-header --quiet --output-file constraints.txt
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Forebay needs Python 3.11 or newer: set PYTHON=")'

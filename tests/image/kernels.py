@@ -82,6 +82,13 @@ def choices(model, folder):
 
     from serve_app.engines.vllm.loading import build_config
 
+    class NoGpuMemory(torch.overrides.TorchFunctionMode):
+        """Some layers name the GPU outright."""
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            on_gpu = str((kwargs := kwargs or {}).get("device")).startswith("cuda")
+            return function(*args, **(kwargs | {"device": "meta"} if on_gpu else kwargs))
+
     stored = BY_ID[model.model] | {"num_hidden_layers": 1, "dtype": "bfloat16"}
     if quantised := stored.get("quantization_config"):
         stored["quantization_config"] = quantised | STORED[quantised["quant_method"]]
@@ -93,7 +100,7 @@ def choices(model, folder):
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         initialize_model_parallel()
-        with torch.device("meta"):
+        with torch.device("meta"), NoGpuMemory():
             network = initialize_model(config)
     chosen = set()
     for layer in network.modules():

@@ -1,5 +1,6 @@
 """The hooks on vLLM's real schedulers and grammar manager, with the test in the model's place."""
 
+import inspect
 import re
 import threading
 import time
@@ -25,6 +26,7 @@ from serve_app.core.request import Request
 from serve_app.engines.vllm.hooks import HOOKS, Hooks
 from serve_app.engines.vllm.hooks.scheduler import install_scheduler
 from serve_app.engines.vllm.loading import build_config
+from serve_app.engines.vllm.outputs import Progress
 from serve_app.engines.vllm.translate import prompt_of, sampling_params
 from tests.support.engine_contract import PERSON_GRAMMAR, PHONE, PHONE_GRAMMAR
 from tests.support.real_models import tokenizer
@@ -33,6 +35,7 @@ from tests.support.vision_models import save_family
 
 BLOCKS, BLOCK_TOKENS = 256, 16
 REQUEST = Request(model="model", prompt_ids=[70, 71, 72], max_tokens=200)
+STATS = next(name for name in inspect.signature(Scheduler).parameters if name.endswith("_stats"))
 SPECULATION = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}}
 
 
@@ -55,6 +58,7 @@ class Core:
         self.overlaps = issubclass(scheduler_class, AsyncScheduler)
         config.scheduler_config.async_scheduling = self.overlaps
         config.scheduler_config.scheduler_cls = scheduler_class
+        config.scheduler_config.long_prefill_token_threshold = 0  # an earlier test may have left it lowered
         self.hooks = Hooks()
         self.hooks.on = set(HOOKS)
         install_scheduler(config, self.hooks.on)
@@ -66,8 +70,10 @@ class Core:
             kv_cache_config=specs.KVCacheConfig(BLOCKS, [], [cache_group()]),
             structured_output_manager=self.grammars,
             block_size=BLOCK_TOKENS,
+            **{STATS: True},
         )
         self.made, self.finished = {}, {}
+        self.progress = Progress(config.model_config.max_model_len)
         self._in_flight = None
 
     def add(self, request, **others):
@@ -118,6 +124,7 @@ class Core:
     def _report(self):
         in_flight, self._in_flight = self._in_flight, None
         for batch in self.scheduler.update_from_output(*in_flight).values() if in_flight else ():
+            self.progress.record(batch.scheduler_stats, has_output=bool(batch.outputs))
             for output in batch.outputs:
                 self.made[output.request_id] += output.new_token_ids
                 if output.finished:
@@ -173,6 +180,26 @@ def test_other_requests_run_while_a_migrated_one_waits_for_its_grammar(core, wor
     compiler_is_free.set()
     (rest,) = core.run(migrated)
     assert re.fullmatch(PHONE, words.decode(delivered + rest[:-1]))
+
+
+def test_steps_are_progress_while_a_prompt_is_computed_and_not_while_it_waits(config):
+    core, compiler_is_free = Core(config, Scheduler), threading.Event()
+    for _ in range(core.grammars.executor._max_workers):
+        core.grammars.executor.submit(compiler_is_free.wait, 60)
+    # With two requests vLLM applies the limit, here of less than a block of the cache.
+    request = replace(REQUEST, prompt_ids=[80] * 200, grammar=PHONE_GRAMMAR, prefill_step_tokens=8)
+    ids = core.add(request), core.add(request)
+
+    for _ in range(20):
+        core.step()
+    assert core.progress.steps == 0
+
+    compiler_is_free.set()
+    while not core.progress.steps:
+        core.step()
+    for _ in range(20):
+        core.step()
+    assert (core.progress.steps, [core.made[id] for id in ids]) == (21, [[], []])
 
 
 def test_delivered_ids_that_break_the_grammar_fail_only_their_request(core, words):
