@@ -14,11 +14,11 @@ from serve_app.controller.controller import Controller
 from serve_app.core.engine import Engine
 from serve_app.core.periodic import every
 from serve_app.core.status import ReplicaStatus, Status
-from serve_app.frontend.service import Service
+from serve_app.gateway.frontend.service import Service
+from serve_app.gateway.scheduler.scheduler import Scheduler
 from serve_app.models.versions import pinned
 from serve_app.protocol.heartbeats import POST_EVERY_S, Contact, ReplicaHeartbeat
 from serve_app.protocol.messages import HEARTBEAT_S, Assignment, Cancellation
-from serve_app.scheduler.scheduler import Scheduler
 from serve_app.worker.engine_runner import EngineRunner
 
 _GATEWAY = "local"

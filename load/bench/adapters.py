@@ -16,7 +16,7 @@ from load.bench.result import Count, Figure, Result, Rounds, paired_ratio
 from serve_app.config.file import parse_live
 from serve_app.config.settings import Settings
 from serve_app.engines import create_engine
-from serve_app.frontend.task import Task
+from serve_app.gateway.frontend.task import Task
 from serve_app.local import local_service
 
 _SIDES = {"adapter routing": "warmest", "least loaded": "least_loaded"}

@@ -15,12 +15,12 @@ from serve_app.core.engine import Capacity
 from serve_app.core.errors import QueueFull
 from serve_app.core.events import Event
 from serve_app.core.request import Request
+from serve_app.gateway.scheduler.request_state import RequestState
+from serve_app.gateway.scheduler.scheduler import Scheduler
 from serve_app.policy.capacity import PREFILL_STEPS, FreeCapacity
 from serve_app.policy.prefixes import prefix_keys
 from serve_app.protocol.heartbeats import Contact
 from serve_app.protocol.messages import Assignment, Cancellation, Report
-from serve_app.scheduler.request_state import RequestState
-from serve_app.scheduler.scheduler import Scheduler
 
 STATES = ("idle", "half full", "nearly full", "short of KV cache", "backlog", "full queue")
 """In the middle two, one replica in ten has capacity. In the last two, every key has a request waiting."""

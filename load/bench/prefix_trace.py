@@ -24,9 +24,9 @@ from serve_app.core.backend import Ticket
 from serve_app.core.engine import Capacity
 from serve_app.core.errors import TryLater
 from serve_app.core.request import ANONYMOUS, Request
+from serve_app.gateway.scheduler.scheduler import Scheduler
 from serve_app.protocol.heartbeats import Contact, ModelSummary, Summary
 from serve_app.protocol.messages import HEARTBEAT_S, Assignment, Cancellation
-from serve_app.scheduler.scheduler import Scheduler
 from serve_app.worker.engine_runner import EngineRunner
 
 Trace = Annotated[Path, Argument(help="A Mooncake trace, such as conversation_trace.jsonl.")]

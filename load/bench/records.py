@@ -18,10 +18,10 @@ from msgspec.json import encode
 from load.bench.result import Count, Figure, Result, Rounds, in_turn, medians
 from load.bench.streams import fresh_request
 from load.client import LoadError
-from serve_app.api.app import create_app
 from serve_app.config.live import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.engines import create_engine
+from serve_app.gateway.api.app import create_app
 from serve_app.local import local_service
 
 _CLIENTS = 16

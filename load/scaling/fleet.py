@@ -12,11 +12,11 @@ from serve_app.config.live import Limits, LiveSettings, Share
 from serve_app.core.backend import Ticket
 from serve_app.core.request import ANONYMOUS, Request
 from serve_app.core.status import Demand
+from serve_app.gateway.scheduler.dispatcher import Dispatcher
+from serve_app.gateway.scheduler.request_state import RequestState
+from serve_app.gateway.scheduler.stats import TrafficStats
 from serve_app.metrics.recorder import Recorder
 from serve_app.protocol.messages import Assignment, Cancellation, Cause
-from serve_app.scheduler.dispatcher import Dispatcher
-from serve_app.scheduler.request_state import RequestState
-from serve_app.scheduler.stats import TrafficStats
 
 __all__ = ["Fleet", "Hardware"]
 

@@ -13,7 +13,7 @@ from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError, ForebayError, StartFailed
 
 if TYPE_CHECKING:
-    from serve_app.text.family import Family
+    from serve_app.gateway.text.family import Family
 
 
 def check(config: Annotated[Path, typer.Argument(help="A Ray Serve config file.")]) -> None:
@@ -80,7 +80,7 @@ def _verdict(adapter: AdapterSettings, model: ModelSettings) -> str:
 
 
 def _family(model: ModelSettings, skipped: list[str]) -> "Family | None":
-    from serve_app.text.model import family_at_hand
+    from serve_app.gateway.text.model import family_at_hand
 
     try:
         family, reason = family_at_hand(model), "it has not been downloaded"

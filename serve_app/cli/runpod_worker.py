@@ -15,7 +15,7 @@ from serve_app.core.errors import StartFailed
 
 if TYPE_CHECKING:
     from serve_app.cli.runpod_settings import WorkerSettings
-    from serve_app.frontend.service import Service
+    from serve_app.gateway.frontend.service import Service
 
 _CHECKS_BEFORE_EXIT = 3
 
@@ -54,9 +54,10 @@ def _serve_platform(worker: "WorkerSettings") -> None:
     import runpod
     from anyio.from_thread import start_blocking_portal
 
-    # These import the hub's client, which reads its variables once.
-    from serve_app.api.runpod.handler import create_handler
     from serve_app.engines import create_engine
+
+    # These import the hub's client, which reads its variables once.
+    from serve_app.gateway.api.runpod.handler import create_handler
     from serve_app.local import local_service
     from serve_app.sizing.fit import check_fit
 

@@ -14,9 +14,6 @@ from ray import serve
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from serve_app.api.app import create_app
-from serve_app.api.http import handover
-from serve_app.api.stored import open_stored
 from serve_app.cluster.controller_actor import ON_HEAD, ControllerClient
 from serve_app.cluster.gateway_scaling import LoopLoad
 from serve_app.cluster.hooks.ingress import hook_ingress
@@ -35,14 +32,17 @@ from serve_app.core.errors import ConfigError, ForebayError
 from serve_app.core.fleet_events import record_event
 from serve_app.core.periodic import every
 from serve_app.core.status import ReplicaStatus
-from serve_app.frontend.service import Service
-from serve_app.jobs.deployment import Site
-from serve_app.jobs.stored import Stored
+from serve_app.gateway.api.app import create_app
+from serve_app.gateway.api.http import handover
+from serve_app.gateway.api.stored import open_stored
+from serve_app.gateway.frontend.service import Service
+from serve_app.gateway.jobs.deployment import Site
+from serve_app.gateway.jobs.stored import Stored
+from serve_app.gateway.scheduler.scheduler import Scheduler
 from serve_app.models.versions import check_files
 from serve_app.protocol.heartbeats import POST_EVERY_S, ReplicaHeartbeat, Summary
 from serve_app.protocol.link import GatewayLinks
 from serve_app.protocol.messages import HEARTBEAT_S
-from serve_app.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger("forebay")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError, StartFailed
-from serve_app.images.vision import describe_vision, max_images
+from serve_app.media.vision import describe_vision, max_images
 from serve_app.models.hub import model_file
 from serve_app.sizing.families import Dimensions
 

@@ -11,8 +11,8 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
-from serve_app.api.app import create_app
 from serve_app.core.errors import GenerationFailed
+from serve_app.gateway.api.app import create_app
 from tests.support.api import open_api, script
 from tests.support.local import serve_http, simulated_service, until
 from tests.support.pictures import plain

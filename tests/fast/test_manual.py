@@ -31,7 +31,7 @@ def test_every_variable_is_in_the_table():
 
 def test_the_architecture_page_names_files_that_exist():
     named = re.findall(r"`([a-z_/]+(?:\.py|\.yaml|/))`", (ROOT / "docs" / "architecture.md").read_text())
-    places = (ROOT, ROOT / "serve_app", ROOT / "serve_app" / "cluster")
+    places = (ROOT, *(ROOT / "serve_app" / folder for folder in ("", "gateway", "cluster")))
     assert named and [name for name in named if not any((each / name).exists() for each in places)] == []
 
 

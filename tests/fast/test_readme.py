@@ -1,7 +1,7 @@
 import asyncio
 import re
 
-from serve_app.api.app import create_app
+from serve_app.gateway.api.app import create_app
 from tests.support.local import serve_http, simulated_service
 from tests.support.programs import ROOT
 from tests.support.readme import run_curl

@@ -10,7 +10,7 @@ from serve_app.config.settings import Settings
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.request import Sampling
 from serve_app.engines import create_engine
-from serve_app.frontend.task import Task
+from serve_app.gateway.frontend.task import Task
 from serve_app.local import local_service
 from serve_app.models.adapter_files import WEIGHTS
 from tests.support.adapters import edit_config, make_adapter, with_peft

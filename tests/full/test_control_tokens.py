@@ -15,7 +15,7 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import Chat
-from serve_app.frontend.served_model import load_served_model
+from serve_app.gateway.frontend.served_model import load_served_model
 from tests.support.api import HI, open_api
 from tests.support.control_tokens import check_chat, prompt_ids, random_chat
 from tests.support.families import END, tags_in, tool, write_model

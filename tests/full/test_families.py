@@ -25,14 +25,14 @@ from serve_app.config.settings import Settings
 from serve_app.core.prompt import Chat, JsonSchema
 from serve_app.core.request import Sampling
 from serve_app.engines import create_engine
-from serve_app.frontend.plan import place_after
-from serve_app.frontend.prompts import render
-from serve_app.frontend.served_model import load_served_model
-from serve_app.frontend.task import Task
+from serve_app.gateway.frontend.plan import place_after
+from serve_app.gateway.frontend.prompts import render
+from serve_app.gateway.frontend.served_model import load_served_model
+from serve_app.gateway.frontend.task import Task
+from serve_app.gateway.text.family import load_family
+from serve_app.gateway.text.parsers.parts import Call, Content, Reasoning, joined
+from serve_app.gateway.text.parsers.reply import Reading, ReplyParser
 from serve_app.local import local_service
-from serve_app.text.family import load_family
-from serve_app.text.parsers.parts import Call, Content, Reasoning, joined
-from serve_app.text.parsers.reply import Reading, ReplyParser
 from tests.support.families import open_model, parsed_calls, tags_in, tool, write_model
 from tests.support.real_models import SMOL
 

@@ -3,12 +3,12 @@
 import cohere
 import pytest
 
-from serve_app.api.app import create_app
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
-from serve_app.frontend.embedding import EmbedOptions
-from serve_app.frontend.reranking import ScoreOptions
-from serve_app.frontend.served_model import load_served_model
+from serve_app.gateway.api.app import create_app
+from serve_app.gateway.frontend.embedding import EmbedOptions
+from serve_app.gateway.frontend.reranking import ScoreOptions
+from serve_app.gateway.frontend.served_model import load_served_model
 from tests.support.local import serve_http
 from tests.support.real_models import MINILM, SMOL
 from tests.support.rerank_contract import (

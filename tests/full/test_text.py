@@ -19,13 +19,13 @@ from serve_app.core.errors import InvalidRequest, StartFailed
 from serve_app.core.prompt import Chat
 from serve_app.core.request import Sampling
 from serve_app.engines import create_engine
-from serve_app.frontend.embedding import EmbedOptions, encode_input
-from serve_app.frontend.prompts import encode_prompt
-from serve_app.frontend.served_model import load_served_model
-from serve_app.frontend.task import Task, ToolChoice
+from serve_app.gateway.frontend.embedding import EmbedOptions, encode_input
+from serve_app.gateway.frontend.prompts import encode_prompt
+from serve_app.gateway.frontend.served_model import load_served_model
+from serve_app.gateway.frontend.task import Task, ToolChoice
+from serve_app.gateway.text.model import load_model_text
+from serve_app.gateway.text.tokenizer.detokenizer import Detokenizer
 from serve_app.local import local_service
-from serve_app.text.model import load_model_text
-from serve_app.text.tokenizer.detokenizer import Detokenizer
 from tests.support.text import CLOCK, WEATHER
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -224,7 +224,7 @@ LOAD = """
 import sys
 from serve_app.core.errors import StartFailed
 from serve_app.config.model import ModelSettings
-from serve_app.text.model import load_model_text
+from serve_app.gateway.text.model import load_model_text
 for name in sys.argv[1:]:
     try:
         print(load_model_text(ModelSettings(model=name)).context_tokens)

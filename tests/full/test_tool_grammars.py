@@ -10,10 +10,10 @@ from llguidance import LLMatcher, LLTokenizer
 
 from serve_app.config.formats import families
 from serve_app.core.prompt import JsonSchema
-from serve_app.text.constraints.shape import ReplyShape, write_shape
-from serve_app.text.parsers.parts import Call, Content, Reasoning, joined
-from serve_app.text.parsers.reply import Reading, ReplyParser
-from serve_app.text.parsers.tools import write_calls
+from serve_app.gateway.text.constraints.shape import ReplyShape, write_shape
+from serve_app.gateway.text.parsers.parts import Call, Content, Reasoning, joined
+from serve_app.gateway.text.parsers.reply import Reading, ReplyParser
+from serve_app.gateway.text.parsers.tools import write_calls
 from tests.support.families import END, tags_in, write_model
 
 TOOLS, REASONING = families().tools, families().reasoning

@@ -6,13 +6,13 @@ from contextlib import asynccontextmanager, nullcontext
 import httpx
 from fastapi import FastAPI
 
-from serve_app.api.anthropic import routes as messages
-from serve_app.api.http.gate import Gate
-from serve_app.api.http.records import Records
-from serve_app.api.openai.responses import routes as responses
-from serve_app.api.stored import handlers
 from serve_app.core.simulated import TOKEN_BYTES
-from serve_app.jobs.stored import Stored
+from serve_app.gateway.api.anthropic import routes as messages
+from serve_app.gateway.api.http.gate import Gate
+from serve_app.gateway.api.http.records import Records
+from serve_app.gateway.api.openai.responses import routes as responses
+from serve_app.gateway.api.stored import handlers
+from serve_app.gateway.jobs.stored import Stored
 from tests.support.jobs import QUICK
 from tests.support.local import simulated_service
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import httpx
 
-from serve_app.api.app import create_app
-from serve_app.api.stored import open_stored
 from serve_app.core.events import Event
 from serve_app.core.simulated import EOS_ID
+from serve_app.gateway.api.app import create_app
+from serve_app.gateway.api.stored import open_stored
 from tests.support.local import serve_http, simulated_service
 
 HI = [{"role": "user", "content": "Hi"}]

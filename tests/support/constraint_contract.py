@@ -11,7 +11,7 @@ from serve_app.config.live import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.core.prompt import Chat, JsonSchema, Regex
 from serve_app.core.request import Sampling
-from serve_app.frontend.task import Task
+from serve_app.gateway.frontend.task import Task
 from serve_app.local import local_service
 
 

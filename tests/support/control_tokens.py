@@ -3,8 +3,8 @@
 import json
 
 from serve_app.core.prompt import Chat
-from serve_app.frontend.prompts import encode_prompt
-from serve_app.frontend.task import Task
+from serve_app.gateway.frontend.prompts import encode_prompt
+from serve_app.gateway.frontend.task import Task
 
 _KEYS = ("type", "description", "enum")
 _FILLERS = ("", " ", "\n", "a", "word ", "<", "|", ">", "[", "]", '"', "\\", "9", "鱻", "    ", "<b>")

@@ -8,12 +8,12 @@ import httpx
 import tokenizers
 from fastapi import FastAPI
 
-from serve_app.api.http.gate import Gate
-from serve_app.api.http.records import Records
-from serve_app.api.openai import chat
 from serve_app.core.events import Event
 from serve_app.core.status import Quota
-from serve_app.text.tokenizer.tokenizer import BYTE_ALPHABET
+from serve_app.gateway.api.http.gate import Gate
+from serve_app.gateway.api.http.records import Records
+from serve_app.gateway.api.openai import chat
+from serve_app.gateway.text.tokenizer.tokenizer import BYTE_ALPHABET
 from tests.support.api import events
 from tests.support.text import scripted_service
 

@@ -11,10 +11,10 @@ from serve_app.config.settings import Settings
 from serve_app.core.backend import Ticket
 from serve_app.core.request import Request
 from serve_app.engines.simulated import SimulatedEngine
-from serve_app.frontend.merging import Unread
+from serve_app.gateway.frontend.merging import Unread
+from serve_app.gateway.scheduler.scheduler import Scheduler
 from serve_app.protocol.heartbeats import POST_EVERY_S, Contact, ModelSummary, Summary
 from serve_app.protocol.messages import HEARTBEAT_S
-from serve_app.scheduler.scheduler import Scheduler
 from serve_app.worker.engine_runner import EngineRunner
 
 _ids = itertools.count()

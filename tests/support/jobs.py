@@ -7,16 +7,16 @@ from contextlib import asynccontextmanager
 import httpx
 from fastapi import FastAPI
 
-from serve_app.api import work
-from serve_app.api.http.gate import Gate
-from serve_app.api.http.records import Records
-from serve_app.api.openai.batches import routes as batches
-from serve_app.api.openai.files import routes as files
-from serve_app.api.openai.responses import routes as responses
-from serve_app.api.runpod import routes as runpod
-from serve_app.api.stored import handlers
-from serve_app.jobs.retention import Timing
-from serve_app.jobs.stored import Stored
+from serve_app.gateway.api import work
+from serve_app.gateway.api.http.gate import Gate
+from serve_app.gateway.api.http.records import Records
+from serve_app.gateway.api.openai.batches import routes as batches
+from serve_app.gateway.api.openai.files import routes as files
+from serve_app.gateway.api.openai.responses import routes as responses
+from serve_app.gateway.api.runpod import routes as runpod
+from serve_app.gateway.api.stored import handlers
+from serve_app.gateway.jobs.retention import Timing
+from serve_app.gateway.jobs.stored import Stored
 from tests.support.local import simulated_service
 
 QUICK = Timing(poll_s=0.01, follow_s=0.005, write_s=0.002, write_events=1, lease_s=30)

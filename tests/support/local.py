@@ -7,11 +7,11 @@ from contextlib import asynccontextmanager
 import uvicorn
 from fastapi import FastAPI
 
-from serve_app.api.http.streaming import OPEN_WRITER, SERVER_SEND
 from serve_app.cluster.hooks.chunks import chunk_writer
 from serve_app.cluster.hooks.plain_routes import shorten_plain_routes
 from serve_app.config.live import LiveSettings
 from serve_app.config.settings import Settings
+from serve_app.gateway.api.http.streaming import OPEN_WRITER, SERVER_SEND
 from serve_app.local import local_service
 from tests.support.scriptable import create_scriptable
 

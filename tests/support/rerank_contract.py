@@ -7,7 +7,7 @@ import pytest
 from serve_app.config.live import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.engines import create_engine
-from serve_app.frontend.reranking import ScoreOptions
+from serve_app.gateway.frontend.reranking import ScoreOptions
 from serve_app.local import local_service
 
 CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"

@@ -2,8 +2,8 @@
 
 import json
 
-from serve_app.text.constraints.checker import find_problem, violates
-from serve_app.text.constraints.schema import final_check, prepare_schema
+from serve_app.gateway.text.constraints.checker import find_problem, violates
+from serve_app.gateway.text.constraints.schema import final_check, prepare_schema
 
 
 def grammar_problem(schema, reply=None, strict=False):

@@ -64,7 +64,7 @@ def _flags(name, command):
 def _error_codes(kind=ForebayError):
     yield f"error {kind.code}"
     for inner in kind.__subclasses__():
-        if inner.__module__.startswith(("serve_app.core", "serve_app.api", "serve_app.jobs")):
+        if inner.__module__.startswith(("serve_app.core", "serve_app.gateway.api", "serve_app.gateway.jobs")):
             yield from _error_codes(inner)
 
 

@@ -11,7 +11,7 @@ from serve_app.config.live import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.core.events import Event, Vector
 from serve_app.core.request import Request
-from serve_app.frontend.service import Service
+from serve_app.gateway.frontend.service import Service
 from serve_app.metrics.recorder import Recorder
 
 WEATHER = {

@@ -6,13 +6,13 @@ from contextlib import asynccontextmanager
 import httpx
 from PIL import Image
 
-from serve_app.api.app import create_app
 from serve_app.config.live import LiveSettings
 from serve_app.config.model import ModelSettings
 from serve_app.config.settings import Settings
 from serve_app.engines import create_engine
-from serve_app.images.vision import describe_vision
+from serve_app.gateway.api.app import create_app
 from serve_app.local import local_service
+from serve_app.media.vision import describe_vision
 from serve_app.models.description import describe_model
 
 

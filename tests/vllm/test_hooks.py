@@ -19,7 +19,7 @@ from serve_app.engines.vllm import loading
 from serve_app.engines.vllm.hooks import HOOKS, Hooks, head_start, misfit
 from serve_app.engines.vllm.loading import build_config
 from serve_app.engines.vllm.translate import as_lark, sampling_params
-from serve_app.text.constraints.shape import ReplyShape, write_shape
+from serve_app.gateway.text.constraints.shape import ReplyShape, write_shape
 from tests.support.constraint_contract import SCHEMAS
 from tests.support.real_models import ON_GPU, started, tokenizer
 from tests.support.tiny_model import END_ID, VOCAB_SIZE, tiny_settings

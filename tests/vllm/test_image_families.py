@@ -10,7 +10,7 @@ import pytest
 
 from serve_app.core.prompt import Chat
 from serve_app.core.request import Sampling
-from serve_app.frontend.task import Task
+from serve_app.gateway.frontend.task import Task
 from tests.support.pictures import on_white, own_turn, plain, portrait, turn
 from tests.support.real_models import ON_GPU
 from tests.support.text import WEATHER, scripted_service

@@ -18,9 +18,9 @@ from serve_app.config.keys import Keys, check_keys
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError, StartFailed
 from serve_app.engines import check_memory, require_installed
+from serve_app.gateway.text.chat.template import template_source
 from serve_app.models.hub import download_weights, go_offline_if_unreachable
 from serve_app.sizing.fit import check_fit
-from serve_app.text.chat.template import template_source
 
 _LOGICAL_GPUS = 64
 _RAY_DISK_BYTES = 32 * 2**20

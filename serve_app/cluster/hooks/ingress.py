@@ -9,10 +9,10 @@ import time
 from functools import partial
 from typing import Any
 
-from serve_app.api.http.streaming import OPEN_WRITER, SERVER_SEND
 from serve_app.cluster.hooks.chunks import chunk_writer, writes_chunks
 from serve_app.cluster.hooks.fit import misfit
 from serve_app.core.hooks import note_lost_hook, use_speed_hook
+from serve_app.gateway.api.http.streaming import OPEN_WRITER, SERVER_SEND
 
 _CHUNKS_AHEAD = 16
 _OUTER_SEND = "forebay.outer_send"

@@ -15,7 +15,7 @@ from serve_app.config.model import ModelSettings
 from serve_app.controller.release import Release, deployment_name, parse_args, replica_settings
 from serve_app.core.errors import ConfigError, ForebayError
 from serve_app.engines import check_settings
-from serve_app.frontend.served_model import load_served_model
+from serve_app.gateway.frontend.served_model import load_served_model
 from serve_app.models.versions import Versions, pinned, version_keys
 from serve_app.sizing.fit import check_fit
 

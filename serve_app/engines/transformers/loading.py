@@ -29,7 +29,7 @@ from serve_app.engines.transformers.generation import GenerationBatch
 from serve_app.engines.transformers.loop import Batch
 from serve_app.engines.transformers.pooling import read_stages
 from serve_app.engines.transformers.vision import ImageEncoder
-from serve_app.images.vision import describe_vision
+from serve_app.media.vision import describe_vision
 from serve_app.models.description import Config, describe_model
 from serve_app.models.hub import tokenizer_revision
 

@@ -13,8 +13,8 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import GenerationFailed
 from serve_app.core.request import Image, Request
-from serve_app.images.decoding import decode
-from serve_app.images.layouts import Idefics3, Layout, Pixtral
+from serve_app.media.decoding import decode
+from serve_app.media.layouts import Idefics3, Layout, Pixtral
 
 _CACHED_FEATURES = 2**14
 _TYPE_ARGUMENTS = ("mm_token_type_ids", "token_type_ids")

@@ -5,8 +5,8 @@ from typing import Any
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
-from serve_app.images.layouts import Pixtral
-from serve_app.images.vision import describe_vision
+from serve_app.media.layouts import Pixtral
+from serve_app.media.vision import describe_vision
 from serve_app.models.files import read_json
 from serve_app.models.hub import model_file, small_files
 

@@ -7,7 +7,7 @@ import pytest
 from serve_app.config.keys import check_keys
 from serve_app.config.live import LiveSettings
 from serve_app.core.errors import ConfigError
-from serve_app.frontend.keys import REREAD_S, REVOKED_AFTER_S, UNSEEN_REVOKED_AFTER_S, Keyring
+from serve_app.gateway.frontend.keys import REREAD_S, REVOKED_AFTER_S, UNSEEN_REVOKED_AFTER_S, Keyring
 from tests.support.api import CHAT, COMPLETIONS, ROUTES, open_api, script
 
 ANN, BOB = "3f9a1c7e5b2d80461a2b", "sk-Zk4pQ9rT2mXw7bLc"

@@ -146,7 +146,7 @@ async def test_a_bad_adapter_is_refused_by_name_until_its_files_are_mended(api, 
 async def test_a_hub_adapter_follows_its_branch_until_a_commit_passes(api, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("serve_app.frontend.adapters._RETRY_S", 0)
+    monkeypatch.setattr("serve_app.gateway.frontend.adapters._RETRY_S", 0)
     (repository := tmp_path / "models--acme--tuned").joinpath("refs").mkdir(parents=True)
     configure(api, pushed={"model": "sim", "path": "acme/tuned"})
 

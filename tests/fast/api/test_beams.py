@@ -8,7 +8,7 @@ import pytest
 from serve_app.core.events import Event, Logprob
 from serve_app.core.request import Request
 from serve_app.core.simulated import EOS_ID
-from serve_app.frontend.beams import beam_search
+from serve_app.gateway.frontend.beams import beam_search
 from tests.support.api import CHAT, COMPLETIONS, COMPLETIONS_STREAM, OPENAI, events, open_api
 
 BEAMS = {"use_beam_search": True, "n": 2}

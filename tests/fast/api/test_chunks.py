@@ -6,9 +6,9 @@ import socket
 
 import pytest
 
-from serve_app.api.openai.completions import CompletionFraming
 from serve_app.cluster.hooks.chunks import ChunkWriter
 from serve_app.core.errors import GenerationFailed
+from serve_app.gateway.api.openai.completions import CompletionFraming
 from tests.support.api import (
     CHAT_STREAM,
     COMPLETIONS_STREAM,

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, contextmanager
 import pytest
 
 from serve_app.core.errors import GenerationFailed
-from serve_app.frontend.service import Service
+from serve_app.gateway.frontend.service import Service
 from tests.support.api import (
     CHAT_STREAM,
     COMPLETIONS,

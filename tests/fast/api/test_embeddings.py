@@ -6,8 +6,8 @@ import struct
 import numpy as np
 import pytest
 
-from serve_app.api.openai.vectors import packed
 from serve_app.core.errors import InvalidRequest
+from serve_app.gateway.api.openai.vectors import packed
 from tests.support.api import HI, open_api
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

@@ -8,7 +8,7 @@ import pytest
 from serve_app.config.keys import read_sources
 from serve_app.config.live import LiveSettings
 from serve_app.core.errors import Unauthorized
-from serve_app.frontend.keys import REREAD_S, Keyring
+from serve_app.gateway.frontend.keys import REREAD_S, Keyring
 from tests.support.api import COMPLETIONS, ROUTES, counted, open_api
 
 

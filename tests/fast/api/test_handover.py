@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 import httpx
 import pytest
 
-from serve_app.api.app import create_app
-from serve_app.api.http import handover
+from serve_app.gateway.api.app import create_app
+from serve_app.gateway.api.http import handover
 from serve_app.protocol.heartbeats import ModelSummary, Summary
 from tests.support.api import CHAT_STREAM, STREAMS, counted, open_api, script
 from tests.support.local import serve_http, simulated_service, until

@@ -2,8 +2,8 @@ from itertools import pairwise
 
 import pytest
 
-from serve_app.api.http.sampling import likeliest
-from serve_app.frontend.task import Delta, TokenText
+from serve_app.gateway.api.http.sampling import likeliest
+from serve_app.gateway.frontend.task import Delta, TokenText
 from tests.support.api import (
     COMPLETIONS,
     FASTCHAT,

@@ -6,7 +6,7 @@ import pytest
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
-from serve_app.frontend.served_model import load_served_model
+from serve_app.gateway.frontend.served_model import load_served_model
 from tests.support.api import CHAT, HI, PREDICT, ROUTES, open_api, script
 from tests.support.text import write_llama_style_model
 

@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager
 import httpx
 import pytest
 
-from serve_app.api.app import create_app
 from serve_app.core.errors import StartFailed
 from serve_app.core.events import Event, Logprob, Vector
 from serve_app.core.status import Quota
+from serve_app.gateway.api.app import create_app
 from tests.support.api import (
     CHAT,
     COMPLETIONS,

@@ -3,9 +3,9 @@ import asyncio
 import pytest
 from starlette.requests import Request
 
-from serve_app.api.http.body import read_json
-from serve_app.api.http.errors import BodyTimeout, status_of
 from serve_app.config.live import Limits
+from serve_app.gateway.api.http.body import read_json
+from serve_app.gateway.api.http.errors import BodyTimeout, status_of
 
 
 def arriving(chunks, pause_s):

@@ -8,7 +8,7 @@ import pytest
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.prompt import Chat
-from serve_app.frontend.task import Task, Thinking, ToolChoice
+from serve_app.gateway.frontend.task import Task, Thinking, ToolChoice
 from tests.support.api import HI, open_api
 from tests.support.families import open_model, parsed_calls, tags_in, tool, write_model
 

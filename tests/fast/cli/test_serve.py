@@ -15,7 +15,7 @@ from serve_app.cli.serve.flags import flag, known_flags
 from serve_app.config.file import parse_config
 from serve_app.config.live import LiveSettings
 from serve_app.core.errors import ConfigError
-from serve_app.frontend.keys import Keyring
+from serve_app.gateway.frontend.keys import Keyring
 from tests.support.programs import ROOT
 from tests.support.vllm_lines import PUBLIC_LINES, SMALL, SPELLINGS, translated
 

@@ -13,7 +13,7 @@ from serve_app.config.settings import Settings
 from serve_app.core.engine import EngineSpec
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import Regex
-from serve_app.frontend.task import Task
+from serve_app.gateway.frontend.task import Task
 from serve_app.local import local_service
 from tests.support.programs import ROOT
 

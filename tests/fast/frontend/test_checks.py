@@ -4,8 +4,8 @@ from serve_app.core.errors import ContextExceeded, InvalidRequest, ModelNotFound
 from serve_app.core.prompt import Chat, Regex
 from serve_app.core.request import Sampling
 from serve_app.core.simulated import VOCAB_SIZE
-from serve_app.frontend.embedding import EmbedOptions
-from serve_app.frontend.task import Task
+from serve_app.gateway.frontend.embedding import EmbedOptions
+from serve_app.gateway.frontend.task import Task
 from tests.support.text import scripted_service, write_llama_style_model
 
 HI = Chat([{"role": "user", "content": "hi"}])

@@ -8,7 +8,7 @@ from serve_app.core.errors import QueueFull
 from serve_app.core.prompt import Chat, JsonSchema, Regex
 from serve_app.core.request import Sampling
 from serve_app.core.simulated import EOS_ID
-from serve_app.frontend.task import Task, ToolChoice
+from serve_app.gateway.frontend.task import Task, ToolChoice
 from tests.support.local import simulated_service
 from tests.support.text import WEATHER, scripted_service, write_llama_style_model
 

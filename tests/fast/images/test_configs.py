@@ -6,7 +6,7 @@ import pytest
 
 from serve_app.config.model import ModelSettings
 from serve_app.engines.vllm.formats import with_image_defaults
-from serve_app.images.vision import describe_vision
+from serve_app.media.vision import describe_vision
 
 QWEN = {"processor_class": "Qwen2_5_VLProcessor", "min_pixels": 3136, "max_pixels": 12_845_056}
 PIXTRAL = {"processor_class": "PixtralProcessor", "patch_size": 14, "size": {"longest_edge": 1540}}

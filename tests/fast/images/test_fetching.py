@@ -10,9 +10,9 @@ from serve_app.config.jobs import JobSettings
 from serve_app.config.live import LiveSettings
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import ImagePart
-from serve_app.frontend.images.fetching import _allowed
-from serve_app.frontend.images.sources import read_files
-from serve_app.jobs.opening import open_store
+from serve_app.gateway.frontend.images.fetching import _allowed
+from serve_app.gateway.frontend.images.sources import read_files
+from serve_app.gateway.jobs.opening import open_store
 from tests.support.jobs import stored_api
 from tests.support.pictures import plain
 
@@ -98,7 +98,7 @@ async def test_stored_work_asks_again_a_few_times_when_a_host_is_in_trouble(tmp_
         image = {"type": "image_url", "image_url": {"url": f"http://127.0.0.1:{port}{path}"}}
         return {"messages": [{"role": "user", "content": [image]}], "max_tokens": 1}
 
-    monkeypatch.setattr("serve_app.jobs.attempt._REFETCH_AFTER_S", (0, 0))
+    monkeypatch.setattr("serve_app.gateway.jobs.attempt._REFETCH_AFTER_S", (0, 0))
     store = await open_store(JobSettings(path=str(tmp_path / "jobs.db")))
     options = {
         "model": {"simulated": {"takes_images": True}},

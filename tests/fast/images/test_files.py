@@ -11,9 +11,9 @@ from PIL import Image
 
 from serve_app.core.errors import ContextExceeded, InvalidRequest
 from serve_app.core.prompt import Chat
-from serve_app.frontend.images import sources
-from serve_app.frontend.task import Task
-from serve_app.images.decoding import decode
+from serve_app.gateway.frontend.images import sources
+from serve_app.gateway.frontend.task import Task
+from serve_app.media.decoding import decode
 from tests.support.pictures import SEES, data_url, plain, portrait, saved, turn
 from tests.support.text import scripted_service
 

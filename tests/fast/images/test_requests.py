@@ -7,22 +7,22 @@ from contextlib import aclosing
 
 import pytest
 
-from serve_app.api.anthropic import routes as messages
-from serve_app.api.openai import chat, tokenize
-from serve_app.api.openai.batches import routes as batches
-from serve_app.api.openai.files import routes as files
-from serve_app.api.openai.responses import routes as responses
-from serve_app.api.runpod import routes as runpod
 from serve_app.config.jobs import JobSettings
 from serve_app.core.backend import current_urgency
 from serve_app.core.errors import GenerationFailed, QueueFull, StartFailed
 from serve_app.core.events import Event
 from serve_app.core.prompt import Chat
 from serve_app.core.request import Sampling
-from serve_app.frontend.images import pictures
-from serve_app.frontend.task import Task
-from serve_app.jobs.checkpoint import Checkpoint
-from serve_app.jobs.opening import open_store
+from serve_app.gateway.api.anthropic import routes as messages
+from serve_app.gateway.api.openai import chat, tokenize
+from serve_app.gateway.api.openai.batches import routes as batches
+from serve_app.gateway.api.openai.files import routes as files
+from serve_app.gateway.api.openai.responses import routes as responses
+from serve_app.gateway.api.runpod import routes as runpod
+from serve_app.gateway.frontend.images import pictures
+from serve_app.gateway.frontend.task import Task
+from serve_app.gateway.jobs.checkpoint import Checkpoint
+from serve_app.gateway.jobs.opening import open_store
 from tests.support.agents import prompt_of
 from tests.support.api import script
 from tests.support.fleet import Bench, collect, make_request

@@ -2,8 +2,8 @@
 
 import pytest
 
-from serve_app.api.openai.responses import routes as responses
-from serve_app.api.runpod import routes as runpod
+from serve_app.gateway.api.openai.responses import routes as responses
+from serve_app.gateway.api.runpod import routes as runpod
 from tests.support.adapters import blank_adapter
 from tests.support.jobs import (
     JobClient,

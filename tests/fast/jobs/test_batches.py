@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from serve_app.api.openai.batches.work import would_miss_window
 from serve_app.core.errors import QueueFull
+from serve_app.gateway.api.openai.batches.work import would_miss_window
 from tests.support.jobs import QUICK, batch_line, file_api, json_lines
 from tests.support.local import until
 
@@ -154,7 +154,7 @@ async def test_a_gateway_that_stops_while_writing_the_files_leaves_none_behind(s
 
     written, lines = asyncio.Event(), [batch_line("a"), batch_line("b", stream=True)]
     with monkeypatch.context() as stall:
-        stall.setattr("serve_app.api.openai.batches.work.hold_file", hang)
+        stall.setattr("serve_app.gateway.api.openai.batches.work.hold_file", hang)
         async with file_api(sqlite, model=INSTANT) as api:
             batch_id = await api.start(lines)
             await written.wait()

@@ -8,8 +8,8 @@ import httpx
 import openai
 import pytest
 
-from serve_app.api.app import create_app
-from serve_app.api.stored import open_stored
+from serve_app.gateway.api.app import create_app
+from serve_app.gateway.api.stored import open_stored
 from tests.support.jobs import QUICK, batch_line, eventually, file_api, json_lines
 from tests.support.local import serve_http, simulated_service
 

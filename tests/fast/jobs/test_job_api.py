@@ -6,9 +6,9 @@ from dataclasses import replace
 import httpx
 import pytest
 
-from serve_app.api.app import create_app
-from serve_app.api.stored import open_stored
-from serve_app.jobs.stored import Stored
+from serve_app.gateway.api.app import create_app
+from serve_app.gateway.api.stored import open_stored
+from serve_app.gateway.jobs.stored import Stored
 from tests.support.jobs import QUICK, eventually, job_api, job_input, text_of
 from tests.support.local import serve_http, simulated_service, until
 

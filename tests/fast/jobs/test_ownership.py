@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from serve_app.frontend import keys
-from serve_app.jobs.deployment import Listing, Site, is_same_deployment
-from serve_app.jobs.job import MAX_CRASHES
-from serve_app.jobs.room import room_for
-from serve_app.jobs.store import change
+from serve_app.gateway.frontend import keys
+from serve_app.gateway.jobs.deployment import Listing, Site, is_same_deployment
+from serve_app.gateway.jobs.job import MAX_CRASHES
+from serve_app.gateway.jobs.room import room_for
+from serve_app.gateway.jobs.store import change
 from tests.support.jobs import QUICK, batch_line, eventually, job_input, stored_api
 from tests.support.local import until
 

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from serve_app.api.runpod.handler import create_handler
+from serve_app.gateway.api.runpod.handler import create_handler
 from tests.support.jobs import text_of
 from tests.support.local import simulated_service
 

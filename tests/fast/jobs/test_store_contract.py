@@ -4,8 +4,8 @@ import asyncio
 
 from msgspec.structs import replace
 
-from serve_app.jobs.job import Job, label, parts_of
-from serve_app.jobs.store import change
+from serve_app.gateway.jobs.job import Job, label, parts_of
+from serve_app.gateway.jobs.store import change
 
 WAITING = label("waiting", "org/model", "alice")
 

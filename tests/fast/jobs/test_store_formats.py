@@ -15,9 +15,9 @@ import pytest
 
 from serve_app.config.jobs import JobSettings
 from serve_app.core.errors import StartFailed
-from serve_app.jobs.deployment import Site
-from serve_app.jobs.opening import open_store
-from serve_app.jobs.sqlite_file import connect
+from serve_app.gateway.jobs.deployment import Site
+from serve_app.gateway.jobs.opening import open_store
+from serve_app.gateway.jobs.sqlite_file import connect
 from tests.support.agents import named_events
 from tests.support.jobs import QUICK, eventually, job_input, stored_api, text_of
 from tests.support.local import until
@@ -142,7 +142,7 @@ async def test_deleted_text_leaves_the_disk(tmp_path, format_1, monkeypatch):
     )
     settings = database(tmp_path / "jobs.db", format_1 + leftover)
     assert b"q" * 99 in on_disk(tmp_path)
-    monkeypatch.setattr("serve_app.jobs.sqlite_store._ERASE_BYTES", 500_000)
+    monkeypatch.setattr("serve_app.gateway.jobs.sqlite_store._ERASE_BYTES", 500_000)
     async with stored_api(store := await open_store(settings), model=INSTANT) as api:
         assert b"q" * 99 not in on_disk(tmp_path)
         small, large = [

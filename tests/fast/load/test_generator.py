@@ -12,7 +12,7 @@ from load.client import Client, LoadError
 from load.generator import Workload, generate
 from load.prompts import Form
 from load.report import Slo
-from serve_app.api.app import create_app
+from serve_app.gateway.api.app import create_app
 from tests.support.local import serve_http, simulated_service
 
 SLO = Slo(first_token_s=60, token_s=60)

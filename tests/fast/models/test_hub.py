@@ -16,9 +16,9 @@ from serve_app.config.model import ModelSettings
 from serve_app.config.settings import Settings
 from serve_app.core.errors import StartFailed, Unavailable
 from serve_app.engines.vllm.arguments import engine_arguments
-from serve_app.frontend.served_model import load_served_model
-from serve_app.frontend.service import Service
-from serve_app.jobs.opening import open_store
+from serve_app.gateway.frontend.served_model import load_served_model
+from serve_app.gateway.frontend.service import Service
+from serve_app.gateway.jobs.opening import open_store
 from serve_app.metrics.recorder import Recorder
 from serve_app.models.hub import model_file
 from serve_app.models.versions import check_files, pinned
@@ -48,7 +48,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
-        monkeypatch.setattr("serve_app.frontend.adapters._RETRY_S", 0)
+        monkeypatch.setattr("serve_app.gateway.frontend.adapters._RETRY_S", 0)
         write_llama_style_model(tmp_path / "model")
         (tmp_path / "model/generation_config.json").write_text('{"eos_token_id": [2, 7]}')
         hub.first = hub.push(MODEL.model, tmp_path / "model")
@@ -131,7 +131,7 @@ async def test_an_adapter_that_the_hub_cannot_give_now_is_a_503(hub, tmp_path, m
 
 
 async def test_a_batch_waits_for_an_adapter_that_the_hub_cannot_give_now(hub, tmp_path, monkeypatch):
-    monkeypatch.setattr("serve_app.frontend.adapters._OUTAGE_RETRY_S", 0.01)
+    monkeypatch.setattr("serve_app.gateway.frontend.adapters._OUTAGE_RETRY_S", 0.01)
     hub.push("acme/tuned", blank_adapter(tmp_path / "tuned")["path"])
     hub.failing = {"": 503}
     store = await open_store(JobSettings(path=str(tmp_path / "jobs.db")))
@@ -231,7 +231,7 @@ async def test_stored_work_outlasts_an_outage_of_its_adapters_hub(hub, tmp_path,
             refusals.append(refusal)
             raise
 
-    monkeypatch.setattr("serve_app.frontend.adapters._OUTAGE_RETRY_S", 0.01)
+    monkeypatch.setattr("serve_app.gateway.frontend.adapters._OUTAGE_RETRY_S", 0.01)
     hub.push("acme/tuned", blank_adapter(tmp_path / "tuned")["path"])
     hub.failing, refusals = {"": 503}, []
     store = await open_store(JobSettings(path=str(tmp_path / "jobs.db")))

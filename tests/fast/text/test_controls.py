@@ -8,16 +8,16 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
 
-from serve_app.api.openai.batches import routes as batches
-from serve_app.api.openai.files import routes as files
-from serve_app.api.runpod import routes as runpod
 from serve_app.config.jobs import JobSettings
 from serve_app.config.model import ModelSettings
 from serve_app.core.prompt import Chat
-from serve_app.frontend.served_model import load_served_model
-from serve_app.frontend.task import Task
-from serve_app.jobs.opening import open_store
-from serve_app.text.tokenizer.tokenizer import BYTE_ALPHABET
+from serve_app.gateway.api.openai.batches import routes as batches
+from serve_app.gateway.api.openai.files import routes as files
+from serve_app.gateway.api.runpod import routes as runpod
+from serve_app.gateway.frontend.served_model import load_served_model
+from serve_app.gateway.frontend.task import Task
+from serve_app.gateway.jobs.opening import open_store
+from serve_app.gateway.text.tokenizer.tokenizer import BYTE_ALPHABET
 from tests.support import families
 from tests.support.api import open_api
 from tests.support.control_tokens import check_chat, prompt_ids, random_chat

@@ -7,8 +7,8 @@ from serve_app.config.formats import families
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
 from serve_app.core.prompt import Chat
-from serve_app.frontend.served_model import load_served_model
-from serve_app.text.family import load_family
+from serve_app.gateway.frontend.served_model import load_served_model
+from serve_app.gateway.text.family import load_family
 from tests.support.families import write_model
 
 TOOLS = families().tools

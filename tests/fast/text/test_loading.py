@@ -4,8 +4,8 @@ import pytest
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
-from serve_app.frontend.served_model import load_served_model
-from serve_app.text.model import load_model_text
+from serve_app.gateway.frontend.served_model import load_served_model
+from serve_app.gateway.text.model import load_model_text
 from tests.support.text import BOS_TEMPLATE, write_llama_style_model
 
 

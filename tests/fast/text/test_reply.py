@@ -4,9 +4,9 @@ import random
 import pytest
 
 from serve_app.config.formats import families
-from serve_app.text.parsers.parts import Call, Content, Reasoning, joined
-from serve_app.text.parsers.reply import Reading, ReplyParser
-from serve_app.text.parsers.tools import write_calls
+from serve_app.gateway.text.parsers.parts import Call, Content, Reasoning, joined
+from serve_app.gateway.text.parsers.reply import Reading, ReplyParser
+from serve_app.gateway.text.parsers.tools import write_calls
 
 PARIS = '{"city": "Pa}ris \\" {", "at": {"path": "c:\\\\"}}'
 HERMES = f'<tool_call>\n{{"name": "weather", "arguments": {PARIS}}}\n</tool_call>'

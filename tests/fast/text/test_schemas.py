@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 from serve_app.core.errors import InvalidRequest
-from serve_app.text.constraints.schema import prepare_schema
+from serve_app.gateway.text.constraints.schema import prepare_schema
 from tests.support.schemas import ends_in_stop, grammar_allows, grammar_problem
 
 TEXT = {"type": "string"}

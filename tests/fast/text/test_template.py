@@ -3,7 +3,7 @@ import pytest
 from serve_app.config.formats import families
 from serve_app.core.errors import InvalidRequest, StartFailed
 from serve_app.core.prompt import Chat
-from serve_app.text.chat.template import ChatTemplate, template_source
+from serve_app.gateway.text.chat.template import ChatTemplate, template_source
 from tests.support.text import WEATHER
 
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}|{% endfor %}"

@@ -13,7 +13,7 @@ from serve_app.core import hooks as status
 from serve_app.core.errors import EngineDied
 from serve_app.core.prompt import Chat
 from serve_app.core.request import Sampling
-from serve_app.frontend.task import Task
+from serve_app.gateway.frontend.task import Task
 from tests.support.pictures import on_white, own_turn, portrait, turn
 from tests.support.real_models import MINILM, embed_request, greedy_ids, reference, started, vllm_model
 from tests.support.tiny_model import TURN_END_ID, tiny_settings

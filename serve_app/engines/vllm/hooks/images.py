@@ -9,7 +9,7 @@ from vllm.multimodal.inputs import PlaceholderRange
 
 from serve_app.core.errors import GenerationFailed
 from serve_app.core.request import Image, Request
-from serve_app.images.decoding import decode
+from serve_app.media.decoding import decode
 
 
 class ImagePrompts:

@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from serve_app.config.jobs import JobSettings
-from serve_app.jobs.opening import open_store
+from serve_app.gateway.jobs.opening import open_store
 from tests.support import jobs
 from tests.support.redis_server import RedisServer
 
@@ -144,7 +144,7 @@ async def record(commit, kind, folder, redis):
     if commit == "632c75e":  # it had only jobs
         gateway = jobs.job_api(store, TIMING, model=MODEL)
     else:
-        from serve_app.api.openai.responses import routes as responses
+        from serve_app.gateway.api.openai.responses import routes as responses
 
         gateway = jobs.gateway([jobs.runpod, jobs.files, jobs.batches, responses], store, TIMING, model=MODEL)
     async with gateway as parts:

@@ -1,4 +1,0 @@
-"""A request's images: finding, fetching and checking them, and giving them their place in the prompt.
-
-Runs in the gateway. May import `images`, `text` and below. Pillow and aiohttp are imported on first use.
-"""

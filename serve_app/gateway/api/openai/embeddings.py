@@ -1,0 +1,196 @@
+"""`POST /v1/embeddings`."""
+
+import json
+import time
+from base64 import b64encode
+from typing import Annotated, Any, ClassVar, Literal
+
+from fastapi import APIRouter, Request
+from msgspec import Struct
+from msgspec.json import encode
+from pydantic import Field
+from starlette.responses import Response
+
+from serve_app.core.errors import InvalidRequest
+from serve_app.core.prompt import Chat
+from serve_app.gateway.api.http.body import read_body
+from serve_app.gateway.api.http.connection import WhileConnected
+from serve_app.gateway.api.http.errors import OpenAIError
+from serve_app.gateway.api.http.exchange import json_reply
+from serve_app.gateway.api.http.fields import FIRST_ERROR, Body, Integer, Texts, each_text
+from serve_app.gateway.api.http.openapi import describe
+from serve_app.gateway.api.openai.chat_request import Message, opens_turn
+from serve_app.gateway.api.openai.options import check_model_named
+from serve_app.gateway.api.openai.replies import new_id
+from serve_app.gateway.api.openai.vectors import ByteOrder, NumberType, packed
+from serve_app.gateway.frontend.embedding import EmbedOptions
+from serve_app.gateway.frontend.service import Service
+from serve_app.gateway.frontend.task import Embeddings
+
+_BYTES = ("application/octet-stream", "With `bytes` or `bytes_only`: the vectors, end to end.")
+_MOST_IN_HEADER = 128  # each takes about 100 bytes, and HAProxy holds 15 KiB of headers
+
+
+class EmbeddingsRequest(Body):
+    """Give `input` or `messages`."""
+
+    tolerant: ClassVar[bool] = True
+    hints: ClassVar[frozenset[str]] = frozenset({"user"})
+    # To ignore one of these would give other vectors than the client asked for.
+    unsupported: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(("input_type", "instruction"), "Use 'prompt_name', or put a prefix in each input."),
+        "output_dtype": "Use 'embed_dtype'.",
+        "normalize": "Use 'use_activation'.",
+        "chat_template": "Set it in the server's config.",
+        "truncation_side": "A long text always loses its end.",
+    }
+
+    input: Texts | None = None
+    messages: Annotated[list[Message], FIRST_ERROR] | None = None
+    """One conversation, embedded as the model's chat template writes it."""
+    model: str | None = None
+    """By default, the first embedding model."""
+    encoding_format: Literal["float", "base64", "bytes", "bytes_only"] = "float"
+    """`bytes` describes the reply in a `metadata` header."""
+    embed_dtype: NumberType = "float32"
+    endianness: ByteOrder = "little"
+    prompt_name: str | None = None
+    """The model's prompt that goes before each text. By default its `default_prompt_name`; "" is none."""
+    dimensions: Integer | None = Field(None, ge=1, le=2**31 - 1)
+    """The size of each vector. Only a Matryoshka model gives fewer than its own."""
+    use_activation: bool | None = None
+    """Whether vectors are scaled to length 1. By default the model's own files decide."""
+    truncate_prompt_tokens: Integer | None = Field(None, ge=-1)
+    """Keep only this many of each input's first tokens. -1 keeps as many as fit."""
+    padding: Literal["do_not_pad"] = "do_not_pad"
+    add_special_tokens: bool | None = None
+    """By default true for an input, and false for messages, whose template writes its own."""
+    add_generation_prompt: bool = False
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    cache_salt: str | None = None
+    user: str | None = None
+    """Accepted. It has no effect on a reply."""
+
+    @property
+    def ignored(self) -> list[str]:
+        unused = {"embed_dtype", "endianness"} if self.encoding_format == "float" else set()
+        if self.messages is None:
+            unused |= {"add_generation_prompt", "continue_final_message", "chat_template_kwargs"}
+        if self.input is None or not all(isinstance(each, str) for each in each_text(self.input)[:1]):
+            unused.add("prompt_name")
+        return [*super().ignored, *sorted(unused & self.model_fields_set)]
+
+    @property
+    def binary(self) -> bool:
+        return self.encoding_format in ("bytes", "bytes_only")
+
+    def inputs(self) -> list[str | list[int]] | list[Chat]:
+        if self.messages is None:
+            if self.input is None:
+                raise InvalidRequest("'input' is required.", "input")
+            return each_text(self.input)
+        if self.input is not None:
+            raise InvalidRequest("Give either 'input' or 'messages'.", "input")
+        chat = Chat(
+            messages=self.messages,
+            template_kwargs=self.chat_template_kwargs,
+            add_generation_prompt=opens_turn(self.add_generation_prompt, self.continue_final_message),
+            continue_final_message=self.continue_final_message,
+        )
+        return [chat]
+
+
+class Embedding(Struct):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingsUsage(Struct):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class EmbeddingsReply(Struct):
+    object: Literal["list"]
+    model: str
+    data: list[Embedding]
+    usage: EmbeddingsUsage
+
+
+async def _embed(service: Service, body: EmbeddingsRequest, key_name: str) -> Embeddings:
+    inputs = body.inputs()
+    if body.encoding_format == "bytes" and len(inputs) > _MOST_IN_HEADER:
+        raise InvalidRequest(
+            f"A 'bytes' reply's header lists {_MOST_IN_HEADER} vectors. Send fewer, or use 'bytes_only'.",
+            "input",
+        )
+    options = EmbedOptions(
+        keep_tokens=body.truncate_prompt_tokens,
+        special=body.messages is None if body.add_special_tokens is None else body.add_special_tokens,
+        prompt_name=body.prompt_name if isinstance(inputs[0] if inputs else "", str) else "",
+        dimensions=body.dimensions,
+        unit_length=body.use_activation,
+        salt=body.cache_salt,
+    )
+    return await service.embed(inputs, options, model=body.model or None, key_name=key_name, method="pooled")
+
+
+def _as_json(body: EmbeddingsRequest, result: Embeddings) -> EmbeddingsReply:
+    vectors: list[list[float]] | list[str] = result.vectors
+    if body.encoding_format == "base64":
+        vectors = [
+            b64encode(raw).decode() for raw in packed(result.vectors, body.embed_dtype, body.endianness)
+        ]
+    data = [Embedding("embedding", index, vectors[index]) for index in range(len(vectors))]
+    return EmbeddingsReply(
+        "list", result.model, data, EmbeddingsUsage(result.prompt_tokens, result.prompt_tokens)
+    )
+
+
+def _as_bytes(body: EmbeddingsRequest, result: Embeddings) -> Response:
+    rows = packed(result.vectors, body.embed_dtype, body.endianness)
+    response = Response(b"".join(rows), media_type=_BYTES[0])
+    if body.encoding_format == "bytes":
+        form = {
+            "embed_dtype": body.embed_dtype,
+            "endianness": body.endianness,
+            "shape": [len(result.vectors[0])],
+        }
+        size = len(rows[0])
+        metadata = {
+            "id": new_id("embd-"),
+            "created": int(time.time()),
+            "model": result.model,
+            "data": [
+                {"index": at, "start": at * size, "end": (at + 1) * size, **form} for at in range(len(rows))
+            ],
+            "usage": {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens},
+        }
+        response.headers["metadata"] = json.dumps(metadata, separators=(",", ":"))  # all ASCII
+    return response
+
+
+async def run_body(service: Service, document: dict[str, Any], key_name: str) -> tuple[bytes, list[str]]:
+    """The reply to a body that came in a batch, and the names of its fields that had no effect."""
+    if (body := EmbeddingsRequest.parse(document)).binary:
+        raise InvalidRequest("A batch's results are JSON. Ask for 'float' or 'base64'.", "encoding_format")
+    return encode(_as_json(body, await _embed(service, body, key_name))), body.ignored
+
+
+def router(service: Service) -> APIRouter:
+    routes = APIRouter(tags=["OpenAI"], default_response_class=Response)
+    operation = describe(EmbeddingsRequest, EmbeddingsReply, stream=_BYTES, error=OpenAIError)
+
+    @routes.post("/v1/embeddings", openapi_extra=operation)
+    async def create_embeddings(request: Request) -> Response:
+        """Embed one text or several, or a conversation."""
+        body = await read_body(request, service.live().limits, EmbeddingsRequest.parse)
+        check_model_named(body.model, service.live().http)
+        request.state.model = service.model(body.model or None, "embed").name
+        async with WhileConnected(request.receive):
+            result = await _embed(service, body, request.state.key_name)
+        return _as_bytes(body, result) if body.binary else json_reply(_as_json(body, result))
+
+    return routes

@@ -1,0 +1,169 @@
+"""Who is calling, in what role, and what they may use. The keys file may change while the server runs."""
+
+import hashlib
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from cachetools import LRUCache
+
+from serve_app.config.keys import Keys, Sources, digest, parse_keys, read_sources, share_mismatches
+from serve_app.config.live import DEFAULT_SHARE, LiveSettings
+from serve_app.core.adapters import Adapter
+from serve_app.core.errors import Forbidden, Unauthorized
+from serve_app.core.request import ANONYMOUS
+from serve_app.gateway.frontend.names import Named
+
+OPERATOR = "operator"
+REREAD_S = 1.0
+# A file that is being rewritten lacks keys for a moment.
+REVOKED_AFTER_S = 2.0
+# Kubernetes can take this long to bring a new key to every gateway.
+UNSEEN_REVOKED_AFTER_S = 150.0
+
+logger = logging.getLogger("forebay")
+
+
+class Keyring:
+    def __init__(self, live: Callable[[], LiveSettings], clock: Callable[[], float] = time.monotonic) -> None:
+        self.exposed = False  # whether the server listens beyond loopback
+        self._live, self._clock = live, clock
+        self._keys = Keys(Sources("", None))
+        self._names: set[str] = set()
+        self._seen: LRUCache[str, None] = LRUCache(2**16)
+        self._missing_since: LRUCache[str, float] = LRUCache(2**16)
+        self._read_from: object = None
+        self._read_at = -math.inf
+        self._read_under: LiveSettings | None = None
+
+    @property
+    def required(self) -> bool:
+        self._refresh()
+        return self._keys.sources.required
+
+    @property
+    def names(self) -> set[str]:
+        self._refresh()
+        return self._names
+
+    def identify(self, authorization: bytes | None, api_key: bytes | None = None) -> str:
+        """The name of the key in an Authorization header (`Bearer KEY` or bare), or else in `x-api-key`."""
+        live = self._refresh()
+        if self._keys.sources.required:
+            name = self._name_in(authorization, api_key)
+        elif self.exposed and not live.http.allow_anonymous:
+            raise Forbidden("This server has no API keys, and http.allow_anonymous is not set.")
+        else:
+            name = ANONYMOUS
+        if not live.has_share(name):
+            raise Forbidden(
+                f"The key '{name}' has no share of this server. Its operator must add '{name}', or an "
+                f"entry named '{DEFAULT_SHARE}', under 'shares' in the Gateway's user_config."
+            )
+        return name
+
+    def is_operator(self, name: str) -> bool:
+        live = self._refresh()
+        role = live.share_of(name).role
+        if name == OPERATOR and name not in live.shares:
+            role = "operator"
+        if role or not self._keys.sources.required:
+            return role != "client"
+        # A customer's key does not become the operator's because the others cannot be read, or are gone.
+        has_operator = any(share.role == "operator" for share in live.shares.values())
+        return self._names == {name} and not self._in_doubt() and not has_operator
+
+    def require_operator(self, name: str, action: str) -> None:
+        if not self.is_operator(name):
+            raise Forbidden(
+                f"The key '{name}' is a client's, and only an operator's key may {action}. Use a key that "
+                f"is named '{OPERATOR}', or give this one 'role: operator' under 'shares'."
+            )
+
+    def standing(self, name: str) -> Literal["valid", "paused", "revoked"]:
+        """For stored work. While a key is paused, its work should neither run nor be given up."""
+        live = self._refresh()
+        if not self._keys.sources.required:
+            return "valid"
+        if name in self._names:
+            return "valid" if live.has_share(name) else "paused"
+        if self._in_doubt():
+            return "paused"
+        if not self._keys.sources.path:
+            return "revoked"
+        missing_s = self._read_at - self._missing_since.setdefault(name, self._read_at)
+        patience_s = REVOKED_AFTER_S if name in self._seen else UNSEEN_REVOKED_AFTER_S
+        return "revoked" if missing_s >= patience_s else "paused"
+
+    def _in_doubt(self) -> bool:
+        """An empty file is like one that cannot be read: it may be about to be written."""
+        sources = self._keys.sources
+        return bool(self._keys.problems or (sources.path and not sources.file_text))
+
+    def _name_in(self, *headers: bytes | None) -> str:
+        if not any(headers):
+            raise Unauthorized("This server needs an API key. Send it as 'Authorization: Bearer KEY'.")
+        for header in filter(None, headers):
+            scheme, _, rest = header.strip().partition(b" ")
+            secret = (rest if scheme.lower() == b"bearer" else header).strip()
+            # The look-up's time depends only on digests, which tell nothing about any key.
+            if name := self._keys.names.get(digest(secret)):
+                return name
+        raise Unauthorized("The API key is not valid.")
+
+    def _refresh(self) -> LiveSettings:
+        live, now = self._live(), self._clock()
+        if live is not self._read_under or now - self._read_at >= REREAD_S:
+            sources = read_sources(live)
+            if (sources, self.exposed, live) != self._read_from:
+                self._read_from = sources, self.exposed, live
+                self._take(parse_keys(sources, exposed=self.exposed), live)
+            self._read_under, self._read_at = live, now
+        return live
+
+    def _take(self, keys: Keys, live: LiveSettings) -> None:
+        if keys.problems:
+            # A key that was removed stops at once, and the others' users see no outage.
+            keys.names = dict(keys.names.items() & self._keys.names.items())
+            logger.error("%s Until that is mended, every new key is refused.", keys.problems[0])
+        elif keys.sources.unreadable:
+            logger.error("%s Its keys are refused until it can be.", keys.sources.unreadable)
+        elif keys.sources.required and not keys.names:
+            logger.error("API keys are on and none is listed, so every request is refused.")
+        elif mismatches := share_mismatches(live, keys):
+            logger.warning("\n".join(mismatches[:10]))
+        self._keys, self._names = keys, set(keys.names.values())
+        self._seen.update(dict.fromkeys(self._names))
+        self._missing_since.clear()
+
+
+def may_use(live: LiveSettings, key_name: str, named: Named) -> bool:
+    """The right to a model gives none to its adapters, which may be other tenants'."""
+    allowed = live.share_of(key_name).models
+    if allowed is None:
+        return True
+    return named.adapter in allowed if named.adapter else any(name in allowed for name in named.model.names)
+
+
+def check_access(live: LiveSettings, key_name: str, named: Named) -> None:
+    if not may_use(live, key_name, named):
+        # Its name stays out: the request may have reached it by an alias, or as the default.
+        allowed = ", ".join(live.share_of(key_name).models or ["none"])
+        raise Forbidden(f"The key '{key_name}' may not use that model. Its models: {allowed}.")
+
+
+def cache_salt(
+    live: LiveSettings, key_name: str, client_salt: str | None, adapter: Adapter | None = None
+) -> str | None:
+    """Hashed with its owner, so that no salt a client sends can lead into another key's cache."""
+    share = live.share_of(key_name)
+    owner: tuple[str, str] | None = None
+    if share.cache_group or not share.own_prefix_cache:
+        owner = "group", share.cache_group or ""
+    elif key_name != ANONYMOUS:
+        owner = "key", key_name
+    if owner is None and client_salt is None:
+        return adapter.digest if adapter else None
+    return hashlib.sha256(repr((owner, client_salt, adapter and adapter.digest)).encode()).hexdigest()[:32]

@@ -1,0 +1,89 @@
+"""All that a gateway stores, by kind."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import get_args
+
+from serve_app.core.errors import SwitchedOff
+from serve_app.gateway.frontend.service import Service
+from serve_app.gateway.jobs.attempt import Handler, Run
+from serve_app.gateway.jobs.deployment import Deployment, Site
+from serve_app.gateway.jobs.job import Kind
+from serve_app.gateway.jobs.retention import Timing
+from serve_app.gateway.jobs.runner import Jobs
+from serve_app.gateway.jobs.store import Store
+
+
+class Stored:
+    """Until it runs on a store, asking for any kind raises `SwitchedOff` with `off_reason`."""
+
+    def __init__(self, off_reason: str = "This server has no job store.") -> None:
+        self._off_reason = off_reason
+        self._kinds: dict[Kind, Jobs] = {}
+
+    @property
+    def on(self) -> bool:
+        return bool(self._kinds)
+
+    @property
+    def keeps_responses(self) -> bool:
+        return self.on and self._kinds["response"].retention.keep_s > 0
+
+    @property
+    def jobs(self) -> Jobs:
+        return self._of("job", "The job API is off.")
+
+    @property
+    def responses(self) -> Jobs:
+        if self.on and not self.keeps_responses:
+            raise SwitchedOff("Responses are not stored here: jobs.response_ttl_s is 0.")
+        return self._of("response", "Responses are not stored here.")
+
+    @property
+    def batches(self) -> Jobs:
+        return self._of("batch", "The Batch API is off.")
+
+    @property
+    def files(self) -> Jobs:
+        return self._of("file", "The Files API is off.")
+
+    @property
+    def working(self) -> list[Jobs]:
+        """The kinds that are run."""
+        return [self._of(kind, "No work is stored.") for kind in get_args(Kind) if kind != "file"]
+
+    @asynccontextmanager
+    async def running(
+        self,
+        store: Store,
+        service: Service,
+        handlers: Mapping[Kind, Handler],
+        timing: Timing | None = None,
+        site: Site | None = None,
+    ) -> AsyncIterator[None]:
+        deployment, suspects = Deployment(store, service, site or Site()), set[Run]()
+        async with AsyncExitStack() as exits:
+            exits.callback(deployment.close)
+            for kind in get_args(Kind):
+                self._kinds[kind] = Jobs(
+                    kind,
+                    store.of(kind),
+                    service,
+                    deployment,
+                    handlers.get(kind),
+                    timing or Timing(),
+                    suspects,
+                )
+                await exits.enter_async_context(self._kinds[kind].running())
+            exits.push_async_callback(self.hand_back)
+            yield
+
+    async def hand_back(self) -> None:
+        """For a gateway that is closing. Its routes still read and accept, but it runs nothing more."""
+        await asyncio.gather(*(jobs.hand_back() for jobs in self._kinds.values()))
+
+    def _of(self, kind: Kind, refusal: str) -> Jobs:
+        if not self.on:
+            raise SwitchedOff(f"{refusal} {self._off_reason}")
+        return self._kinds[kind]

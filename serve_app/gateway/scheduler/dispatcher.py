@@ -1,0 +1,325 @@
+"""One model's traffic in one gateway: out of the queue when a replica has capacity, back when it is lost."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable
+from random import Random
+
+from msgspec.structs import replace
+
+from serve_app.config.live import LiveSettings, Share
+from serve_app.core.backend import Ticket
+from serve_app.core.engine import Capacity
+from serve_app.core.errors import (
+    ForebayError,
+    GenerationFailed,
+    InvalidRequest,
+    TransientFailure,
+    Unavailable,
+)
+from serve_app.core.events import Result
+from serve_app.core.request import Request, Work
+from serve_app.core.status import Demand
+from serve_app.gateway.scheduler.candidates import FixedCandidates, candidates_for
+from serve_app.gateway.scheduler.directory import Directory
+from serve_app.gateway.scheduler.placement import Attempt, Placement
+from serve_app.gateway.scheduler.quarantine import Quarantine
+from serve_app.gateway.scheduler.queue import Backlog
+from serve_app.gateway.scheduler.request_state import RequestState
+from serve_app.gateway.scheduler.stats import TrafficStats
+from serve_app.policy.capacity import Need
+from serve_app.policy.prefixes import prefix_keys
+from serve_app.policy.routing import RULES, Candidate
+from serve_app.protocol.messages import FAULTS, Assignment, Cause, Ending, Report, Send
+
+_CLAIM_LOOKS = 4
+
+_FAILURES: dict[str, type[ForebayError]] = {"transient": TransientFailure, "unavailable": Unavailable}
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        gateway_id: str,
+        send: Send,
+        live: Callable[[], LiveSettings],
+        stats: TrafficStats,
+        clock: Callable[[], float],
+        capacity: Capacity,
+    ) -> None:
+        self._gateway_id, self._link, self._live = gateway_id, send, live
+        self._stats, self._clock = stats, clock
+        self.capacity = capacity  # of one replica; a guess until one has reported
+        self.directory = Directory(Random(gateway_id))
+        self.placements, self.offered = self.directory.placements, self.directory.offered
+        self._backlog, self._quarantine = Backlog(), Quarantine()
+        self._blocked: RequestState | None = None  # the head, when it last fitted nowhere
+        self._numbers = itertools.count()
+        self._claimed = ""  # the replica that is saving capacity for this gateway
+        self._slot_claimant: RequestState | None = None  # the oldest whose adapter has no slot anywhere
+        self._slot_claimed = ""  # the replica that is freeing one for it
+
+    def check_queue(self, model: str, key_name: str, share: Share) -> None:
+        """Raises what `submit` would for a live request of any size."""
+        lane = self._backlog.live.fair.lane(key_name, share.weight, share.priority)
+        self._backlog.check(model, lane, self._live().limits)
+
+    def submit(self, work: Work, ticket: Ticket, share: Share) -> RequestState:
+        queue = self._backlog.queue_of(ticket)
+        lane = queue.fair.lane(ticket.key_name, share.weight, share.priority)
+        request = RequestState(work, ticket, lane, self._clock())
+        while not ticket.begun and (displaced := self._backlog.displaced_by(request, self._live().limits)):
+            self._fail_queued(*displaced)
+        if self.capacity.prefix_cache or not self.placements:
+            request.prefix_keys = prefix_keys(work)
+        self._stats.arrived(request)
+        if not self._backlog and (choice := self._choose(request)):
+            queue.fair.pass_through(lane)
+            self._send(request, self.offered[choice.id], choice.need)
+        else:
+            queue.add(request)
+            if self._backlog.head() is not self._blocked:
+                self.pump()
+        return request
+
+    def withdraw(self, request: RequestState) -> None:
+        """Forget the request, and cancel its work if it still runs."""
+        if request.state == "queued":
+            self._backlog.queue_of(request.ticket).remove(request)
+        elif request.state != "over":
+            self._detach(request, "cancelled")
+            self._link(request.replica_id, request.attempt)
+        self._stats.left(request)
+
+    def time_out(self, limit_s: float, error: ForebayError) -> None:
+        since_s, queue = self._clock() - limit_s, self._backlog.live
+        while queue.earliest_s < since_s:
+            foremost = queue.foremost()
+            queue.earliest_s = min((request.waiting_since_s for request in foremost), default=math.inf)
+            for request in foremost:
+                if request.waiting_since_s < since_s:
+                    self._fail_queued(request, error)
+
+    def fail_waiting(self, error: ForebayError) -> None:
+        while waiting := [request for queue in self._backlog.queues for request in queue.foremost()]:
+            for request in waiting:
+                self._fail_queued(request, error)
+
+    def pump(self, changed: Placement | None = None) -> None:
+        """Send what fits. When one replica has changed, a blocked head is routed only if it fits there."""
+        if changed is not None and (changed.free.slots <= 0 or changed.id not in self.offered):
+            return
+        for queue in self._backlog.queues:  # a suspect that waits for its trial holds up nobody
+            if queue.aside and changed and changed.adapters:
+                queue.wake(changed.adapters)
+            while queue.suspects and self._place(next(iter(queue.suspects)), changed, search=True):
+                pass
+        # Nothing overtakes a head that does not fit, or long prompts would starve.
+        while (request := self._backlog.head()) is not None:
+            placed = self._place(request, changed, search=changed is None or request is not self._blocked)
+            if not (placed or self._set_aside(request)):
+                break
+        self._blocked = request
+
+    def claim_capacity(self) -> None:
+        """Offer the head to a full replica, which then keeps its next capacity from the other gateways."""
+        queue = self._backlog.live
+        if (request := next(iter(queue.suspects), queue.head())) is not None:
+            self._claimed = self._claim(request, self._claimed)
+
+    def claim_adapter_slot(self) -> None:
+        """Offer a request that was set aside to a replica, which refuses it and then frees a slot for it.
+
+        Call every `HEARTBEAT_S`.
+        """
+        if self._slot_claimant and self._slot_claimant.state == "sent":
+            return
+        live = self._backlog.live
+        suspects = [each for each in itertools.islice(live.suspects, 1) if self._lacks_adapter_slot(each)]
+        self._slot_claimant = request = next(iter(suspects or live.aside or self._backlog.due.aside), None)
+        self._slot_claimed = self._claim(request, self._slot_claimed) if request else ""
+
+    def receive(self, report: Report) -> Placement:
+        """Deliver a report's results and endings. Those of superseded attempts are dropped."""
+        if (placement := self.placements.get(report.replica_id)) is None:
+            placement = self.directory.add(report)
+            self.capacity = report.capacity
+        attempts = placement.attempts
+        for number in report.accepted:
+            if number in attempts:
+                self._accept(placement, attempts[number])
+        for number, result in report.results:
+            if (attempt := attempts.get(number)) is not None:
+                self._deliver(placement, attempt, result)
+        for ending in report.endings:
+            if ending.attempt in attempts:
+                self._end(attempts[ending.attempt].request, ending)
+        before, adapters = placement.free, placement.adapters
+        placement.hear(report)
+        if placement.free != before or placement.adapters != adapters:
+            self.directory.refile(placement)
+        return placement
+
+    def evacuate(self, replica_id: str, cause: Cause, *, longest: int | None = None) -> None:
+        """Migrate the replica's requests, but those that may grow beyond `longest` tokens."""
+        attempts = self.placements[replica_id].attempts.values()
+        leaving = [each for each in attempts if longest is None or _most_tokens(each.request.work) <= longest]
+        for attempt in leaving:
+            self._migrate(attempt.request, cause)
+        if leaving:
+            self._stats.evacuated(replica_id, cause, sum(bool(each.accepted_s) for each in leaving))
+            self.pump()
+
+    def recall(self, replica_id: str) -> None:
+        """Take back what the replica has not answered. It has no KV cache there to lose."""
+        if (placement := self.placements[replica_id]).unanswered:
+            for attempt in [each for each in placement.attempts.values() if not each.accepted_s]:
+                self._migrate(attempt.request, "dropped")
+            self.pump()
+
+    def note_loss(self, replica_id: str, cause: Cause, *, crashed: bool) -> None:
+        """Call once for each loss, before `evacuate`. A freeze is seldom a request's doing."""
+        attempts = () if cause == "frozen" else self.placements[replica_id].attempts.values()
+        present = [each.request.suspicion for each in attempts if each.accepted_s]
+        self._quarantine.note_loss(present, self._live().recovery.max_losses, crashed=crashed)
+
+    def forget(self, replica_id: str) -> None:
+        self.evacuate(replica_id, "died")
+        self.directory.forget(replica_id)
+
+    def demand(self) -> Demand:
+        live, due = self._backlog.live, self._backlog.due
+        busy = [each for each in self.placements.values() if each.attempts]
+        return replace(
+            self._stats.totals,
+            queued=len(live) + len(due),
+            running=sum(attempt.request.is_demand for each in busy for attempt in each.attempts.values()),
+            kv_tokens=self._backlog.kv_tokens(self.capacity) + sum(each.kv_held_tokens for each in busy),
+            queued_prompt_tokens=live.prompt_tokens + due.prompt_tokens,
+        )
+
+    def _choose(self, request: RequestState, known: Candidate | None = None) -> Candidate | None:
+        request.common_tokens = self.directory.prefixes.common_tokens(request.prefix_keys, len(self.offered))
+        return RULES[self._live().routing](candidates_for(request, self.directory, known))
+
+    def _place(self, request: RequestState, changed: Placement | None, *, search: bool) -> bool:
+        known = changed.candidate(request) if changed else None
+        if choice := self._choose(request, known) if search or known else None:
+            self._backlog.queue_of(request.ticket).remove(request)
+            self._send(request, self.offered[choice.id], choice.need)
+        return bool(choice)
+
+    def _claim(self, request: RequestState, claimed_id: str) -> str:
+        """Send it to a replica that has no room for it, and return that replica's id.
+
+        Room takes a while to come free, so claims stay with one replica while the routing rule agrees.
+        """
+        ids = [claimed_id]
+        if claimed_id not in self.offered:
+            ids = self.directory.random.sample(list(self.offered), min(_CLAIM_LOOKS, len(self.offered)))
+        full = [
+            each.as_candidate(request, each.need_of(request)) for each in map(self.offered.__getitem__, ids)
+        ]
+        if (choice := RULES[self._live().routing](FixedCandidates(full))) is None:
+            return ""
+        self._backlog.queue_of(request.ticket).remove(request)
+        self._send(request, self.offered[choice.id], choice.need)
+        return choice.id
+
+    def _set_aside(self, request: RequestState) -> bool:
+        """Let others pass it, if there are vacancies and only its adapter keeps it from them."""
+        return (
+            self._lacks_adapter_slot(request)
+            and bool(self.directory.vacancies(spare=request.spare).bits)
+            and self._backlog.queue_of(request.ticket).set_aside(request)
+        )
+
+    def _lacks_adapter_slot(self, request: RequestState) -> bool:
+        if (adapter := request.work.adapter) is None:
+            return False
+        vacant = self.directory.vacancies(spare=request.spare).bits
+        return not vacant & self.directory.adapters.able(adapter.digest)
+
+    def _send(self, request: RequestState, placement: Placement, need: Need) -> None:
+        number = next(self._numbers)
+        request.state, request.replica_id, request.attempt = "sent", placement.id, number
+        request.promised_tokens = (
+            min(need.prompt_kv_tokens, request.charged_prompt_tokens) + need.headroom_tokens
+        )
+        request.lane.promised_tokens += request.promised_tokens
+        keys = request.prefix_keys if placement.capacity.prefix_cache else []
+        work = request.remaining_work()
+        for image in work.images:
+            self.directory.image_homes[image.digest] = placement.id
+        claims = request is self._slot_claimant
+        placement.add(Attempt(request, need, len(request.output_ids)))
+        self.directory.refile(placement)
+        self._link(placement.id, Assignment(self._gateway_id, number, need, work, claims, keys))
+
+    def _accept(self, placement: Placement, attempt: Attempt) -> None:
+        placement.accept(attempt, time.time())
+        request = attempt.request
+        if placement.id == self._claimed:
+            self._claimed = ""
+        if not request.started:
+            self._stats.started(request, self._clock() - request.waiting_since_s)
+            request.lane.charge(request.charged_prompt_tokens)
+        request.state = "running"
+        request.started = request.resumes = request.ticket.begun = True
+
+    def _deliver(self, placement: Placement, attempt: Attempt, result: Result) -> None:
+        request, finished = attempt.request, result.finish is not None
+        request.put(result)
+        request.lane.charge(len(result.token_ids))
+        if not attempt.prefilled:
+            attempt.prefilled = True
+            self._stats.prefilled(request)
+        if finished:
+            self._detach(request, "finished")
+            placement.remember_reply(request)
+
+    def _end(self, request: RequestState, ending: Ending) -> None:
+        if ending.kind in ("refused", "yielded"):
+            self._migrate(request, "yielded", cancel=False)
+            return
+        self._detach(request, "failed")
+        if ending.kind == "invalid":
+            request.fail(InvalidRequest(ending.message, ending.param))
+        else:
+            request.fail(_FAILURES.get(ending.kind, GenerationFailed)(ending.message))
+
+    def _migrate(self, request: RequestState, cause: Cause, *, cancel: bool = True) -> None:
+        attempt = self._detach(request, cause)
+        if cancel:
+            self._link(request.replica_id, request.attempt)
+        # When a node goes, a request may be offered to each of its dead replicas, and killed none.
+        if attempt.accepted_s:
+            request.suspicion.leave(len(request.output_ids) - attempt.first_token, lost=cause in FAULTS)
+            request.idle_yields = 0 if attempt.prefilled else request.idle_yields + 1
+            request.waiting_since_s = self._clock()
+        if why := request.suspicion.conviction:
+            self._stats.convicted(request)
+            message = f"This request was running at {why}. It was stopped to protect the other replicas."
+            request.fail(GenerationFailed(message))
+        else:
+            request.state = "queued"
+            self._backlog.queue_of(request.ticket).put_back(request)
+            if request is self._slot_claimant:
+                self._set_aside(request)
+
+    def _fail_queued(self, request: RequestState, error: ForebayError) -> None:
+        self._backlog.queue_of(request.ticket).remove(request)
+        request.fail(error)
+
+    def _detach(self, request: RequestState, outcome: str) -> Attempt:
+        attempt = self.placements[request.replica_id].pop(request.attempt)
+        request.state = "over"
+        self._backlog.queue_of(request.ticket).fair.release(request.lane, request.promised_tokens)
+        if attempt.accepted_s:
+            self._stats.ended(attempt, outcome)
+        return attempt
+
+
+def _most_tokens(work: Work) -> int:
+    return len(work.prompt_ids) + (work.max_tokens if isinstance(work, Request) else 0)

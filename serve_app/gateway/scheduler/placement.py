@@ -1,0 +1,96 @@
+"""What one gateway has placed on one replica: the only home of its attempts."""
+
+from dataclasses import dataclass
+
+from serve_app.gateway.scheduler.request_state import RequestState
+from serve_app.policy.capacity import PREFILL_STEPS, Need
+from serve_app.policy.prefix_index import PrefixIndex, PrefixMemory
+from serve_app.policy.prefixes import SharedPrefixes, keys_with_reply, tokens_in
+from serve_app.policy.routing import Candidate
+from serve_app.protocol.messages import Report
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    request: RequestState
+    need: Need
+    first_token: int  # how much output the request had before
+    accepted_s: float = 0.0  # Unix time
+    prefilled: bool = False
+
+
+class Placement:
+    """Only its `Dispatcher` writes it."""
+
+    def __init__(self, report: Report, bit: int, prefixes: PrefixIndex) -> None:
+        self.id, self.capacity = report.replica_id, report.capacity
+        self.bit = bit  # stands for it in sets of replicas
+        self.attempts: dict[int, Attempt] = {}
+        self.unanswered = 0
+        self.cached = PrefixMemory(prefixes, bit, self.capacity.kv_tokens)
+        self._held = SharedPrefixes()
+        self.hear(report)
+
+    def hear(self, report: Report) -> None:
+        self.free, self.kv_held_tokens, self.adapters = report.free, report.kv_held_tokens, report.adapters
+        for keys in report.prefixes:
+            self.cached.remember(keys)
+        if not self.unanswered:
+            return
+        # The report cannot know of attempts that are still on their way.
+        sent = (each for each in reversed(self.attempts.values()) if not each.accepted_s)
+        for _, attempt in zip(range(self.unanswered), sent, strict=False):
+            self._reserve(attempt)
+
+    def need_of(self, request: RequestState) -> Need:
+        keys = request.prefix_keys
+        cached_tokens = tokens_in(self.cached.keys, keys)
+        return request.need(cached_tokens, cached_tokens and tokens_in(self._held.keys, keys), self.capacity)
+
+    def candidate(self, request: RequestState) -> Candidate | None:
+        free = self.free
+        if free.slots <= 0 or not free.fits(need := self.need_of(request)):
+            return None
+        if (adapter := request.work.adapter) and not (self.adapters and self.adapters.fits(adapter.digest)):
+            return None
+        return self.as_candidate(request, need)
+
+    def as_candidate(self, request: RequestState, need: Need) -> Candidate:
+        """Whether or not the request fits."""
+        free = self.free
+        running = free.running + need.spare * free.spare_running
+        cached_tokens = request.tokens - need.prefill_tokens
+        pending_tokens = PREFILL_STEPS * self.capacity.prefill_tokens - free.prefill_tokens
+        return Candidate(self.id, running, self.capacity.slots, cached_tokens, pending_tokens, need)
+
+    def add(self, attempt: Attempt) -> None:
+        self.attempts[attempt.request.attempt] = attempt
+        self.unanswered += 1
+        self._reserve(attempt)
+
+    def accept(self, attempt: Attempt, unix_s: float) -> None:
+        attempt.accepted_s = unix_s
+        self.unanswered -= 1
+        if self.capacity.prefix_cache and (keys := attempt.request.prefix_keys):
+            self.cached.remember(keys)
+            self._held.count(keys, 1)
+
+    def remember_reply(self, request: RequestState) -> None:
+        """The next turn of a conversation starts with it."""
+        if self.capacity.prefix_cache:
+            keys = keys_with_reply(request.work, request.prefix_keys, request.output_ids)
+            if len(keys) > len(request.prefix_keys):
+                self.cached.remember(keys)
+
+    def pop(self, number: int) -> Attempt:
+        attempt = self.attempts.pop(number)
+        if not attempt.accepted_s:
+            self.unanswered -= 1
+        elif self.capacity.prefix_cache:
+            self._held.count(attempt.request.prefix_keys, -1)
+        return attempt
+
+    def _reserve(self, attempt: Attempt) -> None:
+        self.free = self.free.after(attempt.need)
+        if self.adapters and (adapter := attempt.request.work.adapter):
+            self.adapters = self.adapters.after(adapter.digest)

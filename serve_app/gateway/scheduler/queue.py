@@ -1,0 +1,157 @@
+"""One model's waiting requests: their order, and the limits on how many may wait."""
+
+import math
+from bisect import insort
+from collections import OrderedDict
+from operator import attrgetter
+
+from serve_app.config.live import Limits
+from serve_app.core.adapters import AdapterCapacity
+from serve_app.core.backend import Ticket
+from serve_app.core.engine import Capacity
+from serve_app.core.errors import QueueFull
+from serve_app.gateway.scheduler.request_state import RequestState
+from serve_app.policy.fair_queue import FairQueue, Lane
+from serve_app.policy.prefixes import SharedPrefixes
+
+_MOST_ASIDE = 256  # these have left the fair order, and every report has them looked at
+_REMEDY = "Retry shortly, or raise max_replicas."
+
+
+class RequestQueue:
+    """The requests of one class: new ones in fair order, behind those that lost their replica."""
+
+    def __init__(self) -> None:
+        self.fair: FairQueue[RequestState] = FairQueue()
+        self.suspects: OrderedDict[RequestState, None] = OrderedDict()
+        self._returned: OrderedDict[RequestState, None] = OrderedDict()
+        # These reached the head while no replica had a slot for their adapter. Others pass them meanwhile.
+        self.aside: list[RequestState] = []  # oldest first
+        self._woken: dict[RequestState, None] = {}
+        self.prefixes = SharedPrefixes()
+        self.earliest_s = math.inf  # none has waited since before this, so few ticks need look at every key
+        self.requests = self.prompt_tokens = self.kv_tokens = 0
+        self.charged_tokens = 0  # of the prompts, with one that several generations share counted once
+
+    def __len__(self) -> int:
+        return self.requests
+
+    def add(self, request: RequestState) -> None:
+        if request.resumes:
+            self._returned[request] = None
+        else:
+            self.fair.push(request, request.lane)
+        self._count(request, 1)
+
+    def put_back(self, request: RequestState) -> None:
+        """Return a request to the head, or if it never ran, to its old place."""
+        if request.resumes:
+            self._line_of(request)[request] = None
+        else:
+            self.fair.put_back(request, request.lane, attrgetter("arrival"))
+        self._count(request, 1)
+
+    def remove(self, request: RequestState) -> None:
+        self._take_out(request)
+        self._count(request, -1)
+
+    def set_aside(self, request: RequestState) -> bool:
+        if has_place := len(self.aside) + len(self._woken) - (request in self._woken) < _MOST_ASIDE:
+            self._take_out(request)
+            insort(self.aside, request, key=attrgetter("arrival"))
+        return has_place
+
+    def wake(self, capacity: AdapterCapacity) -> None:
+        """Return to the head those that a replica has an adapter's slot for."""
+        for request in self.aside.copy():
+            if (adapter := request.work.adapter) and capacity.fits(adapter.digest):
+                capacity = capacity.after(adapter.digest)
+                self.aside.remove(request)
+                self._woken[request] = None
+
+    def head(self) -> RequestState | None:
+        line = self._returned or self._woken
+        return next(iter(line)) if line else self.fair.head()
+
+    def foremost(self) -> list[RequestState]:
+        """Those that may have waited the longest."""
+        return [*self.fair.oldest_of_each_key(), *self._returned, *self.suspects, *self.aside, *self._woken]
+
+    def _take_out(self, request: RequestState) -> None:
+        if request in self._woken:
+            del self._woken[request]
+        elif self.aside and request in self.aside:
+            self.aside.remove(request)
+        elif request.resumes:
+            del self._line_of(request)[request]
+        else:
+            self.fair.remove(request)
+
+    def _line_of(self, request: RequestState) -> OrderedDict[RequestState, None]:
+        return self.suspects if request.suspicion.trial_tokens else self._returned
+
+    def _count(self, request: RequestState, sign: int) -> None:
+        tokens = sign * request.tokens
+        self.requests += sign
+        self.earliest_s = min(self.earliest_s, request.waiting_since_s)
+        self.prompt_tokens += tokens
+        self.kv_tokens += tokens + sign * request.headroom_tokens
+        self.charged_tokens += sign * request.charged_prompt_tokens
+        request.lane.waiting_tokens += sign * request.charged_prompt_tokens * (not request.resumes)
+        self.prefixes.count(request.prefix_keys, sign)
+
+
+class Backlog:
+    """Spare work waits apart, so it never takes a live request's place."""
+
+    def __init__(self) -> None:
+        self.queues = self.live, self.due, self.spare = RequestQueue(), RequestQueue(), RequestQueue()
+
+    def __len__(self) -> int:
+        return self.live.requests + self.due.requests + self.spare.requests
+
+    def queue_of(self, ticket: Ticket) -> RequestQueue:
+        return self.live if ticket.urgency == "live" else self.due if ticket.urgency == "due" else self.spare
+
+    def head(self) -> RequestState | None:
+        for queue in self.queues:
+            if queue.requests and (request := queue.head()) is not None:
+                return request
+        return None
+
+    def check(self, model: str, lane: Lane[RequestState], limits: Limits) -> None:
+        """Raises if the live queue has no place for the lane's next request, however short it is."""
+        if len(self.live) >= limits.queue_requests and self.live.fair.displaced_by(lane) is None:
+            raise QueueFull(f"{_too_many(len(self.live), model, limits)} {_REMEDY}")
+
+    def displaced_by(self, request: RequestState, limits: Limits) -> tuple[RequestState, QueueFull] | None:
+        """In a full queue, the request that must go before this one can wait. Raises if there is none."""
+        work, lane = request.work, request.lane
+        queue, tokens = self.queue_of(request.ticket), request.charged_prompt_tokens
+        # One key's flood must not shut the others out.
+        if len(queue) >= limits.queue_requests:
+            displaced = queue.fair.displaced_by(lane)
+            full = _too_many(len(queue), work.model, limits)
+        elif tokens and len(queue) and queue.charged_tokens + tokens > limits.queue_tokens:
+            displaced = queue.fair.displaced_by(lane, tokens=tokens)
+            full = f"{queue.charged_tokens} prompt tokens are waiting for '{work.model}', {tokens} more have "
+            full += f"come, and the limit is {limits.queue_tokens} (queue_tokens)."
+        else:
+            return None
+        refusal = QueueFull(f"{full} {_REMEDY}")
+        if displaced is None:
+            raise refusal
+        return displaced, refusal
+
+    def kv_tokens(self, capacity: Capacity) -> int:
+        """What the live and the due would hold."""
+        queues = (self.live, self.due)
+        tokens = sum(
+            each.kv_tokens - capacity.prefix_cache * each.prefixes.repeated_tokens for each in queues
+        )
+        return min(tokens, (capacity.request_kv_tokens or tokens) * sum(map(len, queues)))
+
+
+def _too_many(requests: int, model: str, limits: Limits) -> str:
+    limit = f"{limits.queue_requests} (queue_requests)"
+    return f"{requests} requests are waiting for '{model}', and the limit is {limit}."

@@ -1,0 +1,197 @@
+"""One model's replicas as a gateway knows them: which are usable, which must go, which are lost."""
+
+from collections.abc import Set
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from serve_app.config.live import LiveSettings, Recovery, Scaling
+from serve_app.config.model import ModelSettings
+from serve_app.core.errors import ModelReplaced, QueueTimeout
+from serve_app.core.fleet_events import record_event
+from serve_app.core.status import ModelStatus, ReplicaState, ReplicaStatus
+from serve_app.gateway.scheduler.dispatcher import Dispatcher
+from serve_app.policy.scaling import Bounds
+from serve_app.protocol.heartbeats import ModelHeartbeat, ModelSummary
+from serve_app.protocol.messages import HEARTBEAT_S, Cause, Report
+
+_QUIET_S = 1  # a replica that has been silent for this long gets no new work
+_FORGET_S = 30
+_SECOND_CHANCE_S = 1
+_OUTDATED_S = 10  # longer than the controller takes to hear of a new config
+_WHY_LOST = {
+    ("died", True): "Its engine died.",
+    ("died", False): "Its process or its node is gone.",
+    ("frozen", False): "It has stopped reporting (heartbeat_timeout_s): it is frozen, cut off or gone.",
+    ("stalled", True): "Its engine holds work and makes no step (stall_timeout_s).",
+}
+
+
+@dataclass(slots=True)
+class ReplicaView:
+    """Only its `ReplicaPool` writes it."""
+
+    id: str
+    running: int = 0
+    silent_s: float = 0.0
+    fault: Cause | None = None
+    faulty_s: float = 0.0  # since the last fault
+    was_listed: bool = False
+    leaving: bool = False
+    unlisted_s: float = 0.0
+
+
+class ReplicaPool:
+    def __init__(self, model: ModelSettings, dispatcher: Dispatcher) -> None:
+        self._model, self.fingerprint, self.dispatcher = model, model.fingerprint, dispatcher
+        self.replicas: dict[str, ReplicaView] = {}
+        self.usable: dict[str, ReplicaView] = {}
+        self._listed: Set[str] = frozenset()
+        self._serving_s = self.outdated_s = 0.0
+
+    def list_replicas(self, replica_ids: Set[str]) -> None:
+        """Take the cluster's word on which replicas may be given work."""
+        self._listed = replica_ids
+        for replica in self.replicas.values():
+            self._review(replica)
+        self.dispatcher.pump()
+
+    def hear(self, report: Report, recovery: Recovery) -> None:
+        if report.fingerprint != self.fingerprint:
+            return  # another revision of the model, during an update
+        if (replica := self.replicas.get(report.replica_id)) is None:
+            replica = self.replicas[report.replica_id] = ReplicaView(report.replica_id)
+        replica.running, replica.leaving, replica.silent_s = report.running, report.leaving, 0.0
+        placement = self.dispatcher.receive(report)
+        if not report.alive:
+            self.lose(replica.id, "died", crashed=True)
+        elif report.stalled_s >= recovery.stall_timeout_s:
+            self.lose(replica.id, "stalled", crashed=True)
+        elif replica.fault != "stalled" and replica.faulty_s > _SECOND_CHANCE_S:
+            replica.fault = None  # it still speaks, so the fault was the network's
+        self._review(replica)
+        if report.endings:
+            self.dispatcher.pump()
+        self.dispatcher.pump(placement)
+
+    def tick(self, live: LiveSettings, summary: ModelSummary) -> None:
+        """Call every `HEARTBEAT_S`. Time is counted in ticks, so a stalled gateway blames nobody."""
+        dispatcher, recovery = self.dispatcher, live.recovery
+        will_be_replaced = summary.fingerprint == self.fingerprint
+        dispatcher.claim_adapter_slot()
+        for replica in self.replicas.values():
+            replica.silent_s += HEARTBEAT_S
+            replica.faulty_s += HEARTBEAT_S
+            replica.unlisted_s += HEARTBEAT_S
+            if replica.silent_s >= recovery.heartbeat_timeout_s and replica.fault is None:
+                self.lose(replica.id, "frozen")
+            self._review(replica)
+        for replica in list(self.replicas.values()):
+            # Or a stream that left one frozen replica for another would wait out both time-outs.
+            if replica.silent_s > _QUIET_S and dispatcher.offered:
+                dispatcher.recall(replica.id)
+            # When the whole fleet pauses, streams have nowhere to go, and keep their KV cache where it is.
+            if replica.silent_s >= recovery.heartbeat_timeout_s and dispatcher.offered:
+                dispatcher.evacuate(replica.id, "frozen")
+            # Nor have they when the model is being changed, or its context cut. They then finish here.
+            elif replica.unlisted_s > recovery.drain_grace_s and (self.usable or will_be_replaced):
+                dispatcher.evacuate(replica.id, "drained", longest=summary.context_tokens)
+            if replica.silent_s > _FORGET_S + recovery.kill_after_s and replica.unlisted_s:
+                dispatcher.forget(self.replicas.pop(replica.id).id)
+        outdated = summary.fingerprint is not None and not will_be_replaced
+        self.outdated_s = self.outdated_s + HEARTBEAT_S if outdated else 0.0
+        self._serving_s = self._serving_s + HEARTBEAT_S if self.usable else 0.0
+        if self.usable:
+            if self._serving_s > live.limits.queue_wait_s:  # time with no replica has its own limit
+                self._time_out(live.limits.queue_wait_s, "queue_wait_s")
+        elif self.outdated_s > _OUTDATED_S:
+            message = f"An update has changed or removed '{self._model.name}'. Send the request again."
+            dispatcher.fail_waiting(ModelReplaced(message, self._model.name, live.limits.startup_wait_s))
+        else:
+            self._time_out(live.limits.startup_wait_s, "startup_wait_s")
+
+    def heartbeat(self, live: LiveSettings) -> ModelHeartbeat:
+        kill_after_s = max(live.recovery.kill_after_s, live.recovery.heartbeat_timeout_s)
+        faulty = [each for each in self.replicas.values() if each.fault and not each.leaving]
+        return ModelHeartbeat(
+            self.dispatcher.demand(),
+            Bounds(**live.scaling_of(self._model.name).model_dump()),
+            self.dispatcher.capacity,
+            ready=list(self.usable),
+            silent=[each.id for each in faulty if each.fault == "frozen" and each.silent_s >= kill_after_s],
+            stalled=[each.id for each in faulty if each.fault == "stalled"],
+            kill_after_s=kill_after_s,
+        )
+
+    def status(self, scaling: Scaling, summary: ModelSummary) -> ModelStatus:
+        """The controller's summary, corrected by what this gateway knows itself."""
+        model, replicas = self._model, []
+        for posted in summary.replicas:
+            view = self.replicas.get(posted.id)
+            if state := self.state(view.id) if view else "starting":
+                replicas.append(replace(posted, state=state, running=view.running if view else 0))
+        target = scaling.min_replicas if summary.target_replicas is None else summary.target_replicas
+        unplaced = target - len(replicas)
+        replicas += [
+            ReplicaStatus(id=f"ordered-{number + 1}", state="starting") for number in range(unplaced)
+        ]
+        demand, problem = self.dispatcher.demand(), None
+        if not self.usable:
+            if summary.failure and target:  # at rest, only a request can bring a new try
+                problem = summary.failure
+            elif scaling.min_replicas:
+                problem = "No replica is ready yet."
+        return ModelStatus(
+            name=model.name,
+            engine=model.engine,
+            task=model.task,
+            commit=model.commits.get("revision"),
+            tokenizer_commit=model.commits.get("tokenizer_revision"),
+            queued=demand.queued + summary.queued_elsewhere,
+            running=demand.running + summary.running_elsewhere,
+            tokens_per_second=summary.tokens_per_second,
+            recent=summary.recent,
+            min_replicas=scaling.min_replicas,
+            max_replicas=scaling.max_replicas,
+            target_replicas=target,
+            replicas=replicas,
+            decisions=summary.decisions,
+            problem=problem,
+        )
+
+    def state(self, replica_id: str) -> ReplicaState | None:
+        """None is a replica that is gone."""
+        replica = self.replicas[replica_id]
+        if replica.id in self.usable:
+            return "running"
+        if replica.fault or replica.silent_s > _QUIET_S:
+            return None
+        return "draining" if replica.was_listed else "starting"
+
+    def _review(self, replica: ReplicaView) -> None:
+        if replica.id in self._listed:
+            replica.was_listed, replica.unlisted_s = True, 0
+        if usable := replica.id in self._listed and replica.fault is None:
+            self.usable[replica.id] = replica
+        else:
+            self.usable.pop(replica.id, None)
+        self.dispatcher.directory.offer(replica.id, usable and replica.silent_s <= _QUIET_S)
+
+    def lose(self, replica_id: str, cause: Cause, crashed: bool = False) -> None:
+        replica = self.replicas[replica_id]
+        if replica.fault is None and not replica.leaving:
+            record_event(
+                "replica_lost", _WHY_LOST[cause, crashed], model=self._model.name, replica=replica_id
+            )
+            self.dispatcher.note_loss(replica_id, cause, crashed=crashed)
+        replica.fault, replica.faulty_s = cause, 0
+        self._review(replica)
+        if cause != "frozen":
+            self.dispatcher.evacuate(replica_id, cause)
+
+    def _time_out(self, limit_s: float, setting: str) -> None:
+        message = (
+            f"No replica of '{self._model.name}' had capacity within {limit_s:g} s ({setting}). "
+            "Retry later, or see /status for why."
+        )
+        self.dispatcher.time_out(limit_s, QueueTimeout(message, retry_after_s=5))

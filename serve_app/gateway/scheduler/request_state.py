@@ -1,0 +1,178 @@
+"""One generation inside the gateway, from the queue to its end, over any number of replicas."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from contextvars import Context
+from copy import copy
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from serve_app.core.backend import Ticket
+from serve_app.core.engine import Capacity
+from serve_app.core.errors import ForebayError
+from serve_app.core.events import Event, Result
+from serve_app.core.request import Request, Work
+from serve_app.gateway.scheduler.quarantine import Suspicion
+from serve_app.policy.capacity import HEADROOM_TOKENS, PATIENCE, PATIENCE_STEPS, Need
+from serve_app.policy.fair_queue import Lane
+
+_arrivals = itertools.count()
+# How often a spare prompt makes way for live ones before it insists, or it might never be computed.
+_PATIENCE, _PATIENCE_WITH_CACHE = 3, 64  # a prefix cache keeps what was computed so far
+_BURST_S = 0.05
+_FRAMES_OF_A_REQUEST = 40  # what taking one in costs
+_LONGEST_YIELD_S = 0.1
+
+State = Literal["queued", "sent", "running", "over"]
+"""A replica's acceptance makes `sent` into `running`. A refusal or a migration leads back to `queued`."""
+
+
+class RequestState:
+    """Only its `Dispatcher` writes it. The client's task only calls `deliver`."""
+
+    def __init__(self, work: Work, ticket: Ticket, lane: "Lane[RequestState]", now_s: float) -> None:
+        self.work, self.ticket, self.lane, self.waiting_since_s = work, ticket, lane, now_s
+        self.spare, self.is_demand = ticket.urgency != "live", ticket.urgency != "spare"
+        # Its key is charged for a prompt once, however many choices, beams and stages run it.
+        self.charged_prompt_tokens = min(
+            len(work.prompt_ids), ticket.prompt_tokens - ticket.queued_prompt_tokens
+        )
+        ticket.queued_prompt_tokens += self.charged_prompt_tokens
+        self.promised_tokens = 0  # its part of its lane's, while it is on a replica
+        self.state: State = "queued"
+        self.replica_id = ""  # where it is sent or running
+        self.attempt = 0  # and under which number
+        self.started = False  # some replica has accepted it
+        self.resumes = ticket.begun and not ticket.stepwise  # then it waits ahead of new requests
+        self.arrival = next(_arrivals)
+        self.prefix_keys: list[int] = []
+        self.common_tokens = 0  # the prefix that most replicas cached at the last search
+        self.idle_yields = 0  # attempts in a row that made way before their first token
+        self.suspicion = Suspicion()
+        # Every token received, read by the client or not. The next attempt continues after them.
+        self.output_ids = list(work.delivered_ids) if isinstance(work, Request) else []
+        self._inherited_tokens = len(self.output_ids)
+        self._unread: Result | None = None
+        self._error: ForebayError | None = None
+        self._take: Callable[[Any], bool | None] | None = None
+        self._over: asyncio.Future[None] | None = None
+        self._coalescer: Coalescer | None = None
+
+    @property
+    def tokens(self) -> int:
+        return len(self.work.prompt_ids) + len(self.output_ids)
+
+    @property
+    def used_tokens(self) -> int:
+        return self.started * self.charged_prompt_tokens + len(self.output_ids) - self._inherited_tokens
+
+    @property
+    def headroom_tokens(self) -> int:
+        left = self.work.max_tokens - len(self.output_ids) if isinstance(self.work, Request) else 0
+        return min(left, HEADROOM_TOKENS)
+
+    def need(self, cached_tokens: int, shared_tokens: int, capacity: Capacity) -> Need:
+        """Cached tokens take no prefill. Only those that a running request shares take no KV cache."""
+        tokens, headroom_tokens = self.tokens, self.headroom_tokens
+        kv_tokens = tokens - shared_tokens
+        if capacity.request_kv_tokens:
+            kv_tokens = min(kv_tokens, max(capacity.request_kv_tokens - headroom_tokens, 0))
+        insistent = self.idle_yields >= (_PATIENCE_WITH_CACHE if capacity.prefix_cache else _PATIENCE)
+        prefill_tokens, trial_tokens = tokens - cached_tokens or 1, self.suspicion.trial_tokens
+        rare_tokens = max(cached_tokens - self.common_tokens, 0)
+        patience_tokens = min(PATIENCE * rare_tokens, PATIENCE_STEPS * capacity.prefill_tokens)
+        return Need(
+            prefill_tokens,
+            kv_tokens,
+            headroom_tokens,
+            trial_tokens,
+            self.spare,
+            insistent,
+            patience_tokens,
+        )
+
+    def remaining_work(self) -> Work:
+        work = self.work
+        return replace(work, delivered_ids=list(self.output_ids)) if isinstance(work, Request) else work
+
+    async def deliver(self, take: Callable[[Any], bool | None], coalescer: "Coalescer") -> None:
+        """Have `take` called with each result, and sleep until the last or until it returns True."""
+        self._take, self._coalescer = take, coalescer
+        self._over = asyncio.get_running_loop().create_future()
+        try:
+            await self._over
+        finally:
+            # An error's traceback holds this request, and a cycle would wait for a full collection.
+            self._take = self._over = None
+        if self._error is not None:
+            raise copy(self._error)
+
+    def put(self, result: Result) -> None:
+        """The first result and the last are handed over at once. The others merge until their turn."""
+        is_first = len(self.output_ids) == self._inherited_tokens
+        self.output_ids += result.token_ids
+        if (unread := self._unread) is None:
+            self._unread = result
+        else:
+            assert isinstance(unread, Event) and isinstance(result, Event)
+            unread.token_ids += result.token_ids
+            unread.finish = result.finish
+            if unread.logprobs is not None and result.logprobs:
+                unread.logprobs += result.logprobs
+        if is_first or result.finish:
+            self.hand_over()
+        elif unread is None and self._coalescer is not None:
+            self._coalescer.add(self)
+
+    def hand_over(self) -> None:
+        if (result := self._unread) is None or (take := self._take) is None:
+            return
+        over, self._unread = self._over, None
+        if over is None or over.done():
+            return
+        try:
+            if take(result) or result.finish:
+                over.set_result(None)
+        except Exception as error:  # it is this request's alone, and the caller has others to serve
+            over.set_exception(error)
+
+    def fail(self, error: ForebayError) -> None:
+        self.state = "over"
+        self.hand_over()
+        if self._over is not None and not self._over.done():
+            self._error = error
+            self._over.set_result(None)
+
+
+class Coalescer:
+    """A limit on how often a gateway hands tokens to its streams. A frame costs ten times what a token does.
+
+    Below the limit nothing waits. Above it, a stream's tokens gather and share a frame.
+    """
+
+    def __init__(self, per_second: Callable[[], int | None]) -> None:
+        self._per_second = per_second
+        self._due: list[RequestState] = []
+        self._free_at_s = 0.0
+
+    def count_request(self) -> None:
+        """In a burst of requests the streams make way, so that first tokens come sooner."""
+        if limit := self._per_second():
+            now_s = asyncio.get_running_loop().time()
+            free_at_s = max(self._free_at_s, now_s - _BURST_S) + _FRAMES_OF_A_REQUEST / limit
+            self._free_at_s = max(self._free_at_s, min(free_at_s, now_s + _LONGEST_YIELD_S))
+
+    def add(self, request: RequestState) -> None:
+        if not self._due:
+            loop = asyncio.get_running_loop()
+            loop.call_later(max(self._free_at_s - loop.time(), 0), self._hand_over, loop, context=Context())
+        self._due.append(request)
+
+    def _hand_over(self, loop: asyncio.AbstractEventLoop) -> None:
+        due, self._due = self._due, []
+        if limit := self._per_second():
+            self._free_at_s = max(self._free_at_s, loop.time() - _BURST_S) + len(due) / limit
+        for request in due:
+            request.hand_over()

@@ -1,0 +1,59 @@
+"""What one model's traffic adds to the autoscaler's totals, the metrics, the events and each trail."""
+
+import time
+from typing import get_args
+
+from serve_app.core.fleet_events import record_event
+from serve_app.core.status import Demand
+from serve_app.core.trail import AttemptRecord
+from serve_app.gateway.scheduler.placement import Attempt
+from serve_app.gateway.scheduler.request_state import RequestState
+from serve_app.metrics.recorder import Recorder
+from serve_app.protocol.messages import Cause
+
+
+class TrafficStats:
+    def __init__(self, model: str, recorder: Recorder) -> None:
+        self._model = model
+        self.totals = Demand()
+        self._queue_wait = recorder.queue_wait.labels(model)
+        # From zero, or increase() misses the first loss.
+        self._migrations = {cause: recorder.resumes.labels(model, cause) for cause in get_args(Cause)}
+
+    def arrived(self, request: RequestState) -> None:
+        self.totals.spare += not request.is_demand
+        self.totals.arrived += request.is_demand
+        self.totals.arrived_prompt_tokens += request.is_demand * len(request.work.prompt_ids)
+
+    def started(self, request: RequestState, waited_s: float) -> None:
+        if not request.spare:
+            self._queue_wait.observe(waited_s)
+        if (trail := request.ticket.trail) is not None:
+            trail.queue_s = max(trail.queue_s, waited_s)
+
+    def prefilled(self, request: RequestState) -> None:
+        self.totals.prefilled_tokens += request.is_demand * len(request.work.prompt_ids)
+
+    def ended(self, attempt: Attempt, outcome: str) -> None:
+        request = attempt.request
+        if outcome in self._migrations:
+            self._migrations[outcome].inc()
+        if (trail := request.ticket.trail) is not None:
+            trail.add(AttemptRecord(request.replica_id, attempt.accepted_s, time.time(), outcome))
+
+    def left(self, request: RequestState) -> None:
+        self.totals.spare -= not request.is_demand
+        self.totals.finished += request.is_demand and request.started
+
+    def evacuated(self, replica_id: str, cause: Cause, requests: int) -> None:
+        if requests:
+            message = f"Requests left the replica for others ({cause})."
+            record_event(
+                "requests_migrated", message, model=self._model, replica=replica_id, requests=requests
+            )
+
+    def convicted(self, request: RequestState) -> None:
+        message = f"A request was stopped after {request.suspicion.conviction}."
+        record_event(
+            "request_quarantined", message, model=self._model, replica=request.replica_id, requests=1
+        )

@@ -1,0 +1,89 @@
+"""Loading all that the gateway knows of a model: tokenizer, chat template and sizes."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from serve_app.config.model import ModelSettings
+from serve_app.core.errors import StartFailed
+from serve_app.gateway.text.family import Family, load_family
+from serve_app.gateway.text.tokenizer.tokenizer import Tokenizer
+from serve_app.models.description import ModelDescription
+from serve_app.models.files import read_json, read_text
+from serve_app.models.hub import model_file, tokenizer_revision
+from serve_app.models.tokenizer import TEKKEN_FILE, TOKEN_NAMES, named_tokens, read_tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelText:
+    tokenizer: Tokenizer
+    vocab_size: int  # the ids that the model takes
+    context_tokens: int
+    templates: dict[str, str]  # "default", and for a few models "tool_use"
+    named_tokens: dict[str, str]  # `bos_token` and its like, for the template
+    tokenizer_class: str = "PreTrainedTokenizerFast"  # as its files name it
+    response_template: dict[str, Any] | None = None  # how Transformers reads its replies
+    description: ModelDescription | None = None  # None for the simulated engine
+
+
+def load_model_text(model: ModelSettings) -> ModelText:
+    """Blocks while it downloads."""
+    files, simulated = read_tokenizer(model), not model.spec.loads_weights
+    options, tekken = files.options, files.folder / TEKKEN_FILE
+    templates = _templates(files.folder, options)
+    if not (templates or model.chat_template) and tekken.is_file():
+        templates = _tekken_templates(tekken)
+    return ModelText(
+        tokenizer=Tokenizer(files.backend, eos_ids=files.eos_ids, bos_id=files.bos_id),
+        vocab_size=files.vocab_size,
+        context_tokens=files.description.context_tokens,
+        templates=templates,
+        named_tokens=files.named_tokens,
+        tokenizer_class=str(options.get("tokenizer_class") or ModelText.tokenizer_class),
+        response_template=options.get("response_template"),
+        description=None if simulated else files.description,
+    )
+
+
+def family_at_hand(model: ModelSettings) -> Family | None:
+    """The model's formats, told with no download. None if its chat template is not on this machine."""
+    if model.has_built_in_tokenizer:
+        return load_family(model, {}, {})
+    source = model.model_copy(
+        update={"model": model.tokenizer or model.model, "revision": tokenizer_revision(model)}
+    )
+    try:
+        path = model_file(source, "tokenizer_config.json", download=False)
+    except StartFailed:
+        path = None  # such as a folder that only the cluster's machines have
+    if path is None:
+        return load_family(model, {}, {}) if "{%" in (model.chat_template or "") else None
+    options = read_json(path)
+    named = dict.fromkeys(TOKEN_NAMES, "") | named_tokens(options)
+    return load_family(model, _templates(path.parent, options), named, options.get("response_template"))
+
+
+def _templates(folder: Path, options: dict[str, Any]) -> dict[str, str]:
+    listed = options.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
+    if isinstance(listed, list):
+        templates = {entry["name"]: entry["template"] for entry in listed}
+    else:
+        templates = {"default": listed} if listed else {}
+    files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+    return templates | {name: text for name, file in files.items() if (text := read_text(folder / file))}
+
+
+def _tekken_templates(path: Path) -> dict[str, str]:
+    """Empty if none can be made, since the model still serves plain prompts."""
+    try:
+        from mistral_common.integrations.chat_templates import chat_templates
+
+        return {"default": chat_templates.convert_tokenizer_to_chat_template(path)}
+    except Exception as error:  # the library raises nothing narrower
+        logging.getLogger(__name__).warning(
+            "%s gives no chat template (%s). Run `pip install mistral-common`, or set 'chat_template'.",
+            path,
+            error,
+        )
+        return {}
