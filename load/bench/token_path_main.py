@@ -11,7 +11,6 @@ import tempfile
 from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack, suppress
 from importlib import import_module
-from itertools import product
 from time import thread_time
 from typing import Any, NamedTuple
 
@@ -139,9 +138,9 @@ class _Gateway:
 
 def _from_release(name: str, *modules: str) -> Any:
     """Releases differ in the module that has it."""
-    for package, module in product(("serve_app", "serve_app.gateway"), modules):
+    for module in modules:
         with suppress(ModuleNotFoundError):
-            return getattr(import_module(f"{package}.{module}"), name)
+            return getattr(import_module(f"serve_app.{module}"), name)
     raise RuntimeError(f"This release has no {name}.")
 
 
