@@ -7,7 +7,7 @@ from serve_app.core.engine import Capacity, Engine, EngineStats
 from serve_app.core.events import Event, Result
 from serve_app.core.request import Request
 from serve_app.protocol.messages import Assignment, Ending, Report
-from serve_app.worker.occupancy import Hold, Occupancy
+from serve_app.worker.occupancy import Occupancy, Reservation
 
 GATEWAY = MODEL = "simulated"
 
@@ -31,7 +31,7 @@ class Run:
     """One attempt."""
 
     number: int
-    hold: Hold
+    reservation: Reservation
     prompt_tokens: int
     output_tokens: int
     prefilled_s: float
@@ -64,7 +64,7 @@ class Replica:
         if not self._occupancy.admits(GATEWAY, assignment.need):
             self._endings.append(Ending(assignment.attempt, "refused"))
             return None
-        self._occupancy.add(hold := Hold(GATEWAY, assignment.need, lambda: None))
+        self._occupancy.add(reservation := Reservation(GATEWAY, assignment.need, lambda: None))
         self._accepted.append(assignment.attempt)
         delivered = len(work.delivered_ids)
         prompt_tokens = len(work.prompt_ids) + delivered
@@ -72,7 +72,7 @@ class Replica:
         self._stalled_s += prompt_tokens * self._prefill_s
         run = self.runs[assignment.attempt] = Run(
             assignment.attempt,
-            hold,
+            reservation,
             prompt_tokens,
             work.max_tokens - delivered,
             self._prefilled_s,
@@ -93,10 +93,10 @@ class Replica:
         if self.due_s(run) > now_s + 1e-9:
             return False
         if run.decoding:
-            self._occupancy.remove(self.runs.pop(run.number).hold)
+            self._occupancy.remove(self.runs.pop(run.number).reservation)
             self._results.append((run.number, Event([0] * run.output_tokens, "length")))
         else:
-            self._occupancy.advance(run.hold, 0)
+            self._occupancy.advance(run.reservation, 0)
             self._results.append((run.number, Event([])))
         sign, run.decoding = -1 if run.decoding else 1, True
         self._decoding += sign

@@ -20,10 +20,10 @@ Generate = Callable[[Request, Take], Awaitable[None]]
 A stage is a `Generate` around another. A token costs a call in each stage, and wakes no task.
 """
 
-Urgency = Literal["live", "due", "spare"]
-"""`spare` runs only on capacity that live requests leave, and waits without a limit.
+Urgency = Literal["live", "due", "preemptible"]
+"""`preemptible` runs only on capacity that live requests leave, and waits without a limit.
 
-`due` is spare work that is late: it goes before the rest, and replicas are added for it.
+`due` is preemptible work that is late: it goes before the rest, and replicas are added for it.
 """
 
 current_urgency: ContextVar[Urgency] = ContextVar("urgency", default="live")

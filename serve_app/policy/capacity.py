@@ -26,7 +26,7 @@ class Need(NamedTuple):
     prompt_kv_tokens: int  # the prompt, less the blocks that it shares with running requests
     headroom_tokens: int
     trial_tokens: int = 0  # above zero for a suspect: the tokens that will clear it
-    spare: bool = False  # it makes way for live requests
+    preemptible: bool = False  # it makes way for live requests
     insistent: bool = False  # but not for their prefill
     patience_tokens: int = 0  # the pending prefill that it would sooner wait for than lose its cached prefix
 
@@ -36,38 +36,41 @@ class Need(NamedTuple):
 
 
 class FreeCapacity(NamedTuple):
-    """What a replica has left for live requests, and how much of that spare work has borrowed."""
+    """What a replica has left for live requests, and how much of that preemptible work has borrowed."""
 
     running: int
     slots: int
     kv_tokens: int
     prefill_tokens: int
     suspects: int = 0  # of all gateways; with two, a death would not tell which caused it
-    spare_running: int = 0
-    spare_kv_tokens: int = 0
-    spare_prefill_tokens: int = 0  # how much more of it may be pending
+    preemptible_running: int = 0
+    preemptible_kv_tokens: int = 0
+    preemptible_prefill_tokens: int = 0  # how much more of it may be pending
     claimed: bool = False  # another gateway waits here, and patient requests would keep it waiting for ever
 
     def fits(self, need: Need) -> bool:
         if need.trial_tokens and self.suspects:
             return False
         # An empty replica takes anything, or the largest requests could never run.
-        if not self.running and not (need.spare and self.spare_running):
+        if not self.running and not (need.preemptible and self.preemptible_running):
             return True
-        if need.spare:
-            has_slot, kv_tokens = self.slots > self.spare_running, self.kv_tokens - self.spare_kv_tokens
-            return has_slot and self.spare_prefill_tokens > 0 and kv_tokens >= need.kv_tokens
+        if need.preemptible:
+            has_slot, kv_tokens = (
+                self.slots > self.preemptible_running,
+                self.kv_tokens - self.preemptible_kv_tokens,
+            )
+            return has_slot and self.preemptible_prefill_tokens > 0 and kv_tokens >= need.kv_tokens
         has_turn = self.prefill_tokens + (0 if self.claimed else need.patience_tokens) > 0
         return self.slots > 0 and has_turn and self.kv_tokens >= need.kv_tokens
 
     def after(self, need: Need) -> "FreeCapacity":
         suspects = self.suspects + bool(need.trial_tokens)
-        if need.spare:
+        if need.preemptible:
             return self._replace(
                 suspects=suspects,
-                spare_running=self.spare_running + 1,
-                spare_kv_tokens=self.spare_kv_tokens + need.kv_tokens,
-                spare_prefill_tokens=self.spare_prefill_tokens - need.prefill_tokens,
+                preemptible_running=self.preemptible_running + 1,
+                preemptible_kv_tokens=self.preemptible_kv_tokens + need.kv_tokens,
+                preemptible_prefill_tokens=self.preemptible_prefill_tokens - need.prefill_tokens,
             )
         return FreeCapacity(
             self.running + 1,
@@ -75,7 +78,7 @@ class FreeCapacity(NamedTuple):
             self.kv_tokens - need.kv_tokens,
             self.prefill_tokens - need.prefill_tokens,
             suspects,
-            self.spare_running,
-            self.spare_kv_tokens,
+            self.preemptible_running,
+            self.preemptible_kv_tokens,
             claimed=self.claimed,
         )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from serve_app.worker.occupancy import Hold
+from serve_app.worker.occupancy import Reservation
 
 _CLAIM_BEATS = 6  # longer than a waiting gateway takes to ask again
 
@@ -19,7 +19,7 @@ class AdapterSlots:
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
-        self.users: dict[str, set[Hold]] = {}  # by digest
+        self.users: dict[str, set[Reservation]] = {}  # by digest
         self._claims: dict[str, _Claim] = {}  # by gateway, oldest first
 
     def offer(self) -> tuple[frozenset[str], int]:
@@ -37,18 +37,18 @@ class AdapterSlots:
                 running.remove(claim.leaving)
         return frozenset(running), free
 
-    def claim(self, gateway_id: str, digest: str) -> set[Hold]:
+    def claim(self, gateway_id: str, digest: str) -> set[Reservation]:
         """Keep the next slot for the adapter. Returns the attempts that it waits for."""
         claim = self._claims.setdefault(gateway_id, _Claim(digest))
         claim.digest, claim.beats_left = digest, _CLAIM_BEATS
         return self.users.get(claim.leaving, set()) if digest not in self.offer()[0] else set()
 
-    def add(self, digest: str, hold: Hold) -> None:
-        self.users.setdefault(digest, set()).add(hold)
+    def add(self, digest: str, reservation: Reservation) -> None:
+        self.users.setdefault(digest, set()).add(reservation)
         self._claims = {id: claim for id, claim in self._claims.items() if claim.digest != digest}
 
-    def remove(self, digest: str, hold: Hold) -> None:
-        self.users[digest].remove(hold)
+    def remove(self, digest: str, reservation: Reservation) -> None:
+        self.users[digest].remove(reservation)
         if not self.users[digest]:
             del self.users[digest]
 
@@ -58,4 +58,4 @@ class AdapterSlots:
         self._claims = {id: claim for id, claim in self._claims.items() if claim.beats_left}
 
     def _busy(self, digest: str) -> tuple[int, str]:
-        return sum(not hold.need.spare for hold in self.users[digest]), digest
+        return sum(not reservation.need.preemptible for reservation in self.users[digest]), digest

@@ -19,7 +19,7 @@ from serve_app.core.status import ReplicaStatus
 from serve_app.protocol.messages import Assignment
 from serve_app.worker.adapter_copies import AdapterCopies
 from serve_app.worker.adapter_slots import AdapterSlots
-from serve_app.worker.occupancy import Hold
+from serve_app.worker.occupancy import Reservation
 
 logger = logging.getLogger("forebay")
 
@@ -56,18 +56,22 @@ class ReplicaAdapters:
             return True
         if assignment.claims_adapter_slot:
             self._capacity = None
-            for hold in self._slots.claim(assignment.gateway_id, adapter.digest):
-                if hold.need.spare and not assignment.need.spare and not hold.yielding:
-                    hold.yielding = True
-                    hold.give_way()
+            for reservation in self._slots.claim(assignment.gateway_id, adapter.digest):
+                if (
+                    reservation.need.preemptible
+                    and not assignment.need.preemptible
+                    and not reservation.yielding
+                ):
+                    reservation.yielding = True
+                    reservation.give_way()
         return False
 
-    def add(self, adapter: Adapter, hold: Hold) -> None:
-        self._slots.add(adapter.digest, hold)
+    def add(self, adapter: Adapter, reservation: Reservation) -> None:
+        self._slots.add(adapter.digest, reservation)
         self._capacity = None
 
-    def remove(self, adapter: Adapter, hold: Hold) -> None:
-        self._slots.remove(adapter.digest, hold)
+    def remove(self, adapter: Adapter, reservation: Reservation) -> None:
+        self._slots.remove(adapter.digest, reservation)
         self._capacity = None
         if adapter.digest in self._loaded:
             self._loaded[adapter.digest] = self._loaded.pop(adapter.digest)

@@ -19,7 +19,7 @@ from serve_app.core.status import ReplicaStatus
 from serve_app.metrics.rate import Rate
 from serve_app.protocol.messages import HEARTBEAT_S, Assignment, Cancellation, Ending, Report
 from serve_app.worker.adapters import ReplicaAdapters
-from serve_app.worker.occupancy import Hold, Occupancy
+from serve_app.worker.occupancy import Occupancy, Reservation
 from serve_app.worker.stall_detector import StallDetector
 
 logger = logging.getLogger("forebay")
@@ -42,12 +42,12 @@ class _Outbox:
 class _Attempt:
     """The engine's listener for one accepted assignment."""
 
-    __slots__ = ("adapter", "cancel", "generates", "hold", "number", "outbox", "runner", "watched")
+    __slots__ = ("adapter", "cancel", "generates", "number", "outbox", "reservation", "runner", "watched")
 
     def __init__(self, runner: "EngineRunner", outbox: _Outbox, assignment: Assignment) -> None:
         self.runner, self.outbox, self.number = runner, outbox, assignment.attempt
         self.generates, self.watched = isinstance(assignment.work, Request), True
-        self.hold = Hold(assignment.gateway_id, assignment.need, self._give_way)
+        self.reservation = Reservation(assignment.gateway_id, assignment.need, self._give_way)
         self.adapter = assignment.work.adapter
         self.cancel: Cancel | None = None
 
@@ -152,9 +152,9 @@ class EngineRunner:
             return
         attempt = outbox.attempts[assignment.attempt] = _Attempt(self, outbox, assignment)
         outbox.accepted.append(assignment.attempt)
-        self._occupancy.add(attempt.hold)
+        self._occupancy.add(attempt.reservation)
         if adapter and adapters:
-            adapters.add(adapter, attempt.hold)
+            adapters.add(adapter, attempt.reservation)
         self._generations += attempt.generates
         self._unsubmitted.append((attempt, assignment.work))
         for other in self._outboxes.values() if assignment.prefix_keys else ():
@@ -162,16 +162,16 @@ class EngineRunner:
                 other.prefixes.append(assignment.prefix_keys)
 
     def _advance(self, attempt: _Attempt, result: Result) -> None:
-        hold = attempt.hold
+        reservation = attempt.reservation
         if result.finish:
             attempt.cancel = None
             # A mean of input embeddings takes no step. It is progress, but must not hide a stuck generation.
             self._lone_embeddings += not self._generations
             self._end(attempt)
             return
-        self._capacity_freed |= bool(hold.need.prefill_tokens or hold.need.trial_tokens)
-        self._occupancy.advance(hold, len(result.token_ids))
-        attempt.watched = hold.need.spare or hold.need.trial_tokens > 0
+        self._capacity_freed |= bool(reservation.need.prefill_tokens or reservation.need.trial_tokens)
+        self._occupancy.advance(reservation, len(result.token_ids))
+        attempt.watched = reservation.need.preemptible or reservation.need.trial_tokens > 0
 
     def _end(self, attempt: _Attempt, ending: Ending | None = None) -> None:
         if attempt.outbox.attempts.pop(attempt.number, None) is None:
@@ -180,13 +180,14 @@ class EngineRunner:
             attempt.cancel()
         if ending:
             attempt.outbox.endings.append(ending)
-        self._occupancy.remove(attempt.hold)
+        self._occupancy.remove(attempt.reservation)
         if attempt.adapter and self._adapters:
-            self._adapters.remove(attempt.adapter, attempt.hold)
+            self._adapters.remove(attempt.adapter, attempt.reservation)
         self._generations -= attempt.generates
         self._capacity_freed = True
         self._flush_soon()
-        del attempt.hold, attempt.cancel  # both point back at it, and would wait for the garbage collector
+        # Both point back at the attempt, which would then wait for the garbage collector.
+        del attempt.reservation, attempt.cancel
 
     def _ending_for(self, number: int, error: Exception) -> Ending | None:
         if isinstance(error, EngineDied):
@@ -212,8 +213,8 @@ class EngineRunner:
         left = (self._context_tokens or 0) - len(work.prompt_ids)
         if len(work.delivered_ids) < left < work.max_tokens:
             work = replace(work, max_tokens=left)
-        if attempt.hold.need.spare:
-            work = replace(work, prefill_step_tokens=self._occupancy.spare_step_tokens)
+        if attempt.reservation.need.preemptible:
+            work = replace(work, prefill_step_tokens=self._occupancy.preemptible_step_tokens)
         return work
 
     def _flush_and_submit(self) -> None:

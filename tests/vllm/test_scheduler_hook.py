@@ -222,31 +222,33 @@ def test_a_scheduler_that_vllm_chose_for_the_model_is_kept_under_the_hook(config
 
 
 @pytest.mark.parametrize("scheduler_class", [Scheduler, AsyncScheduler])
-def test_a_spare_prompt_is_computed_in_small_steps_and_a_live_one_is_not(config, scheduler_class):
+def test_a_preemptible_prompt_is_computed_in_small_steps_and_a_live_one_is_not(config, scheduler_class):
     core = Core(config, scheduler_class)
     core.add(REQUEST)
     core.step()
     core.step()
-    spare = core.add(replace(REQUEST, prompt_ids=[80] * 200, prefill_step_tokens=16))
-    assert core.scheduler.schedule().num_scheduled_tokens[spare] == 16
-    assert core.scheduler.schedule().num_scheduled_tokens[spare] == 16
+    preemptible = core.add(replace(REQUEST, prompt_ids=[80] * 200, prefill_step_tokens=16))
+    assert core.scheduler.schedule().num_scheduled_tokens[preemptible] == 16
+    assert core.scheduler.schedule().num_scheduled_tokens[preemptible] == 16
     live = core.add(replace(REQUEST, prompt_ids=[90] * 100))
     assert core.scheduler.schedule().num_scheduled_tokens[live] == 100
 
 
 @pytest.mark.parametrize("image_at", [0, 5, 16, 50])
-def test_a_spare_prompts_steps_never_split_an_image_whose_tokens_attend_to_each_other(gemma, image_at):
+def test_a_preemptible_prompts_steps_never_split_an_image_whose_tokens_attend_to_each_other(gemma, image_at):
     core = Core(gemma, Scheduler)
     core.add(REQUEST)
     core.step()
     span = PlaceholderRange(image_at, 64)
     image = MultiModalFeatureSpec(MultiModalKwargsItem.dummy(), "image", "digest", span)
-    spare = core.add(replace(REQUEST, prompt_ids=[80] * 200, prefill_step_tokens=16), mm_features=[image])
+    preemptible = core.add(
+        replace(REQUEST, prompt_ids=[80] * 200, prefill_step_tokens=16), mm_features=[image]
+    )
 
     ends = [0]
     while ends[-1] < 200 and len(ends) < 50:
         core.step()
-        ends.append(core.scheduler.requests[spare].num_computed_tokens)
+        ends.append(core.scheduler.requests[preemptible].num_computed_tokens)
 
     assert [end for end in ends if image_at < end < image_at + 64] == []
     assert ends[-1] == 200

@@ -48,7 +48,7 @@ class UsageMeter:
         self.total_tokens = 0
         self.cached_tokens = [0] * len(replayed)  # of each choice's prompt
         self._series, self._ticket, self._trail = series, ticket, ticket.trail
-        # Work on spare capacity waits by design, and would hide how live requests fare.
+        # Preemptible work waits by design, and would hide how live requests fare.
         self._timed, self._arrived = ticket.urgency == "live", arrived
         self._prompt_tokens = 0 if any(replayed) else prompt_tokens
         self._replayed = list(replayed)

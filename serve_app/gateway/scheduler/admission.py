@@ -44,8 +44,8 @@ class Admission:
     @asynccontextmanager
     async def admit(self, ticket: Ticket, share: Share) -> AsyncIterator[None]:
         """Reserve all that the request may use, and afterwards charge what it did use."""
-        # Spare work is free until replicas are added for it.
-        if not any(limits := _limits_of(share)) or ticket.urgency == "spare":
+        # Preemptible work is free until replicas are added for it.
+        if not any(limits := _limits_of(share)) or ticket.urgency == "preemptible":
             yield
             return
         tokens = ticket.prompt_tokens + ticket.reply_tokens

@@ -39,7 +39,7 @@ class FixedCandidates:
 class _FleetCandidates:
     def __init__(self, request: RequestState, directory: Directory, known: Candidate | None) -> None:
         self._directory, self._request, self._known = directory, request, known
-        self._vacancies = directory.vacancies(spare=request.spare)
+        self._vacancies = directory.vacancies(preemptible=request.preemptible)
 
     def lightest(self) -> Candidate | None:
         vacancies = self._vacancies

@@ -17,10 +17,10 @@ _NO_ADAPTERS = AdapterCapacity(frozenset(), frozenset(), 0, 0)
 
 
 class Vacancies:
-    """The offered replicas that have a slot for one class of work: live or spare."""
+    """The offered replicas that have a slot for one class of work: live or preemptible."""
 
-    def __init__(self, random: Random, *, spare: bool) -> None:
-        self._spare = spare
+    def __init__(self, random: Random, *, preemptible: bool) -> None:
+        self._preemptible = preemptible
         self.bits = 0
         # Of those, the ones that can start on a prompt now. Ties fall at random, or gateways would herd.
         self.by_load: Ranking[Placement] = Ranking(random)
@@ -30,9 +30,12 @@ class Vacancies:
     def file(self, placement: Placement) -> None:
         free = placement.free
         running, slots, kv_tokens, prefill_tokens = free[:4]
-        if self._spare:
-            running, slots = running + free.spare_running, slots - free.spare_running
-            kv_tokens, prefill_tokens = kv_tokens - free.spare_kv_tokens, free.spare_prefill_tokens
+        if self._preemptible:
+            running, slots = running + free.preemptible_running, slots - free.preemptible_running
+            kv_tokens, prefill_tokens = (
+                kv_tokens - free.preemptible_kv_tokens,
+                free.preemptible_prefill_tokens,
+            )
         if slots <= 0:
             self.discard(placement)
             return
@@ -103,7 +106,7 @@ class Directory:
         self.adapters = AdapterIndex()
         self._by_number: dict[int, Placement] = {}  # the number of its bit
         self._bits = 0
-        self._vacancies = {False: Vacancies(random, spare=False)}
+        self._vacancies = {False: Vacancies(random, preemptible=False)}
 
     def add(self, report: Report) -> Placement:
         bit = ~self._bits & (self._bits + 1)  # the lowest that is free
@@ -139,12 +142,13 @@ class Directory:
             for vacancies in self._vacancies.values():
                 vacancies.file(placement)
 
-    def vacancies(self, *, spare: bool) -> Vacancies:
-        if spare not in self._vacancies:  # most models never see spare work, and do not pay for it
-            self._vacancies[spare] = Vacancies(self.random, spare=spare)
+    def vacancies(self, *, preemptible: bool) -> Vacancies:
+        # Most models never see preemptible work, and do not pay for it.
+        if preemptible not in self._vacancies:
+            self._vacancies[preemptible] = Vacancies(self.random, preemptible=preemptible)
             for placement in self.offered.values():
-                self._vacancies[spare].file(placement)
-        return self._vacancies[spare]
+                self._vacancies[preemptible].file(placement)
+        return self._vacancies[preemptible]
 
     def one_of(self, bits: int) -> Placement:
         """Any replica of a set that is not empty."""

@@ -231,14 +231,14 @@ class Dispatcher:
         """Let others pass it, if there are vacancies and only its adapter keeps it from them."""
         return (
             self._lacks_adapter_slot(request)
-            and bool(self.directory.vacancies(spare=request.spare).bits)
+            and bool(self.directory.vacancies(preemptible=request.preemptible).bits)
             and self._backlog.queue_of(request.ticket).set_aside(request)
         )
 
     def _lacks_adapter_slot(self, request: RequestState) -> bool:
         if (adapter := request.work.adapter) is None:
             return False
-        vacant = self.directory.vacancies(spare=request.spare).bits
+        vacant = self.directory.vacancies(preemptible=request.preemptible).bits
         return not vacant & self.directory.adapters.able(adapter.digest)
 
     def _send(self, request: RequestState, placement: Placement, need: Need) -> None:

@@ -58,7 +58,7 @@ class Placement:
     def as_candidate(self, request: RequestState, need: Need) -> Candidate:
         """Whether or not the request fits."""
         free = self.free
-        running = free.running + need.spare * free.spare_running
+        running = free.running + need.preemptible * free.preemptible_running
         cached_tokens = request.tokens - need.prefill_tokens
         pending_tokens = PREFILL_STEPS * self.capacity.prefill_tokens - free.prefill_tokens
         return Candidate(self.id, running, self.capacity.slots, cached_tokens, pending_tokens, need)

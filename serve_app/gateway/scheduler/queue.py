@@ -102,16 +102,22 @@ class RequestQueue:
 
 
 class Backlog:
-    """Spare work waits apart, so it never takes a live request's place."""
+    """Preemptible work waits apart, so it never takes a live request's place."""
 
     def __init__(self) -> None:
-        self.queues = self.live, self.due, self.spare = RequestQueue(), RequestQueue(), RequestQueue()
+        self.queues = self.live, self.due, self.preemptible = RequestQueue(), RequestQueue(), RequestQueue()
 
     def __len__(self) -> int:
-        return self.live.requests + self.due.requests + self.spare.requests
+        return self.live.requests + self.due.requests + self.preemptible.requests
 
     def queue_of(self, ticket: Ticket) -> RequestQueue:
-        return self.live if ticket.urgency == "live" else self.due if ticket.urgency == "due" else self.spare
+        return (
+            self.live
+            if ticket.urgency == "live"
+            else self.due
+            if ticket.urgency == "due"
+            else self.preemptible
+        )
 
     def head(self) -> RequestState | None:
         for queue in self.queues:

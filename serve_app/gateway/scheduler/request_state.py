@@ -19,7 +19,7 @@ from serve_app.policy.capacity import HEADROOM_TOKENS, PATIENCE, PATIENCE_STEPS,
 from serve_app.policy.fair_queue import Lane
 
 _arrivals = itertools.count()
-# How often a spare prompt makes way for live ones before it insists, or it might never be computed.
+# How often a preemptible prompt makes way for live ones before it insists, or it might never be computed.
 _PATIENCE, _PATIENCE_WITH_CACHE = 3, 64  # a prefix cache keeps what was computed so far
 _BURST_S = 0.05
 _FRAMES_OF_A_REQUEST = 40  # what taking one in costs
@@ -34,7 +34,7 @@ class RequestState:
 
     def __init__(self, work: Work, ticket: Ticket, lane: "Lane[RequestState]", now_s: float) -> None:
         self.work, self.ticket, self.lane, self.waiting_since_s = work, ticket, lane, now_s
-        self.spare, self.is_demand = ticket.urgency != "live", ticket.urgency != "spare"
+        self.preemptible, self.is_demand = ticket.urgency != "live", ticket.urgency != "preemptible"
         # Its key is charged for a prompt once, however many choices, beams and stages run it.
         self.charged_prompt_tokens = min(
             len(work.prompt_ids), ticket.prompt_tokens - ticket.queued_prompt_tokens
@@ -88,7 +88,7 @@ class RequestState:
             kv_tokens,
             headroom_tokens,
             trial_tokens,
-            self.spare,
+            self.preemptible,
             insistent,
             patience_tokens,
         )

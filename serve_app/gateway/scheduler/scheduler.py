@@ -89,7 +89,7 @@ class Scheduler:
         dispatcher = self._pools[work.model].dispatcher
         request = dispatcher.submit(work, ticket, self._live.share_of(ticket.key_name))
         try:
-            if isinstance(work, Request) and not request.spare:
+            if isinstance(work, Request) and not request.preemptible:
                 self._coalescer.count_request()
             await request.deliver(take, self._coalescer)
         finally:

@@ -21,12 +21,12 @@ class TrafficStats:
         self._migrations = {cause: recorder.resumes.labels(model, cause) for cause in get_args(Cause)}
 
     def arrived(self, request: RequestState) -> None:
-        self.totals.spare += not request.is_demand
+        self.totals.preemptible += not request.is_demand
         self.totals.arrived += request.is_demand
         self.totals.arrived_prompt_tokens += request.is_demand * len(request.work.prompt_ids)
 
     def started(self, request: RequestState, waited_s: float) -> None:
-        if not request.spare:
+        if not request.preemptible:
             self._queue_wait.observe(waited_s)
         if (trail := request.ticket.trail) is not None:
             trail.queue_s = max(trail.queue_s, waited_s)
@@ -42,7 +42,7 @@ class TrafficStats:
             trail.add(AttemptRecord(request.replica_id, attempt.accepted_s, time.time(), outcome))
 
     def left(self, request: RequestState) -> None:
-        self.totals.spare -= not request.is_demand
+        self.totals.preemptible -= not request.is_demand
         self.totals.finished += request.is_demand and request.started
 
     def evacuated(self, replica_id: str, cause: Cause, requests: int) -> None:

@@ -72,7 +72,7 @@ class Autoscaler:
         self._sizing: Sizing | None = None  # None while the model rests
         self._peak_need, self._peak_backlog = RecentPeak(), RecentPeak()
         self._now_s: float | None = None
-        self._spare_s = self._busy_s = self._found_s = -math.inf
+        self._preemptible_s = self._busy_s = self._found_s = -math.inf
         self._found = 0
 
     def replica_started(self, startup_s: float) -> None:
@@ -103,8 +103,8 @@ class Autoscaler:
                 self.inherit(fleet, now_s)
         self._now_s = now_s
         self._startups.observe(now_s, observation.ready, observation.starting)
-        if demand.spare:
-            self._spare_s = now_s
+        if demand.preemptible:
+            self._preemptible_s = now_s
         if demand.queued or demand.running or work.arrived:
             self._busy_s = now_s
             self._sizing = self._sizing or Sizing(now_s)
@@ -115,7 +115,7 @@ class Autoscaler:
         """Of equal needs, the first gives the reason."""
         now_s, demand = observation.now_s, observation.demand
         fleet, idle_s = observation.ready + observation.starting, now_s - self._busy_s
-        if now_s - self._spare_s <= bounds.idle_s:
+        if now_s - self._preemptible_s <= bounds.idle_s:
             yield Need(1, "One replica stays for work that runs on spare capacity")
         if idle_s > bounds.idle_s and not bounds.min_replicas:
             self._sizing, self._found = None, 0

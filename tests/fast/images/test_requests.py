@@ -231,8 +231,8 @@ async def test_a_keys_open_images_are_bounded_and_its_batches_count_apart():
     async with aclosing(await begin(n=2)), aclosing(await begin(key_name="other")):
         with pytest.raises(QueueFull, match=r"limits.open_image_bytes"):
             await begin()
-        await (await begin("spare")).aclose()
-        assert service.backend.tickets[-1].urgency == "spare"
+        await (await begin("preemptible")).aclose()
+        assert service.backend.tickets[-1].urgency == "preemptible"
     await (await begin()).aclose()
 
 

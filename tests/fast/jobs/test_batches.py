@@ -183,7 +183,7 @@ async def test_a_batch_that_is_stopped_keeps_its_results_and_lists_the_rest(sqli
         assert await until(lambda: api.service.backend.status().models[0].running == 0)
 
 
-async def test_a_batch_is_spare_work_until_it_would_miss_its_window(sqlite):
+async def test_a_batch_is_preemptible_work_until_it_would_miss_its_window(sqlite):
     now = 1000.0
     async with file_api(sqlite, replace(STEADY, clock=lambda: now), model=ONE_SLOT) as api:
         requests = watch(api)
@@ -192,7 +192,7 @@ async def test_a_batch_is_spare_work_until_it_would_miss_its_window(sqlite):
         now += 3 * 3600
         await until(lambda: len(requests) == 20)
 
-        assert api.urgencies == ["spare"] * 10 + ["due"] * 10
+        assert api.urgencies == ["preemptible"] * 10 + ["due"] * 10
         first_tokens = "forebay_time_to_first_token_seconds_count", {"model": "sim"}
         assert api.service.recorder.registry.get_sample_value(*first_tokens) == 0
 

@@ -109,10 +109,10 @@ async def test_a_claim_lapses_when_its_request_has_gone(version):
     stream.cancel()
 
 
-async def test_spare_work_gives_its_adapters_slot_to_a_live_request(version):
+async def test_preemptible_work_gives_its_adapters_slot_to_a_live_request(version):
     bench = await Bench(lora=True, max_loras=1).add("a")
-    request = make_request(max_tokens=ENDLESS, adapter=version("batch"), urgency="spare")
-    spare, ids = bench.start(request)
+    request = make_request(max_tokens=ENDLESS, adapter=version("batch"), urgency="preemptible")
+    preemptible, ids = bench.start(request)
     await until(lambda: ids)
 
     live, _ = bench.start(make_request(adapter=version("live")))
@@ -122,7 +122,7 @@ async def test_spare_work_gives_its_adapters_slot_to_a_live_request(version):
     assert len(await live) == 20
     before = len(ids)
     await until(lambda: len(ids) > before)
-    spare.cancel()
+    preemptible.cancel()
 
 
 @pytest.mark.parametrize("change", ["none", "overwritten", "deleted", "overwritten once loaded"])

@@ -4,7 +4,7 @@ from serve_app.config.model import ModelSettings
 from serve_app.core.engine import Capacity
 from serve_app.engines.simulated import SimulatedEngine
 from serve_app.policy.capacity import Need
-from serve_app.worker.occupancy import Hold, Occupancy
+from serve_app.worker.occupancy import Occupancy, Reservation
 
 
 def test_requests_with_a_cached_prefix_overtake_another_gateways_claim_only_for_a_second():
@@ -12,17 +12,17 @@ def test_requests_with_a_cached_prefix_overtake_another_gateways_claim_only_for_
     now_s = 0.0
     occupancy = Occupancy(engine, Capacity(64, 10**6, 100), None, lambda: now_s)
     warm, cold = Need(150, 150, 0, patience_tokens=800), Need(20, 20, 0)
-    holds = [Hold("a", warm, lambda: None) for _ in range(3)]
-    for hold in holds:
+    reservations = [Reservation("a", warm, lambda: None) for _ in range(3)]
+    for reservation in reservations:
         assert occupancy.admits("a", warm)
-        occupancy.add(hold)
+        occupancy.add(reservation)
     assert not occupancy.admits("b", cold)
     assert occupancy.free_for("a").fits(warm)
 
     now_s = 1.0
     assert not occupancy.admits("b", cold)
-    for hold in holds[:2]:
+    for reservation in reservations[:2]:
         assert not occupancy.free_for("a").fits(warm)
-        occupancy.remove(hold)
+        occupancy.remove(reservation)
 
     assert occupancy.admits("b", cold) and occupancy.admits("a", warm)

@@ -140,7 +140,7 @@ class Feed:
         """None if it should be tried again. The batch's window bounds how often."""
         if self.stopped:
             return None
-        current_urgency.set("due" if self.due else "spare")  # each line has a task of its own
+        current_urgency.set("due" if self.due else "preemptible")  # each line has a task of its own
         scope = asyncio.timeout(None)
         try:
             async with scope:
