@@ -124,6 +124,8 @@ class Rollout:
 
     def replica_may_serve(self, model: str) -> bool:
         """Once it does, Serve stops an old replica, and the old gateways cannot use another model's."""
+        if self.working is not None and self._deployed is None:
+            return False  # a new controller has yet to see whether a rollout is under way
         if self._is_replaced(model) and self._progress(model).outdated and self._progress(GATEWAYS).outdated:
             self._waiting.add(model)
             return False

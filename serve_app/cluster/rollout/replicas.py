@@ -6,7 +6,7 @@ from serve_app.cluster.worker import Worker
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
 
-_HANDOVER_TIMEOUT_S = 60
+_HANDOVER_TRIES = 60
 _ROUTES_SETTLE_S = 2  # proxies still send to a gateway for a moment after Serve has replaced it
 
 
@@ -15,10 +15,13 @@ class RollingWorker(Worker):
 
     async def __init__(self, model: ModelSettings, code: str = "") -> None:  # type: ignore[misc]
         await super().__init__(model, code)
-        for tries in range(_HANDOVER_TIMEOUT_S):
-            if await self._controller.call("replica_may_serve", model.name) is not False:
-                await asyncio.sleep(_ROUTES_SETTLE_S if tries else 0)
+        waited = False
+        for _ in range(_HANDOVER_TRIES):
+            # None is no answer: after an upgrade, the new controller starts beside the first replica.
+            if answer := await self._controller.call("replica_may_serve", model.name):
+                await asyncio.sleep(_ROUTES_SETTLE_S if waited else 0)
                 return
+            waited |= answer is False
             await asyncio.sleep(1)
 
 

@@ -77,6 +77,17 @@ def test_the_first_replica_of_other_weights_waits_for_the_gateways_that_can_use_
     assert rollout.replica_may_serve("b")
 
 
+def test_after_an_upgrade_a_new_replica_waits_for_the_new_controller_and_the_new_gateways():
+    rollout, upgraded = Rollout({}), replace(WORKING, code="newer")
+    rollout.adopt(WORKING)
+    assert not rollout.replica_may_serve("b") and not rollout.gateway_may_start()
+    rollout.observe(deployed(upgraded, a=UNTOUCHED, b=UNTOUCHED), 1)
+    assert not rollout.replica_may_serve("b") and rollout.gateway_may_start()
+    rollout.observe(deployed(upgraded, SETTLED, a=UNTOUCHED, b=UNTOUCHED), 2)
+    assert rollout.replica_may_serve("b")
+    take_events()
+
+
 @pytest.mark.parametrize(
     "state",
     [
