@@ -71,8 +71,8 @@ class _Hooked:
     """For a request that calls on no hook, it reads nothing but the sampling parameters."""
 
     def __init__(self: Any, *, vllm_config: Any, **arguments: Any) -> None:
-        super().__init__(vllm_config=vllm_config, **arguments)
-        self._slowed = {}  # tokens a step, by request id
+        super().__init__(vllm_config=vllm_config, **arguments)  # type: ignore[call-arg]
+        self._slowed: dict[str, int] = {}  # tokens a step, by request id
         self._configured_threshold = getattr(vllm_config.scheduler_config, "long_prefill_token_threshold", 0)
         self._v2_runner = not uses_v1_runner(vllm_config)
 

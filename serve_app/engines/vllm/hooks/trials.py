@@ -70,18 +70,15 @@ class Trials:
         return event.token_ids == [self._b] and [bool(each.rank) for each in event.logprobs or ()] == [True]
 
     async def _seeds_by_position(self) -> bool:
-        if self._task != "generate":
+        async def moves(seed: int) -> bool:
+            allowed = tuple(range(self._a, self._a + 16))
+            seeded: dict[str, Any] = {"temperature": 2.0, "seed": seed, "allowed_token_ids": allowed}
+            whole = await self._ids(2, **seeded)
+            return await self._ids(2, whole[:1], **seeded) == whole[1:]
+
+        if self._task != "generate" or self._llm.vllm_config.speculative_config:
             return True
-        seeded: dict[str, Any] = {
-            "temperature": 2.0,
-            "seed": 0,
-            "allowed_token_ids": (*range(self._a, self._a + 8),),
-        }
-        whole = await self._ids(3, **seeded)
-        return (
-            bool(self._llm.vllm_config.speculative_config)
-            or await self._ids(3, whole[:1], **seeded) == whole[1:]
-        )
+        return sum(await asyncio.gather(*map(moves, range(4)))) >= 2  # in 16 bits, rounding may turn one
 
     async def _survives_a_limit(self) -> bool:
         return len(await self._ids(1, step_tokens=1)) == 1

@@ -91,10 +91,13 @@ class InputEmbeddings:
 
 def _try_adapters(worker: InputEmbeddings) -> None:
     """A weight for no layer, and one of the wrong size, must both be found out."""
-    modules = worker.model_runner.lora_manager._adapter_manager.modules
-    linear = [name for name, each in modules.items() if hasattr(each.base_layer, "output_size")]
-    names = "nowhere", next(name for name in linear if ".experts" not in name)
-    if len(worker.adapter_misfits({f"base_model.model.{name}.lora_A.weight": (0, 0) for name in names})) < 2:
+    manager = worker.model_runner.lora_manager._adapter_manager
+    layers = {name: getattr(each, "base_layer", None) for name, each in manager.modules.items()}
+    linear = [
+        name for name, layer in layers.items() if hasattr(layer, "output_size") and ".experts" not in name
+    ]
+    wrong = {f"base_model.model.{name}.lora_A.weight": (0, 0) for name in ("nowhere", *linear[:1])}
+    if len(worker.adapter_misfits(wrong)) < len(wrong) or not (linear or manager.lora_config.target_modules):
         raise LookupError("an adapter's weights cannot be checked against the model's layers")
 
 
