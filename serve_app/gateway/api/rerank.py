@@ -14,7 +14,7 @@ from serve_app.core.errors import InvalidRequest
 from serve_app.gateway.api.http.body import read_body
 from serve_app.gateway.api.http.connection import WhileConnected
 from serve_app.gateway.api.http.errors import OpenAIError
-from serve_app.gateway.api.http.exchange import json_reply
+from serve_app.gateway.api.http.exchange import json_reply, model_for
 from serve_app.gateway.api.http.fields import FIRST_ERROR, Body, Integer, LenientBody, Strings, described_as
 from serve_app.gateway.api.http.openapi import describe
 from serve_app.gateway.frontend.checks import check_document_count
@@ -52,7 +52,7 @@ class ScoringFields(Body):
     cache_salt: str | None = None
 
     async def scores(self, service: Service, request: Request, pairs: Sequence[tuple[str, str]]) -> Scores:
-        request.state.model = name = service.model(self.model or None, "rerank").name
+        name = model_for(service, request, self.model, "rerank").settings.name
         options = ScoreOptions(
             query_tokens=self.max_tokens_per_query,
             document_tokens=self.max_tokens_per_doc,

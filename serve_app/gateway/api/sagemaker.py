@@ -10,6 +10,7 @@ from serve_app.core.errors import InvalidRequest
 from serve_app.gateway.api.http.body import peek_json
 from serve_app.gateway.api.http.errors import OpenAIError
 from serve_app.gateway.api.http.openapi import describe
+from serve_app.gateway.frontend.keys import check_access
 from serve_app.gateway.frontend.service import Service
 
 PATH = "/invocations"
@@ -25,13 +26,15 @@ _ROUTES = {
 }
 
 
-def _path_for(document: Mapping[str, Any], service: Service) -> str:
+def _path_for(document: Mapping[str, Any], service: Service, key_name: str) -> str:
     fields = [name for name in _ROUTES if document.get(name) is not None]
     if len(fields) != 1:
         raise InvalidRequest(f"Give exactly one of: {', '.join(_ROUTES)}. It tells the kind of request.")
     if fields == ["messages"]:
         name = document.get("model")
         named = service.names.find(name) if name and isinstance(name, str) else None
+        if name:
+            check_access(service.live(), key_name, named)
         tasks = {model.task for model in ([named.model] if named else service.settings.models)}
         if "embed" in tasks and "generate" not in tasks:
             return _EMBEDDINGS
@@ -51,6 +54,6 @@ def router(service: Service, endpoints: Mapping[str, Callable[[Request], Awaitab
         if _ADAPTER_HEADER in request.headers:
             raise InvalidRequest(f"{_ADAPTER_HEADER} is not supported. Name the adapter in 'model'.")
         document = await peek_json(request, service.live().limits)
-        return await endpoints[_path_for(document, service)](request)
+        return await endpoints[_path_for(document, service, request.state.key_name)](request)
 
     return routes

@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from serve_app.config.keys import Keys, Sources, digest, parse_keys, read_sources, share_mismatches
 from serve_app.config.live import DEFAULT_SHARE, LiveSettings
 from serve_app.core.adapters import Adapter
-from serve_app.core.errors import Forbidden, Unauthorized
+from serve_app.core.errors import Forbidden, ModelNotFound, Unauthorized
 from serve_app.core.request import ANONYMOUS
 from serve_app.gateway.frontend.names import Named
 
@@ -147,11 +147,12 @@ def may_use(live: LiveSettings, key_name: str, named: Named) -> bool:
     return named.adapter in allowed if named.adapter else any(name in allowed for name in named.model.names)
 
 
-def check_access(live: LiveSettings, key_name: str, named: Named) -> None:
-    if not may_use(live, key_name, named):
-        # Its name stays out: the request may have reached it by an alias, or as the default.
-        allowed = ", ".join(live.share_of(key_name).models or ["none"])
-        raise Forbidden(f"The key '{key_name}' may not use that model. Its models: {allowed}.")
+def check_access(live: LiveSettings, key_name: str, named: Named | None) -> None:
+    """A key with a list of models gets one answer for all else, so it cannot find out what else is served."""
+    allowed = live.share_of(key_name).models
+    if allowed is not None and not (named and may_use(live, key_name, named)):
+        listed = ", ".join(allowed) or "none"
+        raise ModelNotFound(f"The key '{key_name}' has no such model. Its models: {listed}.")
 
 
 def cache_salt(

@@ -151,9 +151,7 @@ def chat_text(chat: Chat, model: ServedModel) -> tuple[str, Placed | None]:
 
 def render(chat: Chat, model: ServedModel) -> str:
     """Text for the model's tokenizer, in which a control token that a client spelt is escaped."""
-    templates = model.family.templates
-    template = (templates.get("tool_use") if chat.tools else None) or templates.get("default")
-    if template is None:
+    if (template := model.family.template_for(chat)) is None:
         raise InvalidRequest(
             f"The model '{model.settings.name}' has no chat template. Send a plain prompt, "
             "or give the model a 'chat_template' in the server's config.",

@@ -106,6 +106,8 @@ class Service:
 
     def served(self, name: str | None, key_name: str, task: str | None = "generate") -> ServedModel:
         """A model that this key may use. With no task, any model will do, and the first is the default."""
+        if name is not None:  # first, as the errors below would show whether the name exists
+            check_access(self.live(), key_name, self.names.find(name))
         named = self.named(name, task) if task else self.names.require(name or self.settings.models[0].name)
         check_access(self.live(), key_name, named)
         return self._models[named.model.name]
@@ -148,6 +150,8 @@ class Service:
     async def illustrated(self, prompt: P, model: ServedModel, key_name: str, salt: str | None) -> P | Chat:
         live = self.live()
         turns = partial(self._image_limits.turns, key_name)
+        if isinstance(prompt, Chat) and (unread := model.family.unread(prompt)):
+            prompt = dataclasses.replace(prompt, ignored=[*prompt.ignored, *unread])
         return await with_pictures(prompt, model.settings.name, model.vision, live, salt, turns)
 
     async def embed(

@@ -8,6 +8,7 @@ from typing import Any
 from serve_app.config.formats import SHIPPED, NamedToolFormat, ReasoningFormat, ToolFormat, families
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
+from serve_app.core.prompt import Chat
 from serve_app.gateway.text.chat.habits import SAMPLE_CALL, Habits
 from serve_app.gateway.text.chat.template import ChatTemplate, template_source
 from serve_app.gateway.text.parsers.patterns import call_syntax
@@ -23,6 +24,23 @@ class Family:
     reasons: bool  # whether the model is known to, and `<think>` is more than a guess
     shipped: Any = None  # the model's own response template, where that is what reads its replies
     warning: str | None = None
+
+    def template_for(self, chat: Chat) -> ChatTemplate | None:
+        return (self.templates.get("tool_use") if chat.tools else None) or self.templates.get("default")
+
+    def unread(self, chat: Chat) -> list[str]:
+        """The names of the chat's parts that the template has no place for."""
+        if (template := self.template_for(chat)) is None or not isinstance(chat.messages, list | tuple):
+            return []  # it is refused later
+        messages = [each for each in chat.messages if isinstance(each, dict)]
+        named_roles = {str(each.get("role")).strip().lower() for each in messages if each.get("name")}
+        unread = {
+            "documents": "documents" in chat.template_kwargs and "documents" not in template.source,
+            # A tool result's name only repeats that of its call.
+            "messages.name": named_roles - {"tool", "function"} - template.habits.roles_with_names,
+            "messages.audio": any(each.get("audio") for each in messages),
+        }
+        return [name for name, found in unread.items() if found]
 
     def patterns(self) -> str:
         """All the text of its formats, in which to look for special tokens."""

@@ -193,7 +193,7 @@ async def test_a_keys_right_to_a_model_or_an_adapter_gives_none_to_the_other(tmp
         )
         for secret, allowed, other in (("a", "hers", "sim"), ("b", "sim", "hers")):
             api.headers["authorization"] = f"Bearer {secret}"
-            assert [(await complete(api, name)).status_code for name in (allowed, other)] == [200, 403]
+            assert [(await complete(api, name)).status_code for name in (allowed, other)] == [200, 404]
             assert [card["id"] for card in (await api.get("/v1/models")).json()["data"]] == [allowed]
         assert "hers" not in (await complete(api, "nothing")).text
 

@@ -83,3 +83,9 @@ async def test_a_client_that_leaves_frees_its_slot_at_the_new_gateway():
         await until(lambda: new.service.backend.status().models[0].running)
         post.cancel()
         await until(lambda: counted(new, outcome="cancelled"))
+
+
+async def test_a_request_from_sagemaker_is_handed_over_too():
+    async with open_api() as new, old_gateway(new) as old:
+        reply, _ = await asyncio.gather(old.post("/invocations", json=QUESTION), old.replace(1))
+    assert reply.status_code == 200

@@ -258,3 +258,17 @@ async def test_a_responses_metadata_has_openais_bounds(api):
 
 async def test_documents_that_the_template_has_no_place_for_are_named_as_ignored(api):
     assert (await read(api, CHAT, [user("Hi")], documents=[{"text": "Rent is 900."}]))[1] == "documents"
+
+
+async def test_a_speakers_name_and_a_spoken_reply_are_named_as_ignored(api):
+    turns = [user("Hi") | {"name": "ann"}, {"role": "assistant", "audio": {"id": "audio_1"}}, user("Go on")]
+    assert (await read(api, CHAT, turns))[1] == "messages.name, messages.audio"
+
+
+async def test_a_name_that_the_template_shows_is_not_named_as_ignored():
+    template = "{% for m in messages %}{{ m.name if m.role == 'user' }}: {{ m.content }}{% endfor %}"
+    async with open_api({"chat_template": template}) as api:
+        api.requests = script(api, "Yes.")
+        assert await read(api, CHAT, [user("Hi") | {"name": "ann"}]) == ("ann: Hi", None)
+        turns = [user("Hi"), assistant("Yes?") | {"name": "bot"}, user("Go on")]
+        assert (await read(api, CHAT, turns))[1] == "messages.name"

@@ -5,7 +5,7 @@ import pytest
 from serve_app.config.file import parse_live
 from serve_app.config.settings import Settings
 from serve_app.core.errors import ConfigError
-from tests.support.api import COMPLETIONS, ROUTES, open_api, script
+from tests.support.api import COMPLETIONS, HI, ROUTES, open_api, script
 
 OTHER = [{"model": "other", "aliases": ["second"], "simulated": {"step_ms": 0}}]
 
@@ -25,14 +25,39 @@ async def test_a_key_uses_and_lists_only_its_models():
     ) as api:
         for route in ROUTES:
             refused = await route.post(api, model="sim", headers=key("a"))
-            assert refused.status_code == 403 and "second" in route.error(refused), route
+            assert refused.status_code == 404 and "second" in route.error(refused), route
             assert (await route.post(api, model="other", headers=key("a"))).status_code == 200
             assert (await route.post(api, model="sim", headers=key("b"))).status_code == 200
         for path in ("/embedding", "/tokenize", "/v1/completions"):
-            assert (await api.post(path, json={"prompt": "Hi"}, headers=key("a"))).status_code == 403, path
+            assert (await api.post(path, json={"prompt": "Hi"}, headers=key("a"))).status_code == 404, path
         listed = (await api.get("/v1/models", headers=key("a"))).json()["data"]
         assert {model["id"] for model in listed} <= {"other", "second"} and listed
         assert (await api.get("/v1/models/sim", headers=key("a"))).status_code == 404
+
+
+@pytest.mark.parametrize("hidden", ["sim", "SIM", "vectors"])
+async def test_a_hidden_model_cannot_be_told_from_one_that_does_not_exist(hidden):
+    async def answers(model):
+        replies = [await route.post(api, model=model) for route in ROUTES]
+        for path, body in {
+            "/v1/embeddings": {"input": "a"},
+            "/v1/rerank": {"query": "a", "documents": ["b"]},
+            "/v1/messages/count_tokens": {"messages": HI},
+            "/v1/responses/input_tokens": {"input": "a"},
+            "/invocations": {"messages": HI},
+            "/embedding": {"prompt": "a"},
+            "/tokenize": {"prompt": "a"},
+        }.items():
+            replies.append(await api.post(path, json=body | {"model": model}))
+        replies.append(await api.get(f"/v1/models/{model}"))
+        return [(reply.status_code, reply.text) for reply in replies]
+
+    shares = {"ada": {"models": ["second"]}}
+    async with open_api(None, {"shares": shares}, [*OTHER, {"model": "vectors", "task": "embed"}]) as api:
+        api.headers.update(key("a"))
+        unknown = await answers("nothing")
+        assert {status for status, _ in unknown} == {404}
+        assert await answers(hidden) == unknown
 
 
 def test_a_mistyped_model_in_a_keys_list_is_refused():

@@ -246,4 +246,4 @@ async def test_a_line_may_use_only_its_keys_models(sqlite):
         lines = [batch_line(name, 1, model=name) for name in ("sim", "other")]
         _, output, [error] = await api.finish(await api.start(lines))
 
-    assert (ids(output), error["response"]["status_code"]) == (["other"], 403)
+    assert (ids(output), error["response"]["status_code"]) == (["other"], 404)

@@ -279,5 +279,5 @@ async def test_a_closing_gateway_hands_its_jobs_back_and_answers_runsync_at_once
 async def test_a_key_cannot_store_a_job_for_a_model_that_it_may_not_use(sqlite):
     options = {"more_models": [{"model": "other"}], "live": {"shares": {"anonymous": {"models": ["other"]}}}}
     async with job_api(sqlite, **options) as api:
-        assert (await api.at("sim").post("run", input=job_input())).status_code == 403
+        assert (await api.at("sim").post("run", input=job_input())).status_code == 404
         assert (await api.at("other").runsync(job_input()))["status"] == "COMPLETED"

@@ -11,7 +11,14 @@ from serve_app.gateway.api.anthropic.errors import AnthropicError, anthropic_for
 from serve_app.gateway.api.anthropic.reply import Message, MessageWriter
 from serve_app.gateway.api.anthropic.request import CountRequest, MessagesRequest
 from serve_app.gateway.api.http.body import read_body
-from serve_app.gateway.api.http.exchange import collect, fields_named, json_reply, name_unread, prepare
+from serve_app.gateway.api.http.exchange import (
+    collect,
+    fields_named,
+    json_reply,
+    model_for,
+    name_unread,
+    prepare,
+)
 from serve_app.gateway.api.http.openapi import describe
 from serve_app.gateway.api.http.streaming import EVENT_STREAM, StreamedReply
 from serve_app.gateway.frontend.prompts import off_loop_if_large
@@ -53,7 +60,7 @@ def router(service: Service) -> APIRouter:
     async def count_message_tokens(request: Request) -> Response:
         """Count a prompt's tokens, even beyond the context. It needs no replica."""
         body = await read_body(request, service.live().limits, CountRequest.parse)
-        request.state.model = service.model(body.model or None).name
+        model_for(service, request, body.model)
         tokens, chat = await count_tokens(service, await _task(request, body, body.task))
         name_unread(request, chat)
         return json_reply(TokenCount(tokens))

@@ -22,7 +22,7 @@ T = TypeVar("T")
 # Above this size the work goes to a thread, so that streams get their turns meanwhile.
 _INLINE_BYTES = 64 * 2**10
 _BYTES_PER_CONTAINER = 64
-_PEEKED = "forebay.body"
+_PEEKED = "forebay.peeked"
 _SLOWEST_BYTES_PER_S = 500
 _WESTERN_CHARSET = re.compile(r"charset=\"?(iso-8859-1|latin-?1|windows-1252|cp1252)\b", re.IGNORECASE)
 _HINTS = {

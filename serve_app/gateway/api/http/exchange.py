@@ -15,28 +15,42 @@ from serve_app.gateway.api.http.body import name_ignored
 from serve_app.gateway.api.http.connection import WhileConnected
 from serve_app.gateway.frontend.decoding import INLINE_LOGPROBS
 from serve_app.gateway.frontend.generation import Generation
+from serve_app.gateway.frontend.keys import check_access
 from serve_app.gateway.frontend.names import Named
+from serve_app.gateway.frontend.served_model import ServedModel
 from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.frontend.task import Delta, Task
 
 
-def served_model(service: Service, hint: object) -> Named | None:
+def served_model(service: Service, hint: object, key_name: str) -> Named | None:
     """What `hint` names. Older API formats' clients send any name, which on a server of one model means it.
 
     Where there is a choice, such a name is more likely one of those, mistyped or removed.
     """
-    if service.names.strict and not isinstance(hint, str | None):
-        raise InvalidRequest("'model' must be a string.", "model")
-    if not isinstance(hint, str) or not hint:
-        return None
     names = service.names
-    if (named := names.find(hint)) is None and (names.strict or names.may_be_mistyped(hint)):
-        return names.require(hint)
-    return named
+    if names.strict and not isinstance(hint, str | None):
+        raise InvalidRequest("'model' must be a string.", "model")
+    if isinstance(hint, str) and hint and (names.strict or names.find(hint) or names.may_be_mistyped(hint)):
+        return require_model(service, hint, key_name)
+    return None
 
 
-def served_name(service: Service, hint: object) -> str | None:
-    return named.name if (named := served_model(service, hint)) else None
+def served_name(service: Service, hint: object, key_name: str) -> str | None:
+    return named.name if (named := served_model(service, hint, key_name)) else None
+
+
+def require_model(service: Service, name: str, key_name: str) -> Named:
+    check_access(service.live(), key_name, service.names.find(name))
+    return service.names.require(name)
+
+
+def model_for(
+    service: Service, request: Request, name: str | None, task: str | None = "generate"
+) -> ServedModel:
+    """The model that a request names, or the default one, which its record then names too."""
+    served = service.served(name or None, request.state.key_name, task)
+    request.state.model = served.settings.name
+    return served
 
 
 @contextmanager
@@ -52,15 +66,12 @@ def fields_named(names: Mapping[str, str]) -> Iterator[None]:
 
 
 async def prepare(service: Service, request: Request, task: Task, *, runs_now: bool = True) -> Generation:
-    request.state.model = service.model(task.model).name
+    model = model_for(service, request, task.model)
     if runs_now:  # a flood is refused before its prompts are tokenized
-        service.backend.check_queue(service.served(task.model, task.key_name).settings.name, task.key_name)
+        service.backend.check_queue(model.settings.name, task.key_name)
     async with WhileConnected(request.receive):  # images and grammars can take seconds
         run = await service.prepare(task)
-    name_unread(request, chat := run.task.prompts[0])
-    if isinstance(chat, Chat) and "documents" in chat.template_kwargs:
-        sources = (template.source for template in run.served.family.templates.values())
-        name_ignored(request, () if any("documents" in each for each in sources) else ["documents"])
+    name_unread(request, run.task.prompts[0])
     return run
 
 

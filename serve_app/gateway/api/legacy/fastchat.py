@@ -25,6 +25,7 @@ from serve_app.gateway.api.http.streaming import StreamedReply
 from serve_app.gateway.api.legacy.cumulative import CumulativeFraming
 from serve_app.gateway.frontend.embedding import EmbedOptions
 from serve_app.gateway.frontend.generation import Generation
+from serve_app.gateway.frontend.names import Named
 from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.frontend.task import NO_LIMIT, Task
 
@@ -90,7 +91,7 @@ async def generate(service: Service, request: Request, body: FastChatRequest) ->
 async def _prepare(service: Service, request: Request, body: FastChatRequest) -> Generation:
     task = Task(
         prompts=[body.prompt],
-        model=served_name(service, body.model),
+        model=served_name(service, body.model, request.state.key_name),
         key_name=request.state.key_name,
         max_tokens=body.max_new_tokens,
         sampling=Sampling(temperature=0.0 if body.temperature < GREEDY_BELOW else body.temperature),
@@ -103,8 +104,7 @@ async def _prepare(service: Service, request: Request, body: FastChatRequest) ->
         return await prepare(service, request, task)
 
 
-def _embedder(service: Service, hint: object) -> ModelSettings:
-    named = served_model(service, hint)
+def _embedder(service: Service, named: Named | None) -> ModelSettings:
     if named and named.adapter:
         raise InvalidRequest(f"The adapter '{named.name}' serves text generation, not embeddings.", "model")
     if named and named.model.task == "embed":
@@ -132,7 +132,8 @@ def router(service: Service) -> APIRouter:
     async def embedding(request: Request) -> Response:
         """The mean of the model's input embeddings, or the vector of `dialects.embedding_model`."""
         body = await read_body(request, service.live().limits, EmbeddingRequest.parse)
-        request.state.model = (model := _embedder(service, body.model)).name
+        model = _embedder(service, served_model(service, body.model, request.state.key_name))
+        request.state.model = model.name
         pooled = model.task == "embed"
         options = EmbedOptions(keep_tokens=NO_LIMIT if pooled else None)
         with fields_named({"input": "prompt"}):

@@ -55,7 +55,7 @@ async def generate(service: Service, request: Request, body: OutlinesRequest) ->
         [body.prompt],
         live.limits,
         stream=body.stream,
-        model=served_name(service, body.model),
+        model=served_name(service, body.model, request.state.key_name),
         key_name=request.state.key_name,
         constraint=body.constraint(),
     )

@@ -56,7 +56,7 @@ def router(service: Service) -> APIRouter:
         settings = live.dialects
         task = Task(
             prompts=[body.prompt],
-            model=served_name(service, body.model),
+            model=served_name(service, body.model, request.state.key_name),
             key_name=request.state.key_name,
             max_tokens=settings.predict_max_tokens,
             sampling=Sampling(temperature=settings.predict_temperature, top_p=settings.predict_top_p),

@@ -62,7 +62,7 @@ def router(service: Service) -> APIRouter:
         body = await read_body(request, live.limits, SseRequest.parse)
         task = Task(
             prompts=[body.prompt],
-            model=served_name(service, body.model),
+            model=served_name(service, body.model, request.state.key_name),
             key_name=request.state.key_name,
             max_tokens=body.max_tokens,
             sampling=Sampling(temperature=body.temperature),

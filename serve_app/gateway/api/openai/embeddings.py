@@ -16,7 +16,7 @@ from serve_app.core.prompt import Chat
 from serve_app.gateway.api.http.body import read_body
 from serve_app.gateway.api.http.connection import WhileConnected
 from serve_app.gateway.api.http.errors import OpenAIError
-from serve_app.gateway.api.http.exchange import json_reply
+from serve_app.gateway.api.http.exchange import json_reply, model_for
 from serve_app.gateway.api.http.fields import FIRST_ERROR, Body, Integer, Texts, each_text
 from serve_app.gateway.api.http.openapi import describe
 from serve_app.gateway.api.openai.chat_request import Message, opens_turn
@@ -188,7 +188,7 @@ def router(service: Service) -> APIRouter:
         """Embed one text or several, or a conversation."""
         body = await read_body(request, service.live().limits, EmbeddingsRequest.parse)
         check_model_named(body.model, service.live().http)
-        request.state.model = service.model(body.model or None, "embed").name
+        model_for(service, request, body.model, "embed")
         async with WhileConnected(request.receive):
             result = await _embed(service, body, request.state.key_name)
         return _as_bytes(body, result) if body.binary else json_reply(_as_json(body, result))

@@ -18,7 +18,7 @@ from serve_app.gateway.api.http.errors import OpenAIError
 from serve_app.gateway.api.http.exchange import json_reply
 from serve_app.gateway.api.http.gate import ANTHROPIC_HEADER
 from serve_app.gateway.api.http.openapi import describe
-from serve_app.gateway.frontend.keys import may_use
+from serve_app.gateway.frontend.keys import check_access, may_use
 from serve_app.gateway.frontend.names import Named
 from serve_app.gateway.frontend.service import Service
 
@@ -88,15 +88,13 @@ def router(service: Service) -> APIRouter:
         context_tokens = service.context_tokens(model.name)
         return ModelCard(name, "model", started, "forebay", model.task, context_tokens, named.name, parent)
 
-    def usable(request: Request, named: Named) -> bool:
-        return may_use(service.live(), request.state.key_name, named)
-
     @routes.get("/v1/models", openapi_extra=describe(reply=ModelList, error=OpenAIError))
     async def list_models(request: Request) -> Response:
         """Each model under its name and its aliases, and then the adapters, in the config's order."""
         names = [name for model in service.settings.models for name in model.names if "*" not in name]
         served = ((name, service.names.require(name)) for name in (*names, *service.live().adapters))
-        entries = [entry(name, named) for name, named in served if usable(request, named)]
+        live, key_name = service.live(), request.state.key_name
+        entries = [entry(name, named) for name, named in served if may_use(live, key_name, named)]
         if _is_anthropics(request):
             return json_reply(_anthropic_page(entries, request.query_params))
         return json_reply(ModelList("list", entries))
@@ -104,7 +102,8 @@ def router(service: Service) -> APIRouter:
     @routes.get("/v1/models/{name:path}", openapi_extra=describe(reply=ModelCard, error=OpenAIError))
     async def retrieve_model(request: Request, name: str) -> Response:
         """One model, by its name."""
-        if (named := service.names.find(name)) is None or not usable(request, named):
+        check_access(service.live(), request.state.key_name, named := service.names.find(name))
+        if named is None:
             raise ModelNotFound(
                 f"The model '{name[:100]}' is not served here. /v1/models lists those that are."
             )

@@ -11,7 +11,7 @@ from serve_app.core.errors import InvalidRequest, NotFound
 from serve_app.core.prompt import Chat
 from serve_app.gateway.api.http.body import read_body
 from serve_app.gateway.api.http.errors import OpenAIError
-from serve_app.gateway.api.http.exchange import json_reply, name_unread
+from serve_app.gateway.api.http.exchange import json_reply, model_for, name_unread
 from serve_app.gateway.api.http.fields import FIRST_ERROR, Body, TokenIds
 from serve_app.gateway.api.http.openapi import describe
 from serve_app.gateway.api.openai.chat_request import Message, Tool, opens_turn
@@ -78,8 +78,7 @@ def router(service: Service) -> APIRouter:
         """The token ids of a prompt or a conversation, also of one that exceeds the context."""
         limits = service.live().limits
         body = await read_body(request, limits, TokenizeRequest.parse)
-        model = service.served(body.model or None, request.state.key_name, None)
-        request.state.model = model.settings.name
+        model = model_for(service, request, body.model, None)
         special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
         salt = cache_salt(service.live(), request.state.key_name, None)
         given = await service.illustrated(body.given(), model, request.state.key_name, salt)
@@ -92,8 +91,7 @@ def router(service: Service) -> APIRouter:
         """The text of token ids, special tokens included."""
         limits = service.live().limits
         body = await read_body(request, limits, DetokenizeRequest.parse)
-        model = service.served(body.model or None, request.state.key_name, None)
-        request.state.model = model.settings.name
+        model = model_for(service, request, body.model, None)
         return json_reply(DetokenizeReply(await detokenize(body.tokens, model, limits)))
 
     @routes.get("/tokenizer_info", openapi_extra=describe(reply=dict[str, str | int], error=OpenAIError))
@@ -101,11 +99,10 @@ def router(service: Service) -> APIRouter:
         """The tokenizer's class and named tokens, and the chat template in use."""
         if not service.live().http.tokenizer_info:
             raise NotFound("/tokenizer_info is off, as it shows the chat template. Set http.tokenizer_info.")
-        served = service.served(model or None, request.state.key_name, None)
-        request.state.model, text = served.settings.name, served.text
-        info = {"tokenizer_class": text.tokenizer_class, "model_max_length": served.context_tokens}
+        served = model_for(service, request, model, None)
+        info = {"tokenizer_class": served.text.tokenizer_class, "model_max_length": served.context_tokens}
         if template := served.family.templates.get("default"):
             info["chat_template"] = template.source
-        return json_reply(info | text.named_tokens)
+        return json_reply(info | served.text.named_tokens)
 
     return routes

@@ -33,7 +33,7 @@ def create_handler(service: Service, service_loop: asyncio.AbstractEventLoop, ba
                 _log.warning(
                     "Ignoring in a job's input: %s", ", ".join(quote(name)[:40] for name in body.ignored)
                 )
-            model = served_name(service, body.model)
+            model = served_name(service, body.model, ANONYMOUS)
             async with aclosing(job_steps(service, body, model, ANONYMOUS, (), batch_size)) as steps:
                 async for step in steps:
                     send(step.output)

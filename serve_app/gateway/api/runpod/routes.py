@@ -12,7 +12,7 @@ from serve_app.core.errors import ForebayError, InvalidRequest
 from serve_app.gateway.api.http.body import name_ignored, read_body
 from serve_app.gateway.api.http.connection import WhileConnected
 from serve_app.gateway.api.http.errors import ClientLeft
-from serve_app.gateway.api.http.exchange import json_reply, served_model
+from serve_app.gateway.api.http.exchange import json_reply, require_model, served_model
 from serve_app.gateway.api.http.openapi import describe
 from serve_app.gateway.api.runpod import control
 from serve_app.gateway.api.runpod.job_input import JobInput
@@ -126,7 +126,7 @@ async def _submit(service: Service, jobs: Jobs, request: Request, endpoint: str)
 
     submission, body, job_input = await read_body(request, limits, decode)
     name_ignored(request, body.ignored)
-    named = _chosen(service, endpoint, body.model, submission.model)
+    named = _chosen(service, request.state.key_name, endpoint, body.model, submission.model)
     request.state.model = service.served(named.name, request.state.key_name).settings.name
     if named.adapter:
         await service.adapters.current(named.adapter)
@@ -141,11 +141,12 @@ async def _submit(service: Service, jobs: Jobs, request: Request, endpoint: str)
     )
 
 
-def _chosen(service: Service, endpoint: str, *hints: object) -> Named:
+def _chosen(service: Service, key_name: str, endpoint: str, *hints: object) -> Named:
     """The first that the endpoint id or the body names. An adapter is never passed over."""
-    in_body = [found for hint in hints if (found := served_model(service, hint))]
+    in_body = [found for hint in hints if (found := served_model(service, hint, key_name))]
     must_be_name = not any(each.adapter for each in in_body) and service.names.may_be_mistyped(endpoint)
-    by_id = service.names.require(endpoint) if must_be_name else service.names.find(endpoint)
+    is_name = must_be_name or service.names.find(endpoint)
+    by_id = require_model(service, endpoint, key_name) if is_name else None
     named = [by_id, *in_body] if by_id else in_body
     if (adapter := next((each for each in named if each.adapter), None)) is None:
         return named[0] if named else service.named(None)

@@ -30,6 +30,7 @@ _THINKING_ON = {"enable_thinking": True, "thinking": True}
 @dataclass(frozen=True, kw_only=True)
 class Habits:
     knows_system: bool
+    roles_with_names: frozenset[str]  # those whose messages' `name` it shows
     tools_in: Literal["variable", "system_message"] | None
     knows_calls: bool
     opens_turn: str  # what it writes between a question and the reply
@@ -90,7 +91,11 @@ def find_habits(render: Render, source: str) -> Habits:
     # A template that does not know a thinking part may print it whole, quotes and all.
     key = next((key for key, text in texts.items() if re.search(f"(?<![\"']){MARK}", text)), None)
     doubled = shown([_USER, {**reply, "tool_calls": reply.get("tool_calls", []) * 2}])
+    speaker = {"content": "Hi", "name": MARK}
+    named = {role: [speaker | {"role": role}, _USER] for role in ("system", "developer")}
+    named |= {"user": [speaker | {"role": "user"}], "assistant": [_USER, speaker | {"role": "assistant"}]}
     return Habits(
+        roles_with_names=frozenset(role for role in named if MARK in shown(named[role], tools=False)),
         knows_system=MARK in shown([{"role": "system", "content": MARK}, _USER], tools=False, prompt=True),
         tools_in=tools_in,
         knows_calls=bool(sample) or (tools_in == "variable" and "tool_calls" in source),

@@ -10,7 +10,7 @@ from serve_app.core.errors import ForebayError, InvalidRequest, NotFound
 from serve_app.gateway.api.http.body import name_ignored, read_body
 from serve_app.gateway.api.http.connection import WhileConnected
 from serve_app.gateway.api.http.errors import OpenAIError, openai_body
-from serve_app.gateway.api.http.exchange import fields_named, json_reply, name_unread, prepare
+from serve_app.gateway.api.http.exchange import fields_named, json_reply, model_for, name_unread, prepare
 from serve_app.gateway.api.http.openapi import describe
 from serve_app.gateway.api.http.streaming import EVENT_STREAM, Framing, FramingOf, StreamedReply, named_event
 from serve_app.gateway.api.openai.responses.answer import OWN_NAMES, Answer, prepare_answer
@@ -111,7 +111,7 @@ def router(service: Service, stored: Stored) -> APIRouter:
             await read_body(request, service.live().limits, CountRequest.parse),
             request.state.key_name,
         )
-        request.state.model = service.model(body.model or None).name
+        model_for(service, request, body.model)
         items = await whole_conversation(body, stored, key_name)
         name_ignored(request, (toolbox := body.toolbox(items)).ignored)
         with fields_named(OWN_NAMES):
