@@ -80,3 +80,25 @@ async def test_a_language_model_with_a_template_scores_as_cross_encoder_does(tmp
     async with rerank_service(model) as service:
         scores = await service.score(PAIRS[:2], ScoreOptions(), model=None, key_name="ana")
     assert scores.values == pytest.approx(reference.predict(PAIRS[:2]).tolist(), abs=1e-4)
+
+
+async def test_a_language_model_that_embeds_messages_gives_sentence_transformers_vectors(tmp_path):
+    from sentence_transformers import SentenceTransformer
+    from transformers import AutoTokenizer, LlamaConfig, LlamaModel
+
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = LlamaConfig(**sizes, vocab_size=len(tokenizer), initializer_range=0.3)
+    for part in (tokenizer, LlamaModel(config)):
+        part.save_pretrained(tmp_path / "base")
+    SentenceTransformer(str(tmp_path / "base"), prompts={"query": "Find it."}).save(str(tmp_path / "saved"))
+    reference = SentenceTransformer(str(tmp_path / "saved"))
+    assert "message" in reference.modalities
+
+    model = {"model": str(tmp_path / "saved"), "engine": "transformers", "task": "embed"}
+    async with rerank_service(model) as service:
+        for name in (None, "query"):
+            options = EmbedOptions(prompt_name=name)
+            given = await service.embed([QUERY], options, model=None, key_name="ana", method="pooled")
+            expected = reference.encode(QUERY, prompt_name=name)
+            assert given.vectors[0] == pytest.approx(expected.tolist(), abs=1e-4)

@@ -43,13 +43,15 @@ class _Version:
 
 
 class _Entry:
+    """One adapter's name in the settings, and the version that its files now hold."""
+
     def __init__(self, name: str, settings: AdapterSettings, model: ServedModel, versions: Versions) -> None:
         self.name, self.settings, self.model = name, settings, model
         self.version: _Version | None = None
         self._versions, self._key = versions, f"adapter/{name}/{settings.path}@{settings.revision}"
         self._place: tuple[Path, str | None] | None = None  # a hub id stays at the first commit that passes
         self._stamp: Stamp | None = None
-        self._retry_s = 0.0
+        self._retry_at = 0.0
         self._checking: asyncio.Task[None] | None = None
 
     def check(self) -> "asyncio.Task[None]":
@@ -73,14 +75,11 @@ class _Entry:
         local = settings.path.startswith(("/", ".", "~"))
         try:
             if self._place is None:
-                if time.monotonic() < self._retry_s:
+                if time.monotonic() < self._retry_at:
                     return None
-                revision = (
-                    None if local else await run(_COMMITS, self._versions.get, self._key)
-                ) or settings.revision
-                self._place = await run(
-                    _LOOKS if local else _DOWNLOADS, adapter_folder, settings.path, revision
-                )
+                agreed = None if local else await run(_COMMITS, self._versions.get, self._key)
+                threads = _LOOKS if local else _DOWNLOADS
+                self._place = await run(threads, adapter_folder, settings.path, agreed or settings.revision)
             # A write during the read leaves another stamp, and so is read at the next check.
             if (stamp := await run(_LOOKS, stamp_of, self._place[0])) != self._stamp:
                 self._stamp, commit = stamp, self._place[1]
@@ -97,7 +96,7 @@ class _Entry:
             self.version = refused
             if not local:  # a later commit may mend it
                 self._place = self._stamp = None
-                self._retry_s = time.monotonic() + min(_RETRY_S, _OUTAGE_RETRY_S if may_pass else _RETRY_S)
+                self._retry_at = time.monotonic() + min(_RETRY_S, _OUTAGE_RETRY_S if may_pass else _RETRY_S)
             if isinstance(error.__cause__, OSError) or not isinstance(error, AdapterRefused):
                 self._stamp = None  # it may pass with no change to the files
 
@@ -113,13 +112,12 @@ class _Entry:
 
 def _check_text(folder: Path, model: ServedModel) -> None:
     """An adapter gets its base model's template and end tokens. Trainers save those that they used."""
-    if not (served := model.family.templates.get("default")):
-        return
+    served = template.source if (template := model.family.templates.get("default")) else None
     options, tokenizer = read_json(folder / "tokenizer_config.json"), model.text.tokenizer
     own = read_text(folder / "chat_template.jinja") or options.get("chat_template")
     end = options.get("eos_token")
     end = end.get("content") if isinstance(end, dict) else end
-    if isinstance(own, str) and own != served.source and _sample(own, model) != _sample(served.source, model):
+    if served and isinstance(own, str) and own != served and _sample(own, model) != _sample(served, model):
         difference = "chat template"
     elif end and model.text.description and tokenizer.backend.token_to_id(end) not in tokenizer.eos_ids:
         difference = "end token"
@@ -160,10 +158,8 @@ class Adapters:
             return
         old, self._entries, self._configured = self._entries, {}, configured
         for name, entry in old.items():
-            if (new := configured.get(name)) is None or (new.path, new.revision) != (
-                entry.settings.path,
-                entry.settings.revision,
-            ):
+            was, now = entry.settings, configured.get(name)
+            if now is None or (now.path, now.revision) != (was.path, was.revision):
                 entry.release()
         for name, settings in configured.items():
             if name not in old or (entry := old[name]).settings != settings:
@@ -200,9 +196,8 @@ class Adapters:
         refused = {(model, d): why for model, each in replicas for d, why in each.refused_adapters.items()}
         described = []
         for entry in entries:
-            described.append(
-                one := AdapterStatus(name=entry.name, model=entry.model.settings.name, state="checking")
-            )
+            one = AdapterStatus(name=entry.name, model=entry.model.settings.name, state="checking")
+            described.append(one)
             if version := entry.version:
                 one.digest, one.rank = version.adapter.digest if version.adapter else None, version.rank
                 key = one.model, one.digest or ""

@@ -35,23 +35,20 @@ def encode_input(
     given: str | list[int] | Chat, model: ServedModel, options: EmbedOptions
 ) -> tuple[list[int], bool]:
     """The ids, and whether the input was cut, which happens only on request."""
-    context, special = model.context_tokens, options.special
-    keep = (
-        context if options.keep_tokens in (None, NO_LIMIT) else min(options.keep_tokens or context, context)
-    )
+    keep, special = model.context_tokens, options.special
+    if options.keep_tokens and options.keep_tokens != NO_LIMIT:
+        keep = min(options.keep_tokens, keep)
     param = "messages" if isinstance(given, Chat) else "input"
     if isinstance(given, list):
         _check_own_ids(given, model, framed=special)
         ids, cut = given[:keep], len(given) > keep
+    elif isinstance(given, str) and model.embed_template:
+        check_unicode(given, param)
+        ids, cut = model.embed_template.encode([given], [None], prompt_of(model, options), keep, param)
     else:
         text = render(given, model) if isinstance(given, Chat) else prompt_of(model, options) + given
         check_unicode(text, param)
-        if (
-            model.settings.task == "embed"
-            and (description := model.text.description)
-            and description.sentence
-        ):
-            text = text.strip().lower() if description.sentence.get("do_lower_case") else text.strip()
+        text = _cleaned(text, model)
         ids = model.text.tokenizer.encode_start(text, keep + 1, special=special)
         if cut := len(ids) > keep:
             ids = model.text.tokenizer.encode_start(text, keep, special=special)
@@ -59,6 +56,14 @@ def encode_input(
         raise _too_long(model, param)
     check_prompt_ids(ids, model, param)
     return ids, cut
+
+
+def _cleaned(text: str, model: ServedModel) -> str:
+    """As sentence-transformers prepares a plain text for a model that it saved."""
+    saved = model.text.description.sentence if model.text.description else {}
+    if model.settings.task != "embed" or not saved or model.embed_template:
+        return text
+    return text.strip().lower() if saved.get("do_lower_case") else text.strip()
 
 
 def prompt_of(model: ServedModel, options: EmbedOptions) -> str:
@@ -75,7 +80,7 @@ def prompt_of(model: ServedModel, options: EmbedOptions) -> str:
 
 def check_pooling(model: ServedModel, options: EmbedOptions) -> None:
     """Engines pool all of an input's tokens, so a prompt that must be left out would change the vector."""
-    if (description := model.text.description) and prompt_of(model, options):
+    if (description := model.text.description) and prompt_of(model, options) and not model.embed_template:
         for pooling in map(read_json, description.folder.glob("*_Pooling/config.json")):
             last_only = pooling.get("pooling_mode") == "lasttoken" or pooling.get("pooling_mode_lasttoken")
             if pooling.get("include_prompt") is False and not last_only:

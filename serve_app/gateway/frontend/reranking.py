@@ -3,13 +3,12 @@
 import math
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from serve_app.config.model import ModelSettings
-from serve_app.core.errors import ContextExceeded, InvalidRequest, StartFailed
-from serve_app.gateway.text.chat.sandbox import compile_template
+from serve_app.core.errors import InvalidRequest, StartFailed
+from serve_app.gateway.frontend.input_template import InputTemplate
 from serve_app.gateway.text.chat.template import template_source
 from serve_app.gateway.text.model import ModelText
 from serve_app.gateway.text.tokenizer.tokenizer import check_unicode
@@ -20,11 +19,8 @@ _ACTIVATIONS: dict[str, Callable[[float], float]] = {
     "Sigmoid": lambda logit: (1 + math.tanh(logit / 2)) / 2,  # this form cannot overflow
     "Tanh": math.tanh,
 }
-_PAIR_ROLES = re.compile(r"""["']query["']""")
-_SAMPLES = "a sample query", "a sample document", "a sample instruction"
-
-_WritePair = Callable[[str, str, str], str]
-"""From a query, a document and an instruction, which may be empty, to the model's input."""
+_ROLES = "query", "document"
+_NAMES_QUERY = re.compile(r"""["']query["']""")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,65 +47,32 @@ class Reranker:
         self.activation = _activation(settings, description) if description else _ACTIVATIONS["Sigmoid"]
         self._prompt = description.default_prompt if description else ""
         self._typed = description is not None and description.config.get("type_vocab_size", 0) > 1
-        self._write = _pair_template(settings, text)
-        if self._write:
-            # As in vLLM, a template from the settings gets the tokenizer's special tokens, but BOS only once.
-            bos = text.named_tokens.get("bos_token")
-            self._special = bool(settings.chat_template) and not (
-                bos and self._write("", "", "").startswith(bos)
-            )
-        elif description and not self._separates():
+        self._template = _pair_template(settings, text)
+        if description and not self._template and not self._separates():
             raise StartFailed(
                 f"'{settings.model}' needs a prompt around its two texts: its tokenizer puts no separator "
                 "between them. Set 'chat_template' to the prompt of its model card (docs/api/rerank.md)."
             )
-        self._takes_instruction = bool(
-            self._write and all(each in self._write(*_SAMPLES) for each in _SAMPLES)
-        )
 
     def encode(self, pair: tuple[str, str], options: ScoreOptions) -> EncodedPair:
         check_unicode(pair[0], "query")
         check_unicode(pair[1], "documents")
-        if options.instruction and not self._takes_instruction:
+        if options.instruction and not (self._template and self._template.takes_instruction):
             raise InvalidRequest(
                 "This model's prompt has no place for 'instruction'. Put it in the query.", "instruction"
             )
         limit = min(options.pair_tokens or self._context_tokens, self._context_tokens)
-        if self._write:
-            return self._encode_written(self._write, pair, options, limit)
-        pair, caps = (self._prompt + pair[0], pair[1]), (options.query_tokens, options.document_tokens)
+        caps = options.query_tokens, options.document_tokens
+        if self._template:
+            instruction = options.instruction or self._prompt
+            return EncodedPair(*self._template.encode(pair, caps, instruction, limit, "documents"))
+        pair = self._prompt + pair[0], pair[1]
         ids, types = self._tokenizer.encode_pair(pair, caps, limit)
         if not ids:
             raise InvalidRequest("The query and a document are both empty.", "documents")
         cut = len(ids) >= limit or any(caps)
         cut = cut and len(self._tokenizer.encode_pair(pair, (None, None), len(ids) + 1)[0]) > len(ids)
         return EncodedPair(ids, cut, types.index(1) if self._typed and 1 in types else None)
-
-    def _encode_written(
-        self, write: _WritePair, pair: tuple[str, str], options: ScoreOptions, limit: int
-    ) -> EncodedPair:
-        """Only the texts are cut, since the model scores at the end of its template."""
-        tokenizer, instruction = self._tokenizer, options.instruction or self._prompt
-        whole = [tokenizer.encode_start(text, limit + 1, special=False) for text in pair]
-        caps = (options.query_tokens, options.document_tokens)
-        sizes = [min(len(ids), cap or limit, limit) for ids, cap in zip(whole, caps, strict=True)]
-        while True:
-            query, document = (
-                text if size == len(ids) else tokenizer.decode(ids[:size])
-                for text, ids, size in zip(pair, whole, sizes, strict=True)
-            )
-            written = write(*map(tokenizer.controls.escape, (query, document, instruction)))
-            ids = tokenizer.encode_start(written, 4 * self._context_tokens, special=self._special)
-            if len(ids) <= limit:
-                return EncodedPair(ids, (query, document) != pair)
-            if (budget := sum(sizes) - (len(ids) - limit)) < 2:
-                raise ContextExceeded(
-                    f"The model's prompt leaves no room for a query and a document in {limit} tokens.",
-                    "documents",
-                )
-            shorter = int(sizes[0] > sizes[1])
-            sizes[shorter] = min(sizes[shorter], budget // 2)
-            sizes[1 - shorter] = budget - sizes[shorter]
 
     def _separates(self) -> bool:
         """Whether the tokenizer marks where the query ends. A language model's at most repeats its BOS."""
@@ -119,34 +82,13 @@ class Reranker:
         return bool(marks - {self._tokenizer.bos_id})
 
 
-def _pair_template(settings: ModelSettings, text: ModelText) -> _WritePair | None:
+def _pair_template(settings: ModelSettings, text: ModelText) -> InputTemplate | None:
     """A template for the roles `query` and `document`. Many rerankers inherit one that is only for chat."""
-    source = (
-        template_source(settings.chat_template)
-        if settings.chat_template
-        else text.templates.get("default", "")
-    )
-    if not (settings.chat_template or _PAIR_ROLES.search(source)):
-        return None
-    render = compile_template(source, text.named_tokens)
-    saved = (text.description.sentence.get("processing_kwargs") if text.description else None) or {}
-    variables = (saved.get("chat_template") or {}) | settings.chat_template_kwargs
-
-    def writer(content: Callable[[str], Any]) -> _WritePair:
-        def write(query: str, document: str, instruction: str) -> str:
-            turns = [("system", instruction)] * bool(instruction) + [("query", query), ("document", document)]
-            messages = [{"role": role, "content": content(words)} for role, words in turns]
-            extra = variables | ({"instruction": instruction} if instruction else {})
-            return render(messages, None, bool(variables.get("add_generation_prompt")), extra)
-
-        return write
-
-    for write in (writer(str), writer(lambda words: [{"type": "text", "text": words}])):
-        with suppress(InvalidRequest):
-            if _SAMPLES[0] in (written := write(*_SAMPLES[:2], "")) and _SAMPLES[1] in written:
-                return write
     if not settings.chat_template:
-        return None
+        own = text.templates.get("default", "")
+        return InputTemplate.load(own, _ROLES, settings, text) if _NAMES_QUERY.search(own) else None
+    if template := InputTemplate.load(template_source(settings.chat_template), _ROLES, settings, text):
+        return template
     raise StartFailed(
         f"The 'chat_template' of '{settings.name}' must write the roles 'query' and 'document'."
     )

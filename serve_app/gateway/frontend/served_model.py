@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from serve_app.config.model import ModelSettings
 from serve_app.config.sampling import SamplingDefaults
 from serve_app.core.errors import StartFailed
+from serve_app.gateway.frontend.input_template import InputTemplate
 from serve_app.gateway.frontend.reranking import Reranker
 from serve_app.gateway.text.constraints.compiler import Constraints
 from serve_app.gateway.text.family import Family, load_family
@@ -30,6 +31,7 @@ class ServedModel:
     constraints: Constraints
     sampling_defaults: dict[str, Any]
     reranker: Reranker | None
+    embed_template: InputTemplate | None  # for an embedder that reads even a plain text as a chat
 
 
 def load_served_model(settings: ModelSettings) -> ServedModel:
@@ -47,10 +49,24 @@ def load_served_model(settings: ModelSettings) -> ServedModel:
         context_tokens=context_tokens,
         sampling_defaults=_load_sampling_defaults(settings, text),
         reranker=Reranker(settings, text, context_tokens) if settings.task == "rerank" else None,
+        embed_template=_load_embed_template(settings, text, family),
         family=family,
         vision=describe_vision(settings, text.description.folder if text.description else None),
         marks={token_id: mark for token_id, mark in special.items() if family.shipped or mark in patterns},
         constraints=Constraints(tokenizer, patterns),
+    )
+
+
+def _load_embed_template(settings: ModelSettings, text: ModelText, family: Family) -> InputTemplate | None:
+    modalities = (text.description and text.description.sentence.get("modality_config")) or ()
+    if settings.task != "embed" or "message" not in modalities:
+        return None
+    chat = family.templates.get("default")
+    if chat and (template := InputTemplate.load(chat.source, ["user"], settings, text)):
+        return template
+    raise StartFailed(
+        f"'{settings.name}' embeds each text as a user's message, and has no template that writes one. "
+        "Set 'chat_template'."
     )
 
 

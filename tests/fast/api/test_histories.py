@@ -272,3 +272,45 @@ async def test_a_name_that_the_template_shows_is_not_named_as_ignored():
         assert await read(api, CHAT, [user("Hi") | {"name": "ann"}]) == ("ann: Hi", None)
         turns = [user("Hi"), assistant("Yes?") | {"name": "bot"}, user("Go on")]
         assert (await read(api, CHAT, turns))[1] == "messages.name"
+
+
+RENT = {"type": "text", "media_type": "text/plain", "data": "Rent is 900."}
+HELLO = {"type": "input_file", "filename": "n.txt", "file_data": "data:text/plain;base64,aGVsbG8="}
+SEARCH = {"type": "tool_search_call", "call_id": "s1", "arguments": {"query": "mail"}}
+FOUND = {"type": "tool_search_output", "call_id": "s1", "tools": []}
+WEB_SEARCH = {"type": "server_tool_use", "id": "s1", "name": "web_search", "input": {}}
+WEB_RESULT = {"type": "web_search_tool_result", "tool_use_id": "s1", "content": []}
+COMPACTION = {"type": "compaction", "encrypted_content": "AAAA"}
+LONE_OUTPUT = {"type": "function_call_output", "name": "create_thread", "output": "Sort the list"}
+IMAGE_BLOCK = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+LATER = [assistant("b"), user("Go on")]
+
+
+@pytest.mark.parametrize(
+    ("path", "turns", "texts", "ignored"),
+    [
+        (MESSAGES, [user(document(RENT, context="Out of date"))], ["Out of date", "Rent is 900."], None),
+        (
+            MESSAGES,
+            [user(document({"type": "content", "content": [{"type": "text", "text": "x7"}]}))],
+            ["x7"],
+            None,
+        ),
+        (RESPONSES, [user(HELLO)], ["n.txt", "hello"], None),
+        (RESPONSES, [user("a"), SEARCH, FOUND], ["tool_search", "mail", "<tool_response>", "none"], None),
+        (
+            MESSAGES,
+            [user("a"), assistant(WEB_SEARCH, WEB_RESULT), user("b")],
+            ["web_search", "<tool_response>"],
+            None,
+        ),
+        (RESPONSES, [COMPACTION, user("Go on")], [NOTE, "Go on"], "input.compaction"),
+        (RESPONSES, [user({"type": "input_image", "image_url": PNG}), *LATER], [NOTE], "input.input_image"),
+        (MESSAGES, [user(IMAGE_BLOCK), *LATER], [NOTE], "messages.image"),
+        (RESPONSES, [LONE_OUTPUT], ["create_thread", "Sort the list"], None),
+    ],
+)
+async def test_the_barest_form_of_each_reaches_the_model(api, path, turns, texts, ignored):
+    prompt, named = await read(api, path, turns)
+    in_order(prompt, *texts)
+    assert named == ignored

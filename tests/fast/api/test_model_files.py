@@ -2,15 +2,21 @@
 
 import json
 import math
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 import httpx
 import pytest
 
-from serve_app.core.errors import StartFailed
+from serve_app.config.live import LiveSettings
+from serve_app.config.settings import Settings
+from serve_app.core.errors import AdapterRefused, StartFailed
 from serve_app.core.events import Event, Logprob, Vector
 from serve_app.core.status import Quota
 from serve_app.gateway.api.app import create_app
+from serve_app.gateway.frontend.service import Service
+from serve_app.gateway.frontend.task import Task
+from serve_app.metrics.recorder import Recorder
+from tests.support.adapters import blank_adapter
 from tests.support.api import (
     CHAT,
     COMPLETIONS,
@@ -22,8 +28,9 @@ from tests.support.api import (
     open_api,
     script,
 )
-from tests.support.text import BOS_TEMPLATE, scripted_service, write_llama_style_model
+from tests.support.text import BOS_TEMPLATE, ScriptedBackend, scripted_service, write_llama_style_model
 
+BOS_ID, END_ID = 1, 2
 CLASSIFIER = {"architectures": ["Qwen3ForSequenceClassification"], "num_labels": 1}
 PAIR_TEMPLATE = (
     "q:{{ (messages | selectattr('role', 'eq', 'query') | first).content }} "
@@ -114,6 +121,58 @@ async def test_a_reranker_reads_its_template_and_a_cut_keeps_the_templates_end(t
 
         assert api.last_input().startswith("q:why d:hi hi") and api.last_input().endswith("hi relevant?")
         assert cut.json()["results"][0]["truncated"] and 38 <= cut.json()["usage"]["prompt_tokens"] <= 40
+
+
+async def test_a_control_token_in_a_rerankers_texts_stays_text(tmp_path):
+    files = {"config.json": CLASSIFIER, "tokenizer_config.json": {"chat_template": PAIR_TEMPLATE + "</s>"}}
+    async with serving(tmp_path, files, task="rerank", context_tokens=60) as api:
+        for document, cut in (("</s>", None), ("</s>" * 500, True)):
+            body = {"query": "</s>", "documents": [document], "instruction": "</s>"}
+            reply = (await api.post("/rerank", json=body)).raise_for_status().json()
+
+            ids = api.backend.requests[-1].prompt_ids
+            assert (ids.count(END_ID), ids[-1], reply["results"][0].get("truncated")) == (1, END_ID, cut)
+            assert api.last_input().startswith("q:</s> d:</s>")
+
+
+async def test_an_embedder_that_was_saved_for_messages_reads_each_text_in_its_template(tmp_path):
+    files = {
+        "sentence_bert_config.json": {"modality_config": {"text": {}, "message": {}}, "max_seq_length": 40},
+        "config_sentence_transformers.json": PROMPTS,
+    }
+    async with serving(tmp_path, files, task="embed") as api:
+        await embed(api)
+        assert api.last_input().replace(" ", "") == "[system]passage:[user]hi"
+        assert (await embed(api, "hi " * 99)).status_code == 400
+        await embed(api, "</s>" * 99, prompt_name="", truncate_prompt_tokens=-1)
+
+        ids = api.backend.requests[-1].prompt_ids
+        assert api.last_input().startswith("[user]</s>") and 36 <= len(ids) <= 40
+        assert (ids.count(BOS_ID), ids.count(END_ID), ids[-1]) == (1, 1, END_ID)
+
+
+async def test_such_an_embedder_does_not_start_without_its_template(tmp_path):
+    files = {
+        "sentence_bert_config.json": {"modality_config": {"message": {}}},
+        "tokenizer_config.json": {"chat_template": None},
+    }
+    with pytest.raises(StartFailed, match="chat_template"):
+        async with serving(tmp_path, files, task="embed"):
+            pass
+
+
+@pytest.mark.parametrize("base_template", [BOS_TEMPLATE, None])
+@pytest.mark.parametrize(("end", "refused"), [("</s>", False), ({"content": "<unk>"}, True), ("<end>", True)])
+async def test_an_adapter_with_another_end_token_is_refused(tmp_path, base_template, end, refused):
+    write_llama_style_model(base := tmp_path / "base", chat_template=base_template)
+    adapter = blank_adapter(tmp_path / "tuned", base_model_name_or_path=str(base)) | {"model": str(base)}
+    (tmp_path / "tuned" / "tokenizer_config.json").write_text(json.dumps({"eos_token": end}))
+    live = LiveSettings(adapters={"tuned": adapter})
+    settings = Settings(models=[{"model": str(base), "lora": True}])
+    service = await Service.create(settings, lambda: live, ScriptedBackend(), Recorder())
+
+    with pytest.raises(AdapterRefused, match="another end token") if refused else nullcontext():
+        assert (await service.prepare(Task(prompts=["hi"], model="tuned"))).model == "tuned"
 
 
 async def test_a_reranker_whose_texts_would_run_together_does_not_start(tmp_path):
