@@ -1,6 +1,8 @@
 """All that touches vLLM's internals, and the list of it. Importing this module does not import vLLM.
 
 A hook is used only if the names that it needs exist, and if it then passes its trial in `trials.py`.
+
+Runs in the worker and in vLLM's own processes. May import what `engines` may.
 """
 
 import inspect
