@@ -11,7 +11,7 @@ from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
 from serve_app.media import layouts
 from serve_app.media.layouts import Layout
-from serve_app.models.files import read_json
+from serve_app.models.files import read_config, read_json
 
 _BY_PROCESSOR: dict[str, type[Layout]] = {
     "Qwen2VLProcessor": layouts.Qwen,
@@ -88,7 +88,7 @@ def _kind_of(model: ModelSettings, folder: Path | None) -> tuple[type[Layout] | 
 
 
 def _stored(folder: Path) -> tuple[type[Layout] | str, dict[str, Any]]:
-    config = read_json(folder / "config.json") or read_json(folder / "params.json")
+    config = read_config(folder)
     if not (config.get("vision_config") or config.get("vision_encoder")):
         return Vision.refusal, {}
     processor, tokens = (read_json(folder / f"{name}_config.json") for name in ("processor", "tokenizer"))

@@ -7,7 +7,7 @@ from typing import Any
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
-from serve_app.models.files import read_json
+from serve_app.models.files import read_config, read_json
 from serve_app.models.hub import small_files
 
 Config = Mapping[str, Any]
@@ -46,7 +46,7 @@ class ModelDescription:
 def describe_model(model: ModelSettings) -> ModelDescription:
     """Blocks while it downloads. Raises `StartFailed`."""
     folder = small_files(model, model.model, model.revision)
-    stored = read_json(folder / "config.json") or read_json(folder / "params.json")
+    stored = read_config(folder)
     if not stored and not model.context_tokens:
         raise StartFailed(f"'{model.model}' has no config.json to give its context. Set 'context_tokens'.")
     config = overridden(stored, model)

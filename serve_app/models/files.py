@@ -1,10 +1,21 @@
-"""Reading a model's text files."""
+"""A model's folder on this machine, and reading its text files."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 from serve_app.core.errors import StartFailed
+
+
+def local_folder(source: str) -> Path | None:
+    """None if `source` is a hub id."""
+    if (local := Path(source).expanduser()).exists():
+        return local if local.is_dir() else local.parent
+    if source.startswith(("/", ".", "~")):
+        raise StartFailed(
+            f"The folder '{source}' does not exist. It must be on every machine of the cluster."
+        )
+    return None
 
 
 def read_text(path: Path) -> str | None:
@@ -27,3 +38,8 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise StartFailed(f"{path} must hold a JSON object.")
     return document
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """The model's config, in Transformers' format or else in Mistral's."""
+    return read_json(folder / "config.json") or read_json(folder / "params.json")

@@ -1,16 +1,20 @@
 """One version of a model's files for every process, though a branch moves or a folder is overwritten."""
 
 import hashlib
+import re
 from pathlib import Path
 from typing import Protocol
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
-from serve_app.models.hub import commit_of, local_folder, small_files, tokenizer_revision
+from serve_app.models.files import local_folder
+from serve_app.models.hub import commit_of, small_files, tokenizer_revision
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tekken.json")
 _WEIGHTS = ("model*.safetensors", "consolidated*.safetensors", "pytorch_model*.bin")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
+
+_Source = tuple[str, str | None]  # a hub id or a folder, and a revision
 
 
 class _Shared(Protocol):
@@ -25,29 +29,33 @@ Versions = _Shared | dict[str, str]
 """The version that was chosen under each key. The first writer wins."""
 
 
-def version_keys(model: ModelSettings, replicas: str = "") -> dict[tuple[str, str | None], str]:
+def version_keys(model: ModelSettings, replicas: str = "") -> dict[_Source, str]:
     """By hub id or folder, and revision. A folder's version lasts only as long as `replicas` is the same."""
     return {
         (source, revision): f"model/{model.name}/{source}@{replicas if local_folder(source) else revision}"
-        for source, revision in _sources(model)
+        for source, revision in filter(None, [*_sources(model), _draft(model)])
     }
 
 
 def pinned(model: ModelSettings, versions: Versions, replicas: str = "") -> ModelSettings:
     """The model with a commit in place of each branch or tag. Blocks while it asks the hub."""
-    commits, stamps = dict[tuple[str, str | None], str](), dict[str, str]()
+    commits, stamps = dict[_Source, str](), dict[str, str]()
     for (source, revision), key in version_keys(model, replicas).items():
         if folder := local_folder(source):
             stamps[source] = versions.get(key) or versions.setdefault(key, _stamp(folder))
         else:
             commits[source, revision] = versions.get(key) or versions.setdefault(
-                key, commit_of(model, source, revision)
+                key, commit_of(source, revision)
             )
     settings = {"revision": (model.model, model.revision)}
     if model.tokenizer not in (None, model.model) or model.tokenizer_revision or not model.spec.loads_weights:
         settings["tokenizer_revision"] = _tokenizer(model)
     changes = {name: commits[source] for name, source in settings.items() if source in commits}
-    return model.at_version(changes, stamps)
+    model = model.at_version(changes, stamps)
+    if (draft := _draft(model.as_configured)) in commits:
+        speculation = {**model.vllm["speculative_config"], "revision": commits[draft]}
+        model = model.model_copy(update={"vllm": {**model.vllm, "speculative_config": speculation}})
+    return model
 
 
 def check_files(model: ModelSettings, *, weights: bool = True) -> None:
@@ -65,11 +73,24 @@ def check_files(model: ModelSettings, *, weights: bool = True) -> None:
                 )
 
 
-def _tokenizer(model: ModelSettings) -> tuple[str, str | None]:
+def _tokenizer(model: ModelSettings) -> _Source:
     return model.tokenizer or model.model, tokenizer_revision(model)
 
 
-def _sources(model: ModelSettings) -> list[tuple[str, str | None]]:
+def _draft(model: ModelSettings) -> _Source | None:
+    """Where on the hub the weights are that draft tokens in speculative decoding."""
+    if not isinstance(speculation := model.vllm_arguments.get("speculative_config"), dict):
+        return None
+    source, revision = speculation.get("model"), speculation.get("revision")
+    if source is None and "mtp" in str(speculation.get("method")):
+        # These are in the model's own repository, which vLLM would read at its main branch.
+        source, revision = model.model, revision or model.revision
+    # The same key also takes a folder, the name of a method such as "ngram", or that of a class.
+    is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)) and not local_folder(str(source))
+    return (str(source), revision) if is_hub_id else None
+
+
+def _sources(model: ModelSettings) -> list[_Source]:
     if not model.spec.loads_weights:  # its `model` is only a name
         return [_tokenizer(model)] if model.tokenizer else []
     return list(dict.fromkeys([(model.model, model.revision), _tokenizer(model)]))

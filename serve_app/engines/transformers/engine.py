@@ -17,8 +17,9 @@ from serve_app.engines.checks import check_request, check_task
 from serve_app.engines.matchers import Matchers
 from serve_app.engines.transformers.loop import StepLoop, Submission
 from serve_app.engines.warmup import warm_up
+from serve_app.models.failures import explaining_failure
 from serve_app.models.files import read_json
-from serve_app.models.hub import explaining_failure, model_file, weights_bytes
+from serve_app.models.hub import model_file, weights_bytes
 
 if TYPE_CHECKING:
     from serve_app.engines.transformers.adapters import LoraWeights

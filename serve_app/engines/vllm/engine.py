@@ -25,7 +25,7 @@ from serve_app.engines.vllm.hooks.steps import Steps
 from serve_app.engines.vllm.hooks.trials import Trials
 from serve_app.engines.vllm.outputs import DIED
 from serve_app.engines.warmup import warm_up
-from serve_app.models.hub import explaining_failure
+from serve_app.models.failures import explaining_failure
 
 if TYPE_CHECKING:
     from serve_app.engines.vllm.loading import Started

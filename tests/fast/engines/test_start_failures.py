@@ -8,7 +8,7 @@ from huggingface_hub import errors
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
 from serve_app.engines import create_engine
-from serve_app.models.hub import explaining_failure
+from serve_app.models.failures import explaining_failure
 
 RESPONSE = httpx.Response(404, request=httpx.Request("GET", "http://127.0.0.1/"))
 

@@ -13,7 +13,7 @@ from serve_app.core.errors import StartFailed
 from serve_app.engines.vllm.capacity import capacity_of
 from serve_app.engines.vllm.environment import set_environment
 from serve_app.engines.vllm.failures import naming_remedy
-from serve_app.models.hub import explaining_failure
+from serve_app.models.failures import explaining_failure
 
 
 @pytest.fixture

@@ -112,6 +112,43 @@ def test_a_whole_download_by_an_older_client_starts_offline(hub, tmp_path, monke
     assert end_tokens() == (2,)
 
 
+@pytest.mark.parametrize(
+    ("unread", "trouble"),
+    [
+        (["params.json", "tekken.json"], "offline"),
+        (["params.json", "tekken.json"], 503),
+        (["preprocessor_config.json", "processor_config.json", "chat_template.json"], "offline"),
+    ],
+)
+def test_a_cache_starts_without_the_files_that_transformers_does_not_fetch(
+    hub, tmp_path, monkeypatch, unread, trouble
+):
+    for name in unread:
+        (tmp_path / "model" / name).write_text("{}")
+    hub.push(MODEL.model, tmp_path / "model")
+    huggingface_hub.snapshot_download(MODEL.model, ignore_patterns=unread)
+    hub.failing = {"": trouble}
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", trouble == "offline")
+
+    check_files(model := pinned(MODEL, {}))
+    assert end_tokens(model) == (2, 7)
+
+
+def test_a_push_changes_nothing_for_a_draft_model(hub, tmp_path):
+    def drafting(**given):
+        model = ModelSettings(model="acme/model", vllm={"speculative_config": given})
+        assert pinned(model, versions).as_configured == model
+        return engine_arguments(pinned(model, versions))["speculative_config"]
+
+    versions, draft = {}, hub.push("acme/draft", tmp_path / "model")
+    for _ in range(2):
+        assert drafting(model="acme/draft") == {"model": "acme/draft", "revision": draft}
+        assert drafting(method="mtp") == {"method": "mtp", "revision": hub.first}
+        assert drafting(model="ngram") == {"model": "ngram"}
+        for repo in ("acme/model", "acme/draft"):
+            hub.push(repo, tmp_path / "model")
+
+
 async def test_an_adapter_that_the_hub_cannot_give_now_is_a_503(hub, tmp_path, monkeypatch):
     hub.push("acme/tuned", blank_adapter(tmp_path / "tuned")["path"])
     hub.failing = {"": 503}

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import socket
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import pytest
 
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import Choice, JsonSchema, Regex
+from serve_app.gateway.text.constraints import checker
 from serve_app.gateway.text.constraints.compiler import Constraints
 from serve_app.gateway.text.tokenizer.simulated import simulated_model_text
 
@@ -164,3 +166,27 @@ async def test_a_grammar_is_compiled_once():
 
     assert await constraints.compile(JsonSchema(dict(PERSON)), **LIMITS) is first
     assert await constraints.compile(JsonSchema(PERSON, whitespace=""), **LIMITS) != first
+
+
+async def test_only_requests_with_one_salt_share_a_schemas_validator(monkeypatch, tmp_path):
+    """The real child runs, and notes each validator that it builds."""
+    notes, script = tmp_path / "built", checker.__file__.replace("checker.py", "checker_main.py")
+    watched = (
+        "import jsonschema.validators as v, runpy\n"
+        f"def create(*a, real=v.create, **k):\n"
+        f"    open({str(notes)!r}, 'ab', 0).write(b'.'); return real(*a, **k)\n"
+        f"v.create = create; runpy.run_path({script!r}, run_name='__main__')"
+    )
+    start = subprocess.Popen
+    checker._end_idle()
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda _, **pipes: start([sys.executable, "-c", watched], **pipes)
+    )
+    monkeypatch.setattr(checker, "_RETIRE_AFTER_S", 60)
+    constraints = Constraints(TOKENIZER)
+    for salt in "aaba":
+        grammar = await constraints.compile(JsonSchema(PERSON), **LIMITS, salt=salt)
+        assert await constraints.satisfied(grammar, b'{"age": 1}')
+    checker._end_idle()
+
+    assert notes.read_text() == ".."

@@ -146,6 +146,23 @@ def test_sentencepiece_gains_no_space_around_a_spelling(tmp_path):
     assert ids[: len(inside) + 2] == [1, *inside, 2]
 
 
+@pytest.mark.parametrize("gap", ["", " "])
+def test_nor_around_the_templates_tokens_where_they_are_found_after_normalizing(tmp_path, gap):
+    """As in Llama 2's first tokenizer.json, which finds them only at the start or after a space."""
+    template = f"<s>{{{{ messages[0].content }}}}{gap}</s>hi"
+    write_llama_style_model(tmp_path, chat_template=template)
+    stored = json.loads((tmp_path / "tokenizer.json").read_text())
+    for token in stored["added_tokens"]:
+        token["normalized"] = True
+    (tmp_path / "tokenizer.json").write_text(json.dumps(stored))
+    model = load(tmp_path)
+
+    def tokens(text):
+        return "|".join(map(model.text.tokenizer.token_text, prompt_ids(said(text), model)))
+
+    assert tokens("hi </s> hi") == tokens("hi </z> hi").replace("z", "s")
+
+
 @pytest.fixture
 async def api(folder):
     """Its simulated model has the tokenizer above."""

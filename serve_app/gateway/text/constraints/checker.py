@@ -36,15 +36,15 @@ class Check(NamedTuple):
     timeout_s: float
 
 
-def violates(replies: Sequence[tuple[Rule, bytes]]) -> bool:
+def violates(replies: Sequence[tuple[Rule, bytes]], salt: str | None = None) -> bool:
     """Whether any reply breaks its rule. It blocks.
 
     When the check of a rule behind a grammar gives no answer, the grammar's word stands only if it held
-    the whole rule.
+    the whole rule. Only checks with the same salt share what the child has compiled.
     """
     checks = [Check(rule, reply, _REPLY_CHECK_S[rule[0]]) for rule, reply in replies]
     while checks:
-        problems = _ask(checks)
+        problems = _ask(checks, salt)
         for check, problem in zip(checks, problems, strict=False):
             if problem or (problem is None and check.rule[0] in ("grammar", "whole_schema")):
                 return True
@@ -57,10 +57,10 @@ def find_problem(rule: Rule, reply: bytes | None, timeout_s: float) -> str | Non
 
     Empty if nothing is, and None if the check ran out of time, memory or stack, or could not judge.
     """
-    return _ask([Check(rule, reply, timeout_s)])[0]
+    return _ask([Check(rule, reply, timeout_s)], None)[0]
 
 
-def _ask(checks: Sequence[Check]) -> list[str | None]:
+def _ask(checks: Sequence[Check], salt: str | None) -> list[str | None]:
     """One round trip. The answers stop at the first problem, or at the check that ended the child."""
     child = _take()
     assert child.stdin is not None and child.stdout is not None
@@ -68,7 +68,7 @@ def _ask(checks: Sequence[Check]) -> list[str | None]:
     problems: list[str | None] = []
     asked = [[*rule, None if reply is None else reply.hex(), timeout_s] for rule, reply, timeout_s in checks]
     with suppress(BrokenPipeError):
-        child.stdin.write(json.dumps(asked).encode() + b"\n")
+        child.stdin.write(json.dumps([salt, asked]).encode() + b"\n")
         child.stdin.flush()
         while len(problems) < len(checks) and (answer := child.stdout.readline()).endswith(b"\n"):
             problems.append(problem := json.loads(answer))

@@ -1,5 +1,5 @@
-"""The child process that runs llguidance for a gateway. It reads a list of checks from each line, and
-writes a line for each check, up to the first that finds a problem.
+"""The child process that runs llguidance for a gateway. It reads a salt and a list of checks from each
+line, and writes a line for each check, up to the first that finds a problem.
 
 It runs as a script and imports nothing of Forebay, so it starts fast and stays small. Its tokens are
 the 256 bytes, so it serves every model.
@@ -29,15 +29,15 @@ _STACK_BYTES = 2**20
 _KEPT_S, _KEPT_RULES = 0.5, 128
 
 # The memory of a compiled rule is unknown, so the time that it took to build stands for it.
-_built: LRUCache[tuple[str, str], tuple[Any, float]] = LRUCache(_KEPT_S, lambda entry: entry[1])
+_built: LRUCache[tuple[str | None, ...], tuple[Any, float]] = LRUCache(_KEPT_S, lambda entry: entry[1])
 
 
-def _once(kind: str, rule: str, build: Callable[[], Any]) -> Any:
-    if (entry := _built.get((kind, rule))) is None:
+def _once(key: tuple[str | None, ...], build: Callable[[], Any]) -> Any:
+    if (entry := _built.get(key)) is None:
         started_s = time.process_time()
         entry = build(), max(time.process_time() - started_s, _KEPT_S / _KEPT_RULES)
         if entry[1] < _KEPT_S / 2:
-            _built[kind, rule] = entry
+            _built[key] = entry
     return entry[0]
 
 
@@ -54,7 +54,7 @@ class _Bytes:
 def _problem(vocabulary: LLTokenizer, grammar: str, reply: str | None) -> str:
     limits = LLParserLimits(verbose_errors=False)
     fresh: LLMatcher = _once(
-        "grammar", grammar, lambda: LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+        ("grammar", grammar), lambda: LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
     )
     if fresh.is_error():
         return fresh.get_error()
@@ -90,14 +90,16 @@ def _validator(schema: dict[str, Any]) -> Any:
     return validator(schema, registry=Registry(), format_checker=FormatChecker(["regex"]))
 
 
-def _second_opinion(kind: str, original: str, reply: str) -> str | None:
+def _second_opinion(kind: str, original: str, reply: str, salt: str | None) -> str | None:
     """A grammar cannot show its own mistakes, and cannot see that an object repeats a key."""
     with suppress(Exception):
         text = bytes.fromhex(reply).decode()
         if kind == "regex":
             return "" if re.fullmatch(original, text) else "The reply does not match the regex."
         # As floats, 0.3 is no multiple of 0.1.
-        validator = _once("schema", original, lambda: _validator(json.loads(original, parse_float=Decimal)))
+        validator = _once(
+            ("schema", original, salt), lambda: _validator(json.loads(original, parse_float=Decimal))
+        )
         value = json.loads(text, parse_float=Decimal)
         return "" if validator.is_valid(value) else "The reply does not satisfy the schema."
     return None
@@ -107,13 +109,19 @@ def _serve() -> None:
     tokens: Any = _Bytes()
     vocabulary = LLTokenizer(TokenizerWrapper(tokens))
     print(json.dumps("ready"), flush=True)
+    last_salt = None
     for line in sys.stdin.buffer:
-        for kind, rule, reply, timeout_s in json.loads(line):
+        salt, checks = json.loads(line)
+        if salt != last_salt:  # a quick answer would reveal that another key has sent the same regex
+            re.purge()
+        last_salt = salt
+        for kind, rule, reply, timeout_s in checks:
             # The signal ends the process. It counts CPU time, so a busy machine refuses nothing more.
             signal.setitimer(signal.ITIMER_PROF, timeout_s)
-            problem = (
-                _problem(vocabulary, rule, reply) if kind == "grammar" else _second_opinion(kind, rule, reply)
-            )
+            if kind == "grammar":  # whose text holds the salt
+                problem: str | None = _problem(vocabulary, rule, reply)
+            else:
+                problem = _second_opinion(kind, rule, reply, salt)
             signal.setitimer(signal.ITIMER_PROF, 0)
             print(json.dumps(problem), flush=True)
             if problem:

@@ -32,6 +32,7 @@ class Grammar:
     original: Rule | None = None  # what that was made from
     arguments: Mapping[str, Rule] = field(default_factory=dict)  # for each tool that is held to its schema
     needs_call: bool = False
+    salt: str | None = None
 
 
 class Constraints:
@@ -84,9 +85,9 @@ class Constraints:
     def _compile(self, constraint: Constraint | ReplyShape, timeout_s: float, salt: str | None) -> Grammar:
         if not isinstance(constraint, ReplyShape):
             grammar = _checked(partial(write_grammar, constraint), kind_of(constraint), timeout_s, salt)
-            return Grammar(grammar, grammar, _original(constraint))
+            return Grammar(grammar, grammar, _original(constraint), salt=salt)
         shape = constraint
-        answer = self._compile(shape.answer, timeout_s, salt) if shape.answer else Grammar("")
+        answer = self._compile(shape.answer, timeout_s, salt) if shape.answer else Grammar("", salt=salt)
         # The checker's tokens are bytes, so it is given the formats' tags as text.
         _checked(partial(write_shape, shape, {}, ()), "tools", timeout_s, salt)
         held = (function for function in shape.functions if function["name"] in shape.held)
@@ -134,9 +135,9 @@ def _satisfies(grammar: Grammar, answer: bytes, calls: Sequence[tuple[str, str]]
         held = [(grammar.arguments[name], text) for name, text in calls if name in grammar.arguments]
         if not calls or any(loads(text) is ... for _, text in held):
             return False
-        return not violates([(rule, text.encode()) for rule, text in held])
+        return not violates([(rule, text.encode()) for rule, text in held], grammar.salt)
     rules: list[Rule | None] = [("grammar", grammar.answer) if grammar.answer else None, grammar.original]
-    return not violates([(rule, answer) for rule in rules if rule])
+    return not violates([(rule, answer) for rule in rules if rule], grammar.salt)
 
 
 def _original(constraint: Constraint) -> Rule | None:

@@ -16,7 +16,7 @@ from tokenizers import normalizers, pre_tokenizers
 
 # Digits pass unchanged through JSON, `repr` and a template's filters. With only one 9, a client's own
 # digits beside the mark cannot shift it.
-ESCAPE = "9" + "".join(secrets.choice("012345678") for _ in range(15))
+ESCAPE, _UNESCAPED = ("9" + "".join(secrets.choice("012345678") for _ in range(15)) for _ in range(2))
 
 _BRACKET = re.compile(r"[<>\[\]|｜◁▷⟨⟩【】]|##")
 _NAMED = re.compile(r"[^\W\d_]|<\|")
@@ -95,19 +95,32 @@ class ControlTokens:
         """The tokenizer for text with marks. It shares the original's vocabulary, so it takes no memory."""
         original = self._original
         backend = tokenizers.Tokenizer(original.model)
-        restoring = [normalizers.Replace(number, char) for char, number in self._stand_ins.items()]
-        steps = [*restoring, normalizers.Replace(ESCAPE, ""), original.normalizer]
+        controls = {token.content for token in self._tokens.values()}
+        late = self._found_after_a_prefix()
+        steps = [normalizers.Replace(each, each + _UNESCAPED) for each in late]
+        steps += [normalizers.Replace(number, char) for char, number in self._stand_ins.items()]
+        steps += [normalizers.Replace(ESCAPE, ""), original.normalizer]
         backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-        cuts = [original.pre_tokenizer] if original.pre_tokenizer is not None else []
+        cuts = [pre_tokenizers.Split(_UNESCAPED, "removed")] if late else []
+        cuts += [original.pre_tokenizer] if original.pre_tokenizer is not None else []
         cuts += [pre_tokenizers.Split(tokenizers.Regex(_pattern(self._pieces())), "isolated")]
         backend.pre_tokenizer = pre_tokenizers.Sequence(cuts)
         backend.post_processor = original.post_processor
         added = [token for _, token in sorted(original.get_added_tokens_decoder().items())]
-        controls = {token.content for token in self._tokens.values()}
-        backend.add_tokens(
-            [_before_normalizing(each) if each.content in controls else each for each in added]
-        )
+        early = controls.difference(late)
+        backend.add_tokens([_before_normalizing(each) if each.content in early else each for each in added])
         return backend
+
+    def _found_after_a_prefix(self) -> list[str]:
+        """The tokens that are looked for once the normalizer has put a space before the text, as in Llama 2.
+
+        To find them any earlier would put that space after each of them too. So `backend` labels the
+        spellings that have no mark, and since a token's own pattern is normalized alike, it finds only those.
+        """
+        normalizer = self._original.normalizer
+        if not normalizer or normalizer.normalize_str("a") == "a":
+            return []
+        return sorted(token.content for token in self._tokens.values() if token.normalized)
 
     def _pieces(self) -> set[str]:
         """The spellings that the vocabulary itself would join up into their tokens, unless they are cut."""
