@@ -25,7 +25,6 @@ from serve_app.gateway.jobs.stored import Stored
 # `ERROR_FORMS` gives another for the path.
 _API_FORMATS = (
     "openai.chat",
-    "openai.chat_batch",
     "openai.completions",
     "openai.embeddings",
     "openai.models",
@@ -34,7 +33,7 @@ _API_FORMATS = (
     "rerank",
     "legacy.sse",
     "legacy.fastchat",
-    "legacy.generate",
+    "legacy.outlines",
     "legacy.predict",
 )
 # Likewise, with `router(service, stored)`.

@@ -156,15 +156,8 @@ def router(service: Service) -> APIRouter:
         texts = [each if isinstance(each, str) else each.text for each in given]
         scores = await body.scores(service, request, [(body.query, text) for text in texts])
         best = sorted(range(len(texts)), key=scores.values.__getitem__, reverse=True)[: body.top_n or None]
-        results = [
-            Ranked(
-                at,
-                scores.values[at],
-                Document(texts[at]) if body.return_documents else UNSET,
-                scores.truncated[at],
-            )
-            for at in best
-        ]
+        shown = [Document(text) if body.return_documents else UNSET for text in texts]
+        results = [Ranked(at, scores.values[at], shown[at], scores.truncated[at]) for at in best]
         usage = ScoreUsage(scores.prompt_tokens, scores.prompt_tokens)
         return json_reply(RerankReply(f"rerank-{token_hex(12)}", scores.model, results, usage, _meta(scores)))
 
@@ -181,9 +174,7 @@ def router(service: Service) -> APIRouter:
             )
         pairs = [(queries[at % len(queries)], document) for at, document in enumerate(documents)]
         scores = await body.scores(service, request, pairs)
-        data = [
-            Score(index, "score", value, scores.truncated[index]) for index, value in enumerate(scores.values)
-        ]
+        data = [Score(at, "score", value, scores.truncated[at]) for at, value in enumerate(scores.values)]
         usage = ScoreUsage(scores.prompt_tokens, scores.prompt_tokens)
         return json_reply(
             ScoreReply(f"score-{token_hex(12)}", "list", int(time.time()), scores.model, data, usage)

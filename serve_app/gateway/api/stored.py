@@ -21,8 +21,8 @@ from serve_app.gateway.jobs.stored import Stored
 
 def handlers(service: Service, stored: Stored) -> dict[Kind, Handler]:
     answers: dict[str, Answer] = {
-        "/v1/chat/completions": chat.run_body,
-        "/v1/completions": completions.run_body,
+        "/v1/chat/completions": chat.CHAT.run_body,
+        "/v1/completions": completions.COMPLETIONS.run_body,
         "/v1/embeddings": embeddings.run_body,
         "/v1/responses": partial(responses.run_body, stored),
     }

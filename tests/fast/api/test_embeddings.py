@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from serve_app.core.errors import InvalidRequest
-from serve_app.gateway.api.openai.vectors import packed
+from serve_app.gateway.api.openai.embeddings import packed
 from tests.support.api import HI, open_api
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -120,3 +120,10 @@ async def test_what_cannot_be_given_is_refused(api, fields, cause):
     response = await post(api, **{"input": "a", **fields})
 
     assert response.status_code == 400 and cause in response.json()["error"]["message"]
+
+
+async def test_a_name_in_embedded_messages_is_named_as_ignored():
+    async with open_api({"task": "embed"}) as api:
+        messages = [{"role": "user", "content": "Hi", "name": "ann"}]
+        reply = await api.post("/v1/embeddings", json={"messages": messages})
+    assert (reply.status_code, reply.headers["x-forebay-ignored"]) == (200, "messages.name")

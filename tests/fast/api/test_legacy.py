@@ -159,3 +159,9 @@ async def test_best_of_keeps_the_likeliest(api):
     assert [each.text for each in likeliest(sampled, 1, per_token=True)] == ["long"]
     assert len((await OUTLINES.post(api, n=2, best_of=5)).json()["text"]) == 2
     assert (await OUTLINES_STREAM.post(api, n=2, best_of=5)).status_code == 400
+
+
+async def test_outlines_names_the_fields_that_have_no_effect():
+    async with open_api() as api:
+        reply = await OUTLINES.post(api, logprobs=1, schema={"type": "boolean"}, regex="a")
+    assert (reply.status_code, reply.headers["x-forebay-ignored"]) == (200, "logprobs, regex")

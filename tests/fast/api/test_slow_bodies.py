@@ -4,7 +4,7 @@ import pytest
 from starlette.requests import Request
 
 from serve_app.config.live import Limits
-from serve_app.gateway.api.http.body import read_json
+from serve_app.gateway.api.http.body import peek_json
 from serve_app.gateway.api.http.errors import BodyTimeout, status_of
 
 
@@ -23,9 +23,9 @@ def arriving(chunks, pause_s):
 )
 async def test_a_body_that_stalls_or_trickles_gets_a_408(chunks):
     with pytest.raises(BodyTimeout, match=r"limits\.body_timeout_s") as refusal:
-        await read_json(arriving(chunks, 0.01), Limits(body_timeout_s=0.03))
+        await peek_json(arriving(chunks, 0.01), Limits(body_timeout_s=0.03))
     assert status_of(refusal.value) == 408
 
 
 async def test_a_body_in_pieces_arrives_whole():
-    assert await read_json(arriving([b'{"a"', b"", b": 1", b"}"], 0), Limits()) == {"a": 1}
+    assert await peek_json(arriving([b'{"a"', b"", b": 1", b"}"], 0), Limits()) == {"a": 1}

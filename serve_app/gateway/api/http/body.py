@@ -21,8 +21,8 @@ T = TypeVar("T")
 
 # Above this size the work goes to a thread, so that streams get their turns meanwhile.
 _INLINE_BYTES = 64 * 2**10
-_BYTES_PER_CONTAINER = 64
-_PEEKED = "forebay.peeked"
+_BYTES_PER_CONTAINER = 64  # of limits.body_bytes, for each array or object that a body may hold
+_DOCUMENT = "forebay.document"
 _SLOWEST_BYTES_PER_S = 500
 _WESTERN_CHARSET = re.compile(r"charset=\"?(iso-8859-1|latin-?1|windows-1252|cp1252)\b", re.IGNORECASE)
 _HINTS = {
@@ -33,36 +33,25 @@ _HINTS = {
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-async def read_json(request: Request, limits: Limits) -> dict[str, Any]:
-    """The body's JSON object. Its numbers are finite and its text is valid Unicode."""
-    return await read_body(request, limits, lambda document: document)
-
-
 async def read_body(request: Request, limits: Limits, decode: Callable[[dict[str, Any]], T]) -> T:
-    """Like `read_json`, but `decode` also runs off the event loop when the body is large."""
-    if peeked := request.scope.pop(_PEEKED, None):
-        document, size = peeked
-        body = await _off_loop_if_large(size, lambda: decode(document))
-    else:
-        raw = await _receive(request, limits)
-        body = await _off_loop_if_large(
-            len(raw), lambda: decode(parse_object(_as_text(raw, request), limits))
-        )
+    """`decode` gets the body's JSON object, whose numbers are finite and whose text is valid Unicode."""
+    raw = request.scope.get(BODY) or await _receive(request, limits)
+
+    def work() -> T:
+        if _DOCUMENT in request.scope:
+            return decode(request.scope.pop(_DOCUMENT))
+        return decode(parse_object(_as_text(raw, request), limits))
+
+    body = work() if len(raw) <= _INLINE_BYTES else await asyncio.to_thread(work)
     if isinstance(body, Body):
         name_ignored(request, body.ignored)
     return body
 
 
 async def peek_json(request: Request, limits: Limits) -> dict[str, Any]:
-    """Like `read_json`, but the next read of the body gets the same object."""
-    raw = await _receive(request, limits)
-    document = await _off_loop_if_large(len(raw), lambda: parse_object(_as_text(raw, request), limits))
-    request.scope[_PEEKED] = document, len(raw)
+    """The body's JSON object, which the next `read_body` takes without parsing it again."""
+    request.scope[_DOCUMENT] = document = await read_body(request, limits, dict)
     return document
-
-
-async def _off_loop_if_large(size: int, work: Callable[[], T]) -> T:
-    return work() if size <= _INLINE_BYTES else await asyncio.to_thread(work)
 
 
 def name_ignored(request: Request, names: Iterable[str]) -> None:
@@ -73,7 +62,10 @@ def name_ignored(request: Request, names: Iterable[str]) -> None:
 
 
 async def body_chunks(request: Request, timeout_s: float) -> AsyncIterator[bytes]:
-    """The body as it arrives. A client that stalls or trickles cannot keep its connection."""
+    """The body as it arrives. A client that stalls or trickles cannot keep its connection.
+
+    Waiting uses up credit. Each byte earns some back, up to `timeout_s`.
+    """
     clock, credit_s, more = asyncio.get_running_loop().time, timeout_s, True
     while more:
         deadline_s = clock() + credit_s
@@ -93,22 +85,20 @@ async def body_chunks(request: Request, timeout_s: float) -> AsyncIterator[bytes
 
 
 async def _receive(request: Request, limits: Limits) -> bytes:
-    limit_bytes = limits.body_bytes
-
     def too_large(size: str) -> BodyTooLarge:
         return BodyTooLarge(
-            f"The body has {size} bytes, and the limit is {limit_bytes}. "
+            f"The body has {size} bytes, and the limit is {limits.body_bytes}. "
             "Send less, or raise limits.body_bytes."
         )
 
     if request.headers.get("content-encoding", "identity").lower() not in ("identity", "utf-8"):
         raise InvalidRequest("A compressed body is not supported. Send it without Content-Encoding.")
     declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and float(declared) > limit_bytes:
+    if declared.isdecimal() and float(declared) > limits.body_bytes:
         raise too_large(declared)
     chunks, size = [], 0
     async for chunk in body_chunks(request, limits.body_timeout_s):
-        if (size := size + len(chunk)) > limit_bytes:
+        if (size := size + len(chunk)) > limits.body_bytes:
             raise too_large(f"at least {size}")
         chunks.append(chunk)
     request.scope[BODY] = body = b"".join(chunks)

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from serve_app.core.errors import InvalidRequest
@@ -95,15 +96,9 @@ class Conversation:
         self._turns.append(turn)
 
     def messages(self) -> list[dict[str, Any]]:
-        messages: list[dict[str, Any]] = []
-        results: list[dict[str, Any]] = []
-        for turn in self._turns:
-            if turn["role"] == "tool":
-                results.append(turn)
-            else:
-                messages += [*_in_order(results), _joined(turn)]
-                results = []
-        return messages + _in_order(results)
+        # Most templates drop the ids, so only its place tells a model which call a result answers.
+        runs = (run for _, run in groupby(self._turns, itemgetter("role")))
+        return [_message(turn) for run in runs for turn in sorted(run, key=lambda turn: turn.get("place", 0))]
 
     def _turn(self, role: str) -> dict[str, Any]:
         if not self._turns or self._turns[-1]["role"] != role:
@@ -111,12 +106,7 @@ class Conversation:
         return self._turns[-1]
 
 
-def _in_order(results: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Most templates drop the ids, so only its place tells a model which call a result answers."""
-    return [_joined(result) for result in sorted(results, key=lambda result: result["place"])]
-
-
-def _joined(turn: Mapping[str, Any]) -> dict[str, Any]:
+def _message(turn: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: _content(value) if key in ("content", "reasoning_content") else value
         for key, value in turn.items()

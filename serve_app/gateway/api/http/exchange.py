@@ -1,4 +1,4 @@
-"""The steps that every API format takes between its decode and its encode."""
+"""The steps that every API format takes between reading a request and writing its reply."""
 
 import asyncio
 import re
@@ -55,7 +55,7 @@ def model_for(
 
 @contextmanager
 def fields_named(names: Mapping[str, str]) -> Iterator[None]:
-    """Make a refusal name the field as the client did. `names` is by the frontend's name."""
+    """Make a refusal name the field as the client did. `names` maps ours to the client's."""
     try:
         yield
     except InvalidRequest as error:

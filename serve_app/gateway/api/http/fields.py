@@ -60,6 +60,7 @@ Schema = Annotated[
     Field(union_mode="left_to_right"),
     described_as("a JSON Schema, as an object or as a string of JSON"),
 ]
+# The older API formats take any value as `model`: see `exchange.served_model`.
 ModelHint = Annotated[Any, WithJsonSchema({"type": "string"})]
 
 
@@ -75,6 +76,7 @@ def stop_strings(stop: Stop | None) -> list[str]:
 
 
 def _open_if_tolerant(schema: dict[str, Any], body: type[Any]) -> None:
+    """Have the OpenAPI document allow the unknown fields that a tolerant body ignores."""
     if body.tolerant:
         schema.pop("additionalProperties", None)
 
@@ -138,6 +140,7 @@ class Body(BaseModel):
 
     @classmethod
     def _objection(cls, key: str, ignored: int) -> str | None:
+        """Why an unknown field is refused, or None if it may be ignored."""
         if key in cls.unsupported:
             return f"is not supported. {cls.unsupported[key]}"
         if nearest := get_close_matches(key.lower(), cls.wire_names(), 1, 0.8 if cls.tolerant else 0.7):

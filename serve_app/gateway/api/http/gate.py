@@ -95,7 +95,7 @@ class Gate:
         public = is_public(scope["method"], path)
         counted = not public and path not in _UNCOUNTED_PATHS
         state = scope["state"] = dict(scope.get("state") or ())
-        record = self._records.begin(scope, headers) if counted else None
+        record = self._records.begin(scope["method"], headers) if counted else None
         extra_headers: RawHeaders = [(b"x-forebay-request-id", record.id.encode())] if record else []
         outer_trail = current_trail.set(record.trail if record else None)
         scope.setdefault(SERVER_SEND, send)

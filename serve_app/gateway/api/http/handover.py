@@ -21,7 +21,7 @@ _ASK_EVERY_S = 0.5
 _MESSAGES_AHEAD = 256
 
 Successor = Callable[[str, dict[str, Any], bytes], AsyncGenerator[list[Message], None]]
-"""Some gateway's `answer` to a model's name, a scope and a body. It gives nothing if that one is outdated."""
+"""Calls `answer` on some gateway, given a model's name, a scope and a body. An old one yields nothing."""
 
 
 async def hand_over(

@@ -23,12 +23,12 @@ class Records:
         self._traces = open_traces()
         self._log: AccessLog | None = None
 
-    def begin(self, scope: Scope, headers: Mapping[bytes, bytes]) -> FinishedRequest | None:
+    def begin(self, method: str, headers: Mapping[bytes, bytes]) -> FinishedRequest | None:
         """A record to fill in, or None while nothing would read it."""
         if self._traces is None and self._live().http.access_log is None:
             return None
         client_id = headers.get(b"x-request-id", b"")[:_CLIENT_ID_CHARS].decode("latin-1") or None
-        return FinishedRequest(f"req_{token_hex(12)}", client_id, scope["method"], time.time(), Trail())
+        return FinishedRequest(f"req_{token_hex(12)}", client_id, method, time.time(), Trail())
 
     def end(self, scope: Scope, route: str, status: int, request: FinishedRequest | None) -> None:
         state = scope["state"]

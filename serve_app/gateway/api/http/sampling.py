@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from types import UnionType
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args, get_origin
 
 import msgspec
 from pydantic import Field, create_model
@@ -29,6 +29,7 @@ def _in_json(kind: Any) -> Any:
     return {int: Integer, float: Number}.get(kind, kind)
 
 
+# A field for each of the options that `Sampling` declares, so that a new one needs no line here.
 if TYPE_CHECKING:
     _Options = Body
 else:
@@ -58,9 +59,8 @@ class ReplyFields(_Options):
         """These as a task's fields. `scoring` is what `Sampling` takes about log-probabilities."""
         given = {name: getattr(self, name) for name in OPTIONS.keys() & self.model_fields_set}
         given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
-        sampling = Sampling(**given, **scoring)
         return {
-            "sampling": sampling,
+            "sampling": Sampling(**given, **scoring),
             "given": self.model_fields_set,
             "bad_words": self.bad_words,
             "cache_salt": self.cache_salt,
@@ -120,11 +120,6 @@ class OutlinesSampling(SamplingFields):
     """Accepted. It belongs to beam search."""
     early_stopping: bool | str = False
     """Accepted. It belongs to beam search."""
-
-    @classmethod
-    def parse_known(cls, document: dict[str, Any]) -> Self:
-        """Parse, and ignore unknown keys."""
-        return cls.parse({key: value for key, value in document.items() if key in cls.wire_names()})
 
     def task(
         self,

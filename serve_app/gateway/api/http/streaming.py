@@ -26,9 +26,9 @@ T_co = TypeVar("T_co", covariant=True)
 EVENT_STREAM = "text/event-stream"
 DONE = b"data: [DONE]\n\n"
 SERVER_SEND = "forebay.send"
-"""In a scope: the server's own `send`. Each middleware wraps it to see the status, and a token needs none."""
+"""In a scope: the server's own `send`. It skips the middlewares, which need to see only the status."""
 OPEN_WRITER = "forebay.open_writer"
-"""In a scope, where the server allows it: a function that gives the reply's `Writer`, or None."""
+"""In a scope, where the server allows it: a function that gives a `SocketWriter`, or None."""
 _COMMENT = b": keep-alive\n\n"
 
 
@@ -46,7 +46,7 @@ class Source(Protocol[T_co]):
     def stream(self) -> AsyncGenerator[T_co, None]: ...
 
 
-class Writer(Protocol):
+class SocketWriter(Protocol):
     """Sends part of a reply without an `await`."""
 
     def is_free(self) -> bool: ...
@@ -55,7 +55,7 @@ class Writer(Protocol):
 
 
 class FramingOf(ABC, Generic[T]):
-    """The encode half of an API format, for one reply."""
+    """How an API format writes one streamed reply as bytes."""
 
     media_type: ClassVar[str]
 
@@ -104,7 +104,7 @@ class StreamedReply(Response):
         try:
             try:
                 async with WhileConnected(receive) as connection:
-                    # In a task of its own, a token wakes a few frames and not every middleware's.
+                    # In a task of its own, each token resumes only this coroutine, and no middleware's.
                     await asyncio.create_task(self._relay(connection))
                 last = self._framing.ending()
             except Exception as error:
@@ -117,7 +117,7 @@ class StreamedReply(Response):
             # The generation is over, so a client that does not read now holds only its connection.
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._slow_reader_s):
-                    await self._take_turn()
+                    await self._send_pending()
                     await send({"type": "http.response.body", "body": last})
         finally:
             if self._comment is not None:
@@ -130,7 +130,7 @@ class StreamedReply(Response):
         put = partial(self._put, unread, writer) if writer else unread.put
         return unread.during(partial(run.run, put), merge=True)
 
-    def _put(self, unread: Unread, writer: Writer, delta: Any) -> None:
+    def _put(self, unread: Unread, writer: SocketWriter, delta: Any) -> None:
         """While the client keeps up, a frame goes to its socket at once. Otherwise `_relay` sends it."""
         if not (unread.caught_up and self._comment is None and writer.is_free()):
             unread.put(delta)
@@ -140,7 +140,7 @@ class StreamedReply(Response):
 
     async def _relay(self, connection: WhileConnected) -> None:
         frame, send = self._framing.frame, self._send_more
-        self._look_again(connection, self._keepalive_s or self._slow_reader_s)
+        self._set_timer(connection, self._keepalive_s or self._slow_reader_s)
         try:
             async with aclosing(self._stream()) as deltas:
                 async for delta in deltas:
@@ -148,14 +148,14 @@ class StreamedReply(Response):
                         self._writing, self._wrote_at = True, monotonic()
                         if self._comment is not None or not self._started:
                             self._scope.pop(BODY, None)
-                            await self._take_turn()
+                            await self._send_pending()
                         await send({"type": "http.response.body", "body": body, "more_body": True})
                         self._writing = False
             await self._framing.settle()
         finally:
             self._timer.cancel()
 
-    async def _take_turn(self) -> None:
+    async def _send_pending(self) -> None:
         """Let the headers, and a comment that is on its way, go first."""
         if (comment := self._comment) is not None:
             self._comment = None
@@ -173,11 +173,12 @@ class StreamedReply(Response):
         with suppress(OSError):
             await self._send({"type": "http.response.body", "body": _COMMENT, "more_body": True})
 
-    def _look_again(self, connection: WhileConnected, delay_s: float) -> None:
+    def _set_timer(self, connection: WhileConnected, delay_s: float) -> None:
         delay_s = min(delay_s, self._slow_reader_s)
-        self._timer = asyncio.get_running_loop().call_later(delay_s, self._look, connection)
+        self._timer = asyncio.get_running_loop().call_later(delay_s, self._on_timer, connection)
 
-    def _look(self, connection: WhileConnected) -> None:
+    def _on_timer(self, connection: WhileConnected) -> None:
+        """Drop a client that has stopped reading, or send a comment to one that has heard nothing."""
         quiet_s = monotonic() - self._wrote_at
         if self._writing and quiet_s >= self._slow_reader_s:
             connection.interrupt(
@@ -194,4 +195,4 @@ class StreamedReply(Response):
                     self._comment = asyncio.create_task(self._send_comment())
                 self._wrote_at, quiet_s = monotonic(), 0.0
             due_s = min(due_s, self._keepalive_s - (0.0 if self._writing else quiet_s))
-        self._look_again(connection, due_s)
+        self._set_timer(connection, due_s)

@@ -11,23 +11,16 @@ from serve_app.core.request import GREEDY_BELOW, Sampling
 from serve_app.gateway.api.http.body import read_body
 from serve_app.gateway.api.http.connection import WhileConnected
 from serve_app.gateway.api.http.errors import error_response, plain_form
-from serve_app.gateway.api.http.exchange import (
-    collect,
-    fields_named,
-    json_reply,
-    prepare,
-    served_model,
-    served_name,
-)
-from serve_app.gateway.api.http.fields import Integer, LenientBody, ModelHint, Number, Stop, stop_strings
+from serve_app.gateway.api.http.exchange import fields_named, json_reply, served_model
+from serve_app.gateway.api.http.fields import Integer, Number, Stop, stop_strings
 from serve_app.gateway.api.http.openapi import describe
 from serve_app.gateway.api.http.streaming import StreamedReply
-from serve_app.gateway.api.legacy.cumulative import CumulativeFraming
+from serve_app.gateway.api.legacy.shared import CumulativeFraming, PromptRequest
 from serve_app.gateway.frontend.embedding import EmbedOptions
 from serve_app.gateway.frontend.generation import Generation
 from serve_app.gateway.frontend.names import Named
 from serve_app.gateway.frontend.service import Service
-from serve_app.gateway.frontend.task import NO_LIMIT, Task
+from serve_app.gateway.frontend.task import NO_LIMIT
 
 _FRAMES = (
     "application/octet-stream",
@@ -36,22 +29,15 @@ _FRAMES = (
 )
 
 
-class FastChatRequest(LenientBody):
-    prompt: str
+class FastChatRequest(PromptRequest):
     temperature: Number = 1.0
     max_new_tokens: Integer = 256
     stop: Stop | None = None
-    model: ModelHint = None
 
 
 class FastChatReply(Struct, omit_defaults=True):
     response: str
     truncated: bool = False  # the prompt lost its oldest tokens
-
-
-class EmbeddingRequest(LenientBody):
-    prompt: str
-    model: ModelHint = None
 
 
 class EmbeddingReply(Struct, omit_defaults=True):
@@ -82,26 +68,17 @@ def error_form(error: ForebayError) -> Response:
 ERROR_FORMS = {"/generate_stream": error_form, "/embedding": plain_form}
 
 
-async def generate(service: Service, request: Request, body: FastChatRequest) -> Response:
-    """This API format's side of `/generate`."""
-    [choice] = await collect(request, run := await _prepare(service, request, body))
-    return json_reply(FastChatReply(choice.text, run.prompts[0].truncated))
-
-
-async def _prepare(service: Service, request: Request, body: FastChatRequest) -> Generation:
-    task = Task(
-        prompts=[body.prompt],
-        model=served_name(service, body.model, request.state.key_name),
-        key_name=request.state.key_name,
-        max_tokens=body.max_new_tokens,
-        sampling=Sampling(temperature=0.0 if body.temperature < GREEDY_BELOW else body.temperature),
-        given=body.model_fields_set,
-        uses_generation_config=False,
-        stop=stop_strings(body.stop),
-        truncate_prompt=True,
-    )
+async def prepare_fastchat(service: Service, request: Request, body: FastChatRequest) -> Generation:
     with fields_named({"max_tokens": "max_new_tokens"}):
-        return await prepare(service, request, task)
+        return await body.prepare(
+            service,
+            request,
+            max_tokens=body.max_new_tokens,
+            sampling=Sampling(temperature=0.0 if body.temperature < GREEDY_BELOW else body.temperature),
+            given=body.model_fields_set,
+            stop=stop_strings(body.stop),
+            truncate_prompt=True,
+        )
 
 
 def _embedder(service: Service, named: Named | None) -> ModelSettings:
@@ -123,15 +100,15 @@ def router(service: Service) -> APIRouter:
         """Stream a completion after an echo of the prompt. A long prompt loses its oldest tokens."""
         live = service.live()
         body = await read_body(request, live.limits, FastChatRequest.parse)
-        run = await _prepare(service, request, body)
+        run = await prepare_fastchat(service, request, body)
         framing = TruncatedFraming if run.prompts[0].truncated else FastChatFraming
         # Clients skip len(prompt) + 1 - 3 * prompt.count("</s>") characters, which fixes the echo's length.
         return StreamedReply(run, framing(body.prompt.replace("</s>", " "), spaced=True), live)
 
-    @routes.post("/embedding", openapi_extra=describe(EmbeddingRequest, EmbeddingReply))
+    @routes.post("/embedding", openapi_extra=describe(PromptRequest, EmbeddingReply))
     async def embedding(request: Request) -> Response:
         """The mean of the model's input embeddings, or the vector of `dialects.embedding_model`."""
-        body = await read_body(request, service.live().limits, EmbeddingRequest.parse)
+        body = await read_body(request, service.live().limits, PromptRequest.parse)
         model = _embedder(service, served_model(service, body.model, request.state.key_name))
         request.state.model = model.name
         pooled = model.task == "embed"

@@ -7,12 +7,11 @@ from serve_app.core.errors import ForebayError, InvalidRequest
 from serve_app.core.request import Sampling
 from serve_app.gateway.api.http.body import read_body
 from serve_app.gateway.api.http.errors import PlainError, error_response, plain_body
-from serve_app.gateway.api.http.exchange import prepare, served_name
-from serve_app.gateway.api.http.fields import LenientBody, ModelHint
 from serve_app.gateway.api.http.openapi import describe
 from serve_app.gateway.api.http.streaming import Framing, StreamedReply
+from serve_app.gateway.api.legacy.shared import PromptRequest
 from serve_app.gateway.frontend.service import Service
-from serve_app.gateway.frontend.task import Delta, Task
+from serve_app.gateway.frontend.task import Delta
 
 _TEXT = ("text/plain", 'The completion, in chunks. A failure adds a last line of {"error": message}.')
 
@@ -21,9 +20,8 @@ class NoPrompt(InvalidRequest):
     pass
 
 
-class PredictRequest(LenientBody):
+class PredictRequest(PromptRequest):
     prompt: str = ""
-    model: ModelHint = None
 
 
 class PredictFraming(Framing):
@@ -54,15 +52,13 @@ def router(service: Service) -> APIRouter:
         if not body.prompt:
             raise NoPrompt("Prompt is required", "prompt")
         settings = live.dialects
-        task = Task(
-            prompts=[body.prompt],
-            model=served_name(service, body.model, request.state.key_name),
-            key_name=request.state.key_name,
+        run = await body.prepare(
+            service,
+            request,
             max_tokens=settings.predict_max_tokens,
             sampling=Sampling(temperature=settings.predict_temperature, top_p=settings.predict_top_p),
             given=("temperature", "top_p"),
-            uses_generation_config=False,
         )
-        return StreamedReply(await prepare(service, request, task), PredictFraming(), live)
+        return StreamedReply(run, PredictFraming(), live)
 
     return routes

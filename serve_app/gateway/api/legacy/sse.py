@@ -7,22 +7,19 @@ from serve_app.core.errors import ForebayError, InvalidRequest
 from serve_app.core.request import Sampling
 from serve_app.gateway.api.http.body import read_body
 from serve_app.gateway.api.http.errors import error_response, plain_body, plain_form
-from serve_app.gateway.api.http.exchange import json_reply, prepare, served_name
-from serve_app.gateway.api.http.fields import Integer, LenientBody, ModelHint, Number
+from serve_app.gateway.api.http.exchange import json_reply
+from serve_app.gateway.api.http.fields import Integer, Number
 from serve_app.gateway.api.http.openapi import describe
 from serve_app.gateway.api.http.streaming import DONE, EVENT_STREAM, StreamedReply, event
-from serve_app.gateway.api.legacy.cumulative import CumulativeFraming
+from serve_app.gateway.api.legacy.shared import CumulativeFraming, PromptRequest
 from serve_app.gateway.frontend.service import Service
-from serve_app.gateway.frontend.task import Task
 
 _EVENTS = (EVENT_STREAM, 'Events of {"text": completion so far} or {"error": message}, then [DONE].')
 
 
-class SseRequest(LenientBody):
-    prompt: str
+class SseRequest(PromptRequest):
     max_tokens: Integer = 100
     temperature: Number = 0.7
-    model: ModelHint = None
 
 
 class SseFraming(CumulativeFraming):
@@ -60,15 +57,10 @@ def router(service: Service) -> APIRouter:
         """Stream a completion. A bad request gets status 200 and one error event."""
         live = service.live()
         body = await read_body(request, live.limits, SseRequest.parse)
-        task = Task(
-            prompts=[body.prompt],
-            model=served_name(service, body.model, request.state.key_name),
-            key_name=request.state.key_name,
-            max_tokens=body.max_tokens,
-            sampling=Sampling(temperature=body.temperature),
-            given=body.model_fields_set,
-            uses_generation_config=False,
+        sampling = Sampling(temperature=body.temperature)
+        run = await body.prepare(
+            service, request, max_tokens=body.max_tokens, sampling=sampling, given=body.model_fields_set
         )
-        return StreamedReply(await prepare(service, request, task), SseFraming(), live)
+        return StreamedReply(run, SseFraming(), live)
 
     return routes

@@ -1,29 +1,34 @@
-"""`POST /v1/chat/completions`."""
+"""`POST /v1/chat/completions`, and vLLM's `/batch` under it, which takes several conversations."""
 
-from typing import Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.json import encode
 from starlette.responses import Response
 
-from serve_app.gateway.api.http.body import read_body
+from serve_app.config.live import Limits
+from serve_app.core.errors import InvalidRequest
+from serve_app.gateway.api.http.connection import WhileConnected
 from serve_app.gateway.api.http.errors import OpenAIError
-from serve_app.gateway.api.http.exchange import built_reply, collect, fields_named, prepare
+from serve_app.gateway.api.http.exchange import built_reply, fields_named, prepare
+from serve_app.gateway.api.http.fields import FIRST_ERROR
 from serve_app.gateway.api.http.openapi import describe
-from serve_app.gateway.api.http.streaming import StreamedReply
-from serve_app.gateway.api.openai.chat_request import ChatRequest
-from serve_app.gateway.api.openai.options import check_model_named
+from serve_app.gateway.api.openai.chat_request import ChatRequest, Messages
 from serve_app.gateway.api.openai.replies import (
     EVENTS,
     ChunkFraming,
+    Endpoint,
     Reply,
     finite,
     prompt_logprobs,
+    read_options,
     token_name,
+    total_usage,
     whole_reply,
 )
-from serve_app.gateway.frontend.generation import Generation
+from serve_app.gateway.frontend.checks import check_prompt_count, check_reply_size
+from serve_app.gateway.frontend.generation import Generation, collect_together
 from serve_app.gateway.frontend.reply import BlockDelta, BlockStart, Cause, ReplyEnd, ReplyEvent
 from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.frontend.task import Delta, TokenText
@@ -39,7 +44,7 @@ class FunctionCall(Struct):
     arguments: str
 
 
-class Call(Struct):
+class ToolCall(Struct):
     """In a stream, only a call's first piece has its id, type and name."""
 
     index: int | UnsetType
@@ -48,14 +53,14 @@ class Call(Struct):
     function: FunctionCall
 
 
-class Message(Struct):
+class ReplyMessage(Struct):
     role: Literal["assistant"] | UnsetType = UNSET
     content: str | UnsetType | None = UNSET
     refusal: UnsetType | None = UNSET
     reasoning_content: str | UnsetType = UNSET
     reasoning: str | UnsetType = UNSET  # clients read one name or the other
     function_call: FunctionCall | UnsetType = UNSET
-    tool_calls: list[Call] | UnsetType = UNSET
+    tool_calls: list[ToolCall] | UnsetType = UNSET
 
 
 class Alternative(Struct):
@@ -75,7 +80,7 @@ class ChatLogprobs(Struct):
 
 class ChatChoice(Struct):
     index: int
-    message: Message
+    message: ReplyMessage
     logprobs: ChatLogprobs | None
     finish_reason: FinishReason | None
     token_ids: list[int] | UnsetType
@@ -84,16 +89,16 @@ class ChatChoice(Struct):
 
 class _ChunkChoice(Struct):
     index: int
-    delta: Message
+    delta: ReplyMessage
     logprobs: ChatLogprobs | None
     finish_reason: FinishReason | None
     token_ids: list[int] | UnsetType
 
 
-def _written(events: list[ReplyEvent], body: ChatRequest) -> tuple[Message, FinishReason | None, int]:
+def _written(events: list[ReplyEvent], body: ChatRequest) -> tuple[ReplyMessage, FinishReason | None, int]:
     """What the events add to a choice's message. If they end it: why, and its reasoning tokens."""
-    message, finish_reason, reasoning_tokens = Message(), None, 0
-    calls: list[Call] = []
+    message, finish_reason, reasoning_tokens = ReplyMessage(), None, 0
+    calls: list[ToolCall] = []
     for event in events:
         if isinstance(event, BlockDelta):
             if (block := event.block).kind == "text":
@@ -104,9 +109,9 @@ def _written(events: list[ReplyEvent], body: ChatRequest) -> tuple[Message, Fini
             elif calls:
                 calls[-1].function.arguments += event.text
             else:
-                calls.append(Call(block.call_index, UNSET, UNSET, FunctionCall(UNSET, event.text)))
+                calls.append(ToolCall(block.call_index, UNSET, UNSET, FunctionCall(UNSET, event.text)))
         elif isinstance(event, BlockStart) and (block := event.block).kind == "call":
-            calls.append(Call(block.call_index, block.call_id, "function", FunctionCall(block.name, "")))
+            calls.append(ToolCall(block.call_index, block.call_id, "function", FunctionCall(block.name, "")))
         elif isinstance(event, ReplyEnd):
             finish_reason = _FINISH_REASONS.get(event.cause, "stop")
             reasoning_tokens = event.reasoning_tokens
@@ -158,14 +163,12 @@ class ChatFraming(ChunkFraming):
             message.content = body.echoed() + (message.content or "")
         chunk = self.chunk(encode(choice))
         if body.return_token_ids:
-            return b'data: {"prompt_token_ids":%b,%b' % (
-                encode(self._run.prompt_ids[0]),
-                chunk.removeprefix(b"data: {"),
-            )
+            prompt_ids = encode(self._run.prompt_ids[0])
+            return b'data: {"prompt_token_ids":%b,%b' % (prompt_ids, chunk.removeprefix(b"data: {"))
         return chunk
 
 
-def whole_chat(body: ChatRequest, run: Generation, generated: list[Delta]) -> Reply[ChatChoice]:
+def _whole(body: ChatRequest, run: Generation, generated: list[Delta]) -> Reply[ChatChoice]:
     choices, reasoning_tokens = [], 0
     for choice in generated:
         message, finish_reason, tokens = _written(run.reply_reader().read(choice), body)
@@ -184,34 +187,71 @@ def whole_chat(body: ChatRequest, run: Generation, generated: list[Delta]) -> Re
     return reply
 
 
-async def run_body(service: Service, document: dict[str, Any], key_name: str) -> tuple[bytes, list[str]]:
-    """The whole reply to a body that came in a batch, and the names of its parts that had no effect."""
-    body = ChatRequest.parse(document)
-    body.take_defaults(service.live().http)
-    with fields_named(body.own_names()):
-        run = await service.prepare(body.task(key_name))
-    generated = await run.collect()
-    reply = await built_reply(lambda: whole_chat(body, run, generated), generated)
-    return bytes(reply.body), [*body.ignored, *getattr(run.task.prompts[0], "ignored", ())]
+CHAT = Endpoint(ChatRequest, ChatFraming, _whole)
+
+
+class ChatBatchRequest(ChatRequest):
+    messages: Annotated[list[Messages], FIRST_ERROR]  # type: ignore[assignment]
+    """A list of conversations. The reply has one choice for each."""
+    n: Literal[1] = 1
+    stream: Literal[False] = False
+    use_beam_search: Literal[False] = False
+    prompt_logprobs: None = None
+
+    def conversations(self) -> list[ChatRequest]:
+        return [self.model_copy(update={"messages": messages}) for messages in self.messages]
+
+
+def _check_totals(runs: list[Generation], limits: Limits) -> None:
+    """The limits on what one request holds apply to its conversations together."""
+    prompts = [run.prompts[0] for run in runs]
+    check_reply_size(runs[0].task, 0, sum(prompt.max_tokens for prompt in prompts), limits)
+    if sum(len(image.data) for prompt in prompts for image in prompt.images) > limits.image_bytes:
+        raise InvalidRequest(
+            f"The images of the first {len(runs)} conversations have more than {limits.image_bytes} bytes "
+            "(limits.image_bytes). Send fewer in one request.",
+            "messages",
+        )
+
+
+def _combined(replies: list[Reply[ChatChoice]]) -> Reply[ChatChoice]:
+    whole = replies[0]
+    for index, reply in enumerate(replies):
+        reply.choices[0].index = index
+        reply.choices[0].prompt_token_ids, reply.prompt_token_ids = reply.prompt_token_ids, UNSET
+    whole.usage = total_usage([reply.usage for reply in replies])
+    whole.choices = [reply.choices[0] for reply in replies]
+    return whole
 
 
 def router(service: Service) -> APIRouter:
-    routes = APIRouter(tags=["OpenAI"], default_response_class=Response)
+    routes = APIRouter(default_response_class=Response)
     operation = describe(ChatRequest, Reply[ChatChoice], stream=EVENTS, error=OpenAIError)
 
-    @routes.post("/v1/chat/completions", openapi_extra=operation)
+    @routes.post("/v1/chat/completions", openapi_extra=operation, tags=["OpenAI"])
     async def create_chat_completion(request: Request) -> Response:
         """Answer a conversation, through the model's chat template."""
-        live = service.live()
-        body = await read_body(request, live.limits, ChatRequest.parse)
-        check_model_named(body.model, live.http)
-        body.take_defaults(live.http)
-        task = body.task(request.state.key_name)
-        with fields_named(body.own_names()):
-            run = await prepare(service, request, task)
-        if body.stream:
-            return StreamedReply(run, ChatFraming(body, run), live)
-        generated = await collect(request, run)
-        return await built_reply(lambda: whole_chat(body, run, generated), generated)
+        return await CHAT.answer(service, request)
+
+    operation = describe(ChatBatchRequest, Reply[ChatChoice], error=OpenAIError)
+
+    @routes.post("/v1/chat/completions/batch", openapi_extra=operation, tags=["vLLM"])
+    async def create_chat_completions(request: Request) -> Response:
+        """Answer several conversations with the same settings."""
+        batch, limits = await read_options(service, request, ChatBatchRequest), service.live().limits
+        check_prompt_count(len(batch.messages), 1, limits, "messages")
+        bodies, runs = batch.conversations(), list[Generation]()
+        for body in bodies:
+            try:
+                with fields_named(body.own_names()):
+                    runs.append(await prepare(service, request, body.task(request.state.key_name, limits)))
+            except InvalidRequest as error:
+                error.args = (f"Conversation {len(runs)}: {error}",)
+                raise
+            _check_totals(runs, limits)
+        async with WhileConnected(request.receive):
+            generated = await collect_together(runs)
+        choices = [choice for [choice] in generated]
+        return await built_reply(lambda: _combined(list(map(_whole, bodies, runs, generated))), choices)
 
     return routes

@@ -1,9 +1,11 @@
 """The body of a chat request, and the task that it asks for."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, WithJsonSchema, model_validator
 
+from serve_app.config.live import Limits
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import Chat
 from serve_app.gateway.api.http.fields import FIRST_ERROR, Body, Integer, LenientBody, described_as
@@ -41,6 +43,7 @@ _MESSAGE_SCHEMA = {
 }
 # The frontend checks messages, because jobs bring them too.
 Message = Annotated[dict[str, Any], WithJsonSchema(_MESSAGE_SCHEMA)]
+Messages = Annotated[list[Message], FIRST_ERROR]
 
 
 class Function(LenientBody):
@@ -52,7 +55,7 @@ class Function(LenientBody):
     """Hold the arguments to the schema also when the model chooses whether to call."""
 
 
-class Tool(LenientBody):
+class ChatTool(LenientBody):
     type: Literal["function"] = "function"
     function: Function
 
@@ -61,30 +64,30 @@ class FunctionName(LenientBody):
     name: str
 
 
-class NamedTool(Body):
+class NamedFunction(Body):
     type: Literal["function"] = "function"
     function: FunctionName
 
 
 class AllowedList(Body):
     mode: Literal["auto", "required"]
-    tools: Annotated[list[NamedTool], FIRST_ERROR]
+    tools: Annotated[list[NamedFunction], FIRST_ERROR]
 
 
-class AllowedTools(Body):
+class AllowedFunctions(Body):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedList
 
 
 GivenChoice = Annotated[
-    Literal["none", "auto", "required"] | NamedTool | AllowedTools,
+    Literal["none", "auto", "required"] | NamedFunction | AllowedFunctions,
     described_as(
         '"none", "auto", "required", {"type": "function", "function": {"name": ...}} or allowed_tools'
     ),
 ]
 
 
-class ReasoningOptions(Body):
+class OpenRouterReasoning(Body):
     """The form that OpenRouter's clients send."""
 
     tolerant: ClassVar[bool] = True
@@ -95,24 +98,39 @@ class ReasoningOptions(Body):
     exclude: bool = False
 
 
-def opens_turn(add_generation_prompt: bool | None, continue_final_message: bool) -> bool:
-    if add_generation_prompt and continue_final_message:
-        raise InvalidRequest(
-            "'add_generation_prompt' and 'continue_final_message' exclude each other. Set only one.",
-            "add_generation_prompt",
+class TemplateFields(Body):
+    """What a request tells the chat template, beside the messages."""
+
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    """By default true, unless `continue_final_message` is."""
+    continue_final_message: bool = False
+
+    def chat(self, messages: list[Message], tools: Sequence[ChatTool] = (), **variables: Any) -> Chat:
+        opens, continues = self.add_generation_prompt, self.continue_final_message
+        if opens and continues:
+            raise InvalidRequest(
+                "'add_generation_prompt' and 'continue_final_message' exclude each other. Set only one.",
+                "add_generation_prompt",
+            )
+        return Chat(
+            messages=messages,
+            tools=[tool.model_dump(exclude_none=True) for tool in tools] or None,
+            template_kwargs=variables | self.chat_template_kwargs,
+            add_generation_prompt=not continues if opens is None else opens,
+            continue_final_message=continues,
         )
-    return not continue_final_message if add_generation_prompt is None else add_generation_prompt
 
 
-class ChatRequest(GenerationOptions):
-    messages: Annotated[list[Message], FIRST_ERROR]
+class ChatRequest(GenerationOptions, TemplateFields):
+    messages: Messages
     max_completion_tokens: Integer | None = None
     """By default, to the end of the context."""
     max_tokens: Integer | None = None
     """The older name of `max_completion_tokens`, which wins over it."""
     logprobs: bool = False
     top_logprobs: Integer | None = None
-    tools: Annotated[list[Tool], FIRST_ERROR] = Field(default_factory=list)
+    tools: Annotated[list[ChatTool], FIRST_ERROR] = Field(default_factory=list)
     tool_choice: GivenChoice = "auto"
     parallel_tool_calls: bool = True
     functions: Annotated[list[Function], FIRST_ERROR] = Field(default_factory=list)
@@ -126,17 +144,13 @@ class ChatRequest(GenerationOptions):
     """Put the last message's text before the reply, if it is the assistant's."""
     add_special_tokens: Literal[False] = False
     """The chat template writes its own."""
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     reasoning_effort: str | None = None
     """Passed to the chat template under this name. `none` turns thinking off, and any other value on."""
     thinking_token_budget: Integer | None = None
     """After so many tokens of reasoning the answer begins. -1 is no cap."""
     include_reasoning: bool = True
     """If false, reasoning that is split from the answer is left out of the reply."""
-    reasoning: ReasoningOptions = ReasoningOptions()
-    add_generation_prompt: bool | None = None
-    """By default true, unless `continue_final_message` is."""
-    continue_final_message: bool = False
+    reasoning: OpenRouterReasoning = OpenRouterReasoning()
     modalities: Annotated[list[Literal["text"]], FIRST_ERROR] | None = None
     # These steer OpenAI's storage, billing and caches, and never the reply.
     store: bool = False
@@ -151,61 +165,47 @@ class ChatRequest(GenerationOptions):
         if self.functions or self.function_call != "auto":
             if self.tools:
                 raise InvalidRequest("'functions' and 'function_call' cannot go with 'tools'.", "functions")
-            self.tools = [Tool(function=function) for function in self.functions]
+            self.tools = [ChatTool(function=function) for function in self.functions]
             choice = self.function_call
-            self.tool_choice = choice if isinstance(choice, str) else NamedTool(function=choice)
+            self.tool_choice = choice if isinstance(choice, str) else NamedFunction(function=choice)
             self.parallel_tool_calls = False
         return self
 
     def echoed(self) -> str:
-        last = self.messages[-1] if self.echo else {}
-        return (
-            normalise([last], knows_developer=True)[0]["content"] if last.get("role") == "assistant" else ""
-        )
+        """The text that `echo` puts before the reply."""
+        if not self.echo or self.messages[-1].get("role") != "assistant":
+            return ""
+        return str(normalise(self.messages[-1:], knows_developer=True)[0]["content"])
 
-    def task(self, key_name: str) -> Task:
+    def task(self, key_name: str, limits: Limits) -> Task:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("'top_logprobs' needs 'logprobs': true.", "top_logprobs")
         documents = {"documents": self.documents} if self.documents else {}
-        chat = Chat(
-            messages=self.messages,
-            tools=self.offered_tools(),
-            template_kwargs=documents | self.chat_template_kwargs,
-            add_generation_prompt=opens_turn(self.add_generation_prompt, self.continue_final_message),
-            continue_final_message=self.continue_final_message,
-        )
-        return self.build_task(
-            [chat],
-            model=self.model or None,
+        tools = [] if self.tool_choice == "none" else self.tools
+        return self.generation_task(
+            [self.chat(self.messages, tools, **documents)],
             key_name=key_name,
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             constraint=self.constraint(),
             tool_choice=self._tool_choice(),
             thinking=self._thinking(),
-            parallel_calls=self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool),
+            parallel_calls=self.parallel_tool_calls and not isinstance(self.tool_choice, NamedFunction),
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             prompt_logprobs=self.checked_prompt_logprobs(),
-            logprob_token_ids=self.logprob_token_ids,
-            beam_length_penalty=self.beam_length_penalty,
         )
 
     def own_names(self) -> dict[str, str]:
         newer = {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
         return {"logprobs": "top_logprobs", **newer}
 
-    def offered_tools(self) -> list[dict[str, Any]] | None:
-        if self.tool_choice == "none" or not self.tools:
-            return None
-        return [tool.model_dump(exclude_none=True) for tool in self.tools]
-
     def shows_reasoning(self) -> bool:
         return self.include_reasoning and not self.reasoning.exclude
 
     def _tool_choice(self) -> ToolChoice:
         match self.tool_choice:
-            case NamedTool(function=function):
+            case NamedFunction(function=function):
                 return ToolChoice(required=True, names=[function.name])
-            case AllowedTools(allowed_tools=allowed):
+            case AllowedFunctions(allowed_tools=allowed):
                 names = [tool.function.name for tool in allowed.tools]
                 return ToolChoice(required=allowed.mode == "required", names=names)
         return ToolChoice(required=self.tool_choice == "required")

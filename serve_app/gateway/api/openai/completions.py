@@ -1,7 +1,7 @@
 """`POST /v1/completions`."""
 
 import codecs
-from typing import Any, Literal
+from typing import Literal
 
 from fastapi import APIRouter, Request
 from msgspec import UNSET, Struct, UnsetType
@@ -11,17 +11,15 @@ from starlette.responses import Response
 from serve_app.config.live import Limits
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.events import Finish
-from serve_app.gateway.api.http.body import read_body
 from serve_app.gateway.api.http.errors import OpenAIError
-from serve_app.gateway.api.http.exchange import built_reply, collect, prepare
 from serve_app.gateway.api.http.fields import Integer, Texts, each_text
 from serve_app.gateway.api.http.openapi import describe
 from serve_app.gateway.api.http.sampling import DEFAULT_MAX_TOKENS, likeliest, with_best_of
-from serve_app.gateway.api.http.streaming import StreamedReply
-from serve_app.gateway.api.openai.options import GenerationOptions, check_model_named
+from serve_app.gateway.api.openai.options import GenerationOptions
 from serve_app.gateway.api.openai.replies import (
     EVENTS,
     ChunkFraming,
+    Endpoint,
     PromptLogprobs,
     Reply,
     finite,
@@ -55,17 +53,14 @@ class CompletionRequest(GenerationOptions):
         defaulted = self.max_tokens is None and constraint is None
         scored = {self.checked_prompt_logprobs(), self.logprobs if self.echo else None}
         most = max((count for count in scored if count is not None), default=None)
-        task = self.build_task(
+        task = self.generation_task(
             each_text(self.prompt),
-            model=self.model or None,
             key_name=key_name,
             max_tokens=DEFAULT_MAX_TOKENS if defaulted else self.max_tokens,
             constraint=constraint,
             add_special_tokens=self.add_special_tokens,
             logprobs=self.logprobs,
             prompt_logprobs=NO_LIMIT if NO_LIMIT in scored else most,
-            logprob_token_ids=self.logprob_token_ids,
-            beam_length_penalty=self.beam_length_penalty,
         )
         if self.use_beam_search and self.best_of not in (None, self.n):
             raise InvalidRequest("'best_of' cannot go with beam search, whose width is 'n'.", "best_of")
@@ -110,11 +105,8 @@ class _ChoiceWriter:
             choice.token_ids = choice.prompt_token_ids = None
             choice.prompt_logprobs = prompt_logprobs(delta, self._body.prompt_logprobs)
         if self._body.return_token_ids:
-            choice.token_ids, choice.prompt_token_ids, self._prompt_ids = (
-                delta.token_ids,
-                self._prompt_ids,
-                UNSET,
-            )
+            choice.token_ids, choice.prompt_token_ids = delta.token_ids, self._prompt_ids
+            self._prompt_ids = UNSET  # only the first chunk has them
         return choice
 
     def _logprobs(self, delta: Delta) -> CompletionLogprobs:
@@ -149,11 +141,8 @@ class CompletionFraming(ChunkFraming):
         if self._plain and delta.text and not delta.finish:
             return self.chunk(_MORE_TEXT % (delta.index, encode(delta.text)))
         choice = self._writers[delta.index].write(delta)
-        return (
-            self.chunk(encode(choice))
-            if choice.text or delta.finish or delta.logprobs or choice.token_ids
-            else b""
-        )
+        has_news = choice.text or delta.finish or delta.logprobs or choice.token_ids
+        return self.chunk(encode(choice)) if has_news else b""
 
 
 def _whole(body: CompletionRequest, run: Generation, generated: list[Delta]) -> Reply[CompletionChoice]:
@@ -167,13 +156,7 @@ def _whole(body: CompletionRequest, run: Generation, generated: list[Delta]) -> 
     return whole_reply("cmpl-", "text_completion", run, choices, generated)
 
 
-async def run_body(service: Service, document: dict[str, Any], key_name: str) -> tuple[bytes, list[str]]:
-    """The whole reply to a body that came in a batch, and the names of its fields that had no effect."""
-    body = CompletionRequest.parse(document)
-    body.take_defaults(service.live().http)
-    run = await service.prepare(body.task(key_name, service.live().limits))
-    generated = await run.collect()
-    return bytes((await built_reply(lambda: _whole(body, run, generated), generated)).body), body.ignored
+COMPLETIONS = Endpoint(CompletionRequest, CompletionFraming, _whole)
 
 
 def router(service: Service) -> APIRouter:
@@ -183,14 +166,6 @@ def router(service: Service) -> APIRouter:
     @routes.post("/v1/completions", openapi_extra=operation)
     async def create_completion(request: Request) -> Response:
         """Continue one prompt or several."""
-        live = service.live()
-        body = await read_body(request, live.limits, CompletionRequest.parse)
-        check_model_named(body.model, live.http)
-        body.take_defaults(live.http)
-        run = await prepare(service, request, body.task(request.state.key_name, live.limits))
-        if body.stream:
-            return StreamedReply(run, CompletionFraming(body, run), live)
-        generated = await collect(request, run)
-        return await built_reply(lambda: _whole(body, run, generated), generated)
+        return await COMPLETIONS.answer(service, request)
 
     return routes

@@ -1,10 +1,14 @@
 """`POST /v1/embeddings`."""
 
 import json
+import sys
 import time
 from base64 import b64encode
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
 
+import ml_dtypes
+import numpy as np
 from fastapi import APIRouter, Request
 from msgspec import Struct
 from msgspec.json import encode
@@ -13,25 +17,34 @@ from starlette.responses import Response
 
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import Chat
-from serve_app.gateway.api.http.body import read_body
+from serve_app.gateway.api.http.body import name_ignored, read_body
 from serve_app.gateway.api.http.connection import WhileConnected
 from serve_app.gateway.api.http.errors import OpenAIError
 from serve_app.gateway.api.http.exchange import json_reply, model_for
-from serve_app.gateway.api.http.fields import FIRST_ERROR, Body, Integer, Texts, each_text
+from serve_app.gateway.api.http.fields import Integer, Texts, each_text
 from serve_app.gateway.api.http.openapi import describe
-from serve_app.gateway.api.openai.chat_request import Message, opens_turn
+from serve_app.gateway.api.openai.chat_request import Messages, TemplateFields
 from serve_app.gateway.api.openai.options import check_model_named
 from serve_app.gateway.api.openai.replies import new_id
-from serve_app.gateway.api.openai.vectors import ByteOrder, NumberType, packed
 from serve_app.gateway.frontend.embedding import EmbedOptions
 from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.frontend.task import Embeddings
 
+NumberType = Literal["float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2"]
+ByteOrder = Literal["native", "big", "little"]
+
+_TYPES = {
+    "float32": np.float32,
+    "float16": np.float16,
+    "bfloat16": ml_dtypes.bfloat16,
+    "fp8_e4m3": ml_dtypes.float8_e4m3fn,
+    "fp8_e5m2": ml_dtypes.float8_e5m2,
+}
 _BYTES = ("application/octet-stream", "With `bytes` or `bytes_only`: the vectors, end to end.")
 _MOST_IN_HEADER = 128  # each takes about 100 bytes, and HAProxy holds 15 KiB of headers
 
 
-class EmbeddingsRequest(Body):
+class EmbeddingsRequest(TemplateFields):
     """Give `input` or `messages`."""
 
     tolerant: ClassVar[bool] = True
@@ -46,7 +59,7 @@ class EmbeddingsRequest(Body):
     }
 
     input: Texts | None = None
-    messages: Annotated[list[Message], FIRST_ERROR] | None = None
+    messages: Messages | None = None
     """One conversation, embedded as the model's chat template writes it."""
     model: str | None = None
     """By default, the first embedding model."""
@@ -66,8 +79,6 @@ class EmbeddingsRequest(Body):
     add_special_tokens: bool | None = None
     """By default true for an input, and false for messages, whose template writes its own."""
     add_generation_prompt: bool = False
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     cache_salt: str | None = None
     user: str | None = None
     """Accepted. It has no effect on a reply."""
@@ -76,7 +87,7 @@ class EmbeddingsRequest(Body):
     def ignored(self) -> list[str]:
         unused = {"embed_dtype", "endianness"} if self.encoding_format == "float" else set()
         if self.messages is None:
-            unused |= {"add_generation_prompt", "continue_final_message", "chat_template_kwargs"}
+            unused |= TemplateFields.wire_names()
         if self.input is None or not all(isinstance(each, str) for each in each_text(self.input)[:1]):
             unused.add("prompt_name")
         return [*super().ignored, *sorted(unused & self.model_fields_set)]
@@ -92,13 +103,7 @@ class EmbeddingsRequest(Body):
             return each_text(self.input)
         if self.input is not None:
             raise InvalidRequest("Give either 'input' or 'messages'.", "input")
-        chat = Chat(
-            messages=self.messages,
-            template_kwargs=self.chat_template_kwargs,
-            add_generation_prompt=opens_turn(self.add_generation_prompt, self.continue_final_message),
-            continue_final_message=self.continue_final_message,
-        )
-        return [chat]
+        return [self.chat(self.messages)]
 
 
 class Embedding(Struct):
@@ -119,6 +124,20 @@ class EmbeddingsReply(Struct):
     usage: EmbeddingsUsage
 
 
+def packed(vectors: Sequence[Sequence[float]], kind: NumberType, order: ByteOrder) -> list[bytes]:
+    exact = np.array(vectors, np.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        rows = exact.astype(_TYPES[kind])
+    if (np.isfinite(exact) & ~np.isfinite(rows)).any():
+        raise InvalidRequest(
+            f"A vector holds a number that is too large for {kind}. Ask for a wider 'embed_dtype'.",
+            "embed_dtype",
+        )
+    if order not in ("native", sys.byteorder):
+        rows = rows.view(f"u{rows.itemsize}").byteswap()
+    return [row.tobytes() for row in rows]
+
+
 async def _embed(service: Service, body: EmbeddingsRequest, key_name: str) -> Embeddings:
     inputs = body.inputs()
     if body.encoding_format == "bytes" and len(inputs) > _MOST_IN_HEADER:
@@ -137,28 +156,28 @@ async def _embed(service: Service, body: EmbeddingsRequest, key_name: str) -> Em
     return await service.embed(inputs, options, model=body.model or None, key_name=key_name, method="pooled")
 
 
+def _unread(service: Service, body: EmbeddingsRequest, key_name: str) -> list[str]:
+    if not body.messages:
+        return []
+    return service.served(body.model or None, key_name, "embed").family.unread(body.chat(body.messages))
+
+
 def _as_json(body: EmbeddingsRequest, result: Embeddings) -> EmbeddingsReply:
     vectors: list[list[float]] | list[str] = result.vectors
     if body.encoding_format == "base64":
-        vectors = [
-            b64encode(raw).decode() for raw in packed(result.vectors, body.embed_dtype, body.endianness)
-        ]
+        rows = packed(result.vectors, body.embed_dtype, body.endianness)
+        vectors = [b64encode(row).decode() for row in rows]
     data = [Embedding("embedding", index, vectors[index]) for index in range(len(vectors))]
-    return EmbeddingsReply(
-        "list", result.model, data, EmbeddingsUsage(result.prompt_tokens, result.prompt_tokens)
-    )
+    usage = EmbeddingsUsage(result.prompt_tokens, result.prompt_tokens)
+    return EmbeddingsReply("list", result.model, data, usage)
 
 
 def _as_bytes(body: EmbeddingsRequest, result: Embeddings) -> Response:
     rows = packed(result.vectors, body.embed_dtype, body.endianness)
     response = Response(b"".join(rows), media_type=_BYTES[0])
     if body.encoding_format == "bytes":
-        form = {
-            "embed_dtype": body.embed_dtype,
-            "endianness": body.endianness,
-            "shape": [len(result.vectors[0])],
-        }
-        size = len(rows[0])
+        shape, size = [len(result.vectors[0])], len(rows[0])
+        form = {"embed_dtype": body.embed_dtype, "endianness": body.endianness, "shape": shape}
         metadata = {
             "id": new_id("embd-"),
             "created": int(time.time()),
@@ -176,7 +195,8 @@ async def run_body(service: Service, document: dict[str, Any], key_name: str) ->
     """The reply to a body that came in a batch, and the names of its fields that had no effect."""
     if (body := EmbeddingsRequest.parse(document)).binary:
         raise InvalidRequest("A batch's results are JSON. Ask for 'float' or 'base64'.", "encoding_format")
-    return encode(_as_json(body, await _embed(service, body, key_name))), body.ignored
+    result = await _embed(service, body, key_name)
+    return encode(_as_json(body, result)), [*body.ignored, *_unread(service, body, key_name)]
 
 
 def router(service: Service) -> APIRouter:
@@ -189,6 +209,7 @@ def router(service: Service) -> APIRouter:
         body = await read_body(request, service.live().limits, EmbeddingsRequest.parse)
         check_model_named(body.model, service.live().http)
         model_for(service, request, body.model, "embed")
+        name_ignored(request, _unread(service, body, request.state.key_name))
         async with WhileConnected(request.receive):
             result = await _embed(service, body, request.state.key_name)
         return _as_bytes(body, result) if body.binary else json_reply(_as_json(body, result))

@@ -1,14 +1,17 @@
 """The request fields that completions and chat share."""
 
-from typing import ClassVar
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
-from serve_app.config.live import Http
+from serve_app.config.live import Http, Limits
 from serve_app.core.errors import InvalidRequest
-from serve_app.core.prompt import Constraint
+from serve_app.core.prompt import Constraint, Prompt
 from serve_app.core.request import OPTIONS
 from serve_app.gateway.api.http.constraints import ResponseFormat, StructuredOutputs, sole_constraint
 from serve_app.gateway.api.http.fields import Body, Integer, Number, TokenIds
 from serve_app.gateway.api.http.sampling import SamplingFields
+from serve_app.gateway.frontend.task import Task
 
 # These steer a provider's storage, billing, caches and speed, or only nudge the reply.
 _OPENAI_HINTS = """
@@ -21,7 +24,7 @@ _LOOK_ALIKES = """
     encoder_repetition_penalty presence_penalty_range models n_probs stream_interval reasoning_format
     temperature_last parse_tool_calls return_tokens repetition_penalty_slope frequency_penalty_range mode
 """
-_DRAWING = {name for name, option in OPTIONS.items() if option.with_beams == "ignored"}
+_IGNORED_WITH_BEAMS = {name for name, option in OPTIONS.items() if option.with_beams == "ignored"}
 
 
 def check_model_named(model: str | None, http: Http) -> None:
@@ -87,17 +90,29 @@ class GenerationOptions(SamplingFields):
     @property
     def ignored(self) -> list[str]:
         unused = set() if self.stream else {"stream_options"}
-        unused |= _DRAWING if self.use_beam_search else {"length_penalty"}
+        unused |= _IGNORED_WITH_BEAMS if self.use_beam_search else {"length_penalty"}
         if self.logprob_token_ids:
             unused.add("top_logprobs")
         return [*self._ignored, *sorted(unused & self.model_fields_set)]
 
-    @property
-    def beam_length_penalty(self) -> float | None:
-        return self.length_penalty if self.use_beam_search else None
+    @abstractmethod
+    def task(self, key_name: str, limits: Limits) -> Task: ...
+
+    def own_names(self) -> dict[str, str]:
+        """The names that this request gave to a task's fields, where they differ."""
+        return {}
+
+    def generation_task(self, prompts: Sequence[Prompt], **task_fields: Any) -> Task:
+        return self.build_task(
+            prompts,
+            model=self.model or None,
+            logprob_token_ids=self.logprob_token_ids,
+            beam_length_penalty=self.length_penalty if self.use_beam_search else None,
+            **task_fields,
+        )
 
     def take_defaults(self, http: Http) -> None:
-        if http.force_include_usage:
+        if http.force_include_usage and self.stream:
             self.stream_options = StreamOptions(include_usage=True, continuous_usage_stats=True)
         if http.return_tokens_as_token_ids and "return_tokens_as_token_ids" not in self.model_fields_set:
             self.return_tokens_as_token_ids = True

@@ -1,22 +1,29 @@
-"""What completions and chat replies share: the envelope, the usage, and the event stream around choices."""
+"""How completions and chat are answered: the steps, the envelope, the usage and the event stream."""
 
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from secrets import token_hex
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.json import encode
+from starlette.requests import Request
+from starlette.responses import Response
 
 from serve_app.core.errors import ForebayError
+from serve_app.gateway.api.http.body import read_body
 from serve_app.gateway.api.http.errors import openai_body
-from serve_app.gateway.api.http.streaming import DONE, EVENT_STREAM, Framing, event
-from serve_app.gateway.api.openai.options import StreamOptions
+from serve_app.gateway.api.http.exchange import built_reply, collect, fields_named, prepare
+from serve_app.gateway.api.http.streaming import DONE, EVENT_STREAM, Framing, StreamedReply, event
+from serve_app.gateway.api.openai.options import GenerationOptions, StreamOptions, check_model_named
 from serve_app.gateway.frontend.generation import Generation
+from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.frontend.task import Delta, TokenText
 
 ChoiceT = TypeVar("ChoiceT")
+BodyT = TypeVar("BodyT", bound=GenerationOptions)
 
 EVENTS = (EVENT_STREAM, 'With `stream`: events that each hold a chunk or {"error": ...}, then [DONE].')
 
@@ -29,7 +36,7 @@ class CompletionDetails(Struct):
     reasoning_tokens: int
 
 
-class Usage(Struct):
+class CompletionUsage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -52,7 +59,7 @@ class Reply(Struct, Generic[ChoiceT]):
     created: int
     model: str
     choices: list[ChoiceT]
-    usage: Usage
+    usage: CompletionUsage
     prompt_token_ids: list[int] | UnsetType = UNSET
     prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
 
@@ -100,16 +107,18 @@ def whole_reply(
     return Reply(new_id(id_prefix), kind, int(time.time()), run.model, choices, usage)
 
 
-def total_usage(parts: Sequence[Usage]) -> Usage:
+def total_usage(parts: Sequence[CompletionUsage]) -> CompletionUsage:
     prompt, completion = sum(one.prompt_tokens for one in parts), sum(one.completion_tokens for one in parts)
     cached = PromptDetails(sum(one.prompt_tokens_details.cached_tokens for one in parts))
     reasoning = CompletionDetails(sum(one.completion_tokens_details.reasoning_tokens for one in parts))
-    return Usage(prompt, completion, prompt + completion, cached, reasoning)
+    return CompletionUsage(prompt, completion, prompt + completion, cached, reasoning)
 
 
-def _usage(run: Generation, completion_tokens: int, reasoning_tokens: int) -> Usage:
+def _usage(run: Generation, completion_tokens: int, reasoning_tokens: int) -> CompletionUsage:
     details = PromptDetails(run.cached_tokens), CompletionDetails(reasoning_tokens)
-    return Usage(run.prompt_tokens, completion_tokens, run.prompt_tokens + completion_tokens, *details)
+    return CompletionUsage(
+        run.prompt_tokens, completion_tokens, run.prompt_tokens + completion_tokens, *details
+    )
 
 
 class ChunkFraming(Framing):
@@ -146,6 +155,44 @@ class ChunkFraming(Framing):
         return self._head + self._usage_tail() + DONE if self._include_usage else DONE
 
     def _usage_tail(self) -> bytes:
-        return b'],"usage":%b}\n\n' % encode(
-            _usage(self._run, self._completion_tokens, self.reasoning_tokens)
-        )
+        usage = _usage(self._run, self._completion_tokens, self.reasoning_tokens)
+        return b'],"usage":%b}\n\n' % encode(usage)
+
+
+async def read_options(service: Service, request: Request, kind: type[BodyT]) -> BodyT:
+    live = service.live()
+    body = await read_body(request, live.limits, kind.parse)
+    check_model_named(body.model, live.http)
+    body.take_defaults(live.http)
+    return body
+
+
+@dataclass(frozen=True)
+class Endpoint(Generic[BodyT]):
+    """Chat or completions. They differ only in their body and in how they write a choice."""
+
+    body: type[BodyT]
+    framing: Callable[[BodyT, Generation], Framing]
+    whole: Callable[[BodyT, Generation, list[Delta]], object]
+
+    async def answer(self, service: Service, request: Request) -> Response:
+        body, live = await read_options(service, request, self.body), service.live()
+        task = body.task(request.state.key_name, live.limits)
+        with fields_named(body.own_names()):
+            run = await prepare(service, request, task)
+        if body.stream:
+            return StreamedReply(run, self.framing(body, run), live)
+        generated = await collect(request, run)
+        return await built_reply(lambda: self.whole(body, run, generated), generated)
+
+    async def run_body(
+        self, service: Service, document: dict[str, Any], key_name: str
+    ) -> tuple[bytes, list[str]]:
+        """The whole reply to a body that came in a batch, and the names of its parts that had no effect."""
+        body, live = self.body.parse(document), service.live()
+        body.take_defaults(live.http)
+        with fields_named(body.own_names()):
+            run = await service.prepare(body.task(key_name, live.limits))
+        generated = await run.collect()
+        reply = await built_reply(lambda: self.whole(body, run, generated), generated)
+        return bytes(reply.body), [*body.ignored, *getattr(run.task.prompts[0], "ignored", ())]

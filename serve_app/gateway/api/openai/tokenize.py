@@ -1,6 +1,6 @@
 """`POST /tokenize` and `/detokenize`, and `GET /tokenizer_info`, in vLLM's shapes. They wake no model."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from fastapi import APIRouter, Request
 from msgspec import Struct
@@ -14,13 +14,13 @@ from serve_app.gateway.api.http.errors import OpenAIError
 from serve_app.gateway.api.http.exchange import json_reply, model_for, name_unread
 from serve_app.gateway.api.http.fields import FIRST_ERROR, Body, TokenIds
 from serve_app.gateway.api.http.openapi import describe
-from serve_app.gateway.api.openai.chat_request import Message, Tool, opens_turn
+from serve_app.gateway.api.openai.chat_request import ChatTool, Messages, TemplateFields
 from serve_app.gateway.frontend.keys import cache_salt
 from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.frontend.tokenizing import detokenize, tokenize
 
 
-class TokenizeRequest(Body):
+class TokenizeRequest(TemplateFields):
     """Give `prompt` or `messages`."""
 
     tolerant: ClassVar[bool] = True
@@ -28,28 +28,18 @@ class TokenizeRequest(Body):
 
     model: str | None = None
     prompt: str | None = None
-    messages: Annotated[list[Message], FIRST_ERROR] | None = None
+    messages: Messages | None = None
     add_special_tokens: bool | None = None
     """By default true for a prompt, and false for messages, whose template writes its own."""
     return_token_strs: bool = False
-    tools: Annotated[list[Tool], FIRST_ERROR] = Field(default_factory=list)
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    add_generation_prompt: bool | None = None
-    """By default true, unless `continue_final_message` is."""
-    continue_final_message: bool = False
+    tools: Annotated[list[ChatTool], FIRST_ERROR] = Field(default_factory=list)
 
     def given(self) -> str | Chat:
         if self.messages is None and self.prompt is not None:
             return self.prompt
         if self.messages is None or self.prompt is not None:
             raise InvalidRequest("Give either 'prompt' or 'messages'.", "prompt")
-        return Chat(
-            messages=self.messages,
-            tools=[tool.model_dump(exclude_none=True) for tool in self.tools] or None,
-            template_kwargs=self.chat_template_kwargs,
-            add_generation_prompt=opens_turn(self.add_generation_prompt, self.continue_final_message),
-            continue_final_message=self.continue_final_message,
-        )
+        return self.chat(self.messages, self.tools)
 
 
 class TokenizeReply(Struct):
