@@ -26,9 +26,11 @@ def gateways(server):
 
 def test_gateways_follow_their_load_and_the_one_that_goes_finishes_its_streams():
     # Any gateway is busier than the first share, and no two are busier than the second.
-    with forebay_up(scaled(1e-6)) as server:
+    with forebay_up(scaled(1e-6), "--allow-anonymous") as server:
         wait_for(lambda: gateways(server) == 2)
         streams = start_streams(server, 6, max_tokens=400, ignore_eos=True)
         server.apply(scaled(3))
         assert [usage["completion_tokens"] for _, usage in finish(streams)] == [400] * 6
         wait_for(lambda: gateways(server) == 1)
+        # The flag lifts the check of Host, and outlasts a reload of the file.
+        assert server.http.get("/v1/models", headers={"host": "llm.example"}).status_code == 200

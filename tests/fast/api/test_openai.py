@@ -3,6 +3,7 @@ from unittest.mock import ANY
 
 import pytest
 
+from serve_app.gateway.api.openai import chat
 from tests.support.api import (
     CHAT,
     CHAT_STREAM,
@@ -203,3 +204,10 @@ async def test_models_are_listed_in_order(api):
     assert [(card["id"], card["max_model_len"]) for card in cards] == [("sim", 4096), ("vectors", 4096)]
     assert (await api.get("/v1/models/vectors")).json() == cards[1]
     assert (await api.get("/v1/models/some/other")).json()["error"]["code"] == "model_not_found"
+
+
+async def test_a_batch_line_is_told_of_what_it_sent_in_vain_and_of_nothing_else():
+    line = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "documents": [{"text": "a"}]}
+    async with open_api(live={"http": {"force_include_usage": True}}) as api:
+        _, ignored = await chat.CHAT.run_body(api.service, line, "anonymous")
+    assert ignored == ["documents"]

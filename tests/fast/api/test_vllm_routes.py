@@ -93,9 +93,9 @@ async def test_the_tokenizer_is_described_only_where_that_is_turned_on(api):
 
 
 async def test_load_counts_open_generations_and_version_is_the_packages():
-    async with open_api({"simulated": {"step_ms": 1000}, "slots": 1}) as api:
+    async with open_api({"simulated": {"step_ms": 20}, "slots": 1}) as api:
         idle = (await api.get("/load")).json()
-        asking = asyncio.create_task(COMPLETIONS.post(api, tokens=100, n=3))
+        asking = asyncio.create_task(COMPLETIONS.post(api, tokens=2000, n=3, ignore_eos=True))
         await until(lambda: api.service.backend.status().models[0].running)
         busy = (await api.get("/load")).json()
         asking.cancel()
