@@ -28,7 +28,7 @@ class LocalBackend(Scheduler):
     def __init__(self, settings: Settings, live: LiveSettings) -> None:
         super().__init__(settings, live, Contact(_GATEWAY), self._send)
         self.engines: dict[str, Engine] = {}
-        self._hosts: dict[str, tuple[str, EngineRunner]] = {}
+        self._runners: dict[str, tuple[str, EngineRunner]] = {}
         self._controller = Controller()
         self._numbers = itertools.count(1)
         self._tasks = [
@@ -39,11 +39,11 @@ class LocalBackend(Scheduler):
     async def add_replica(self, model: ModelSettings, engine: Engine) -> str:
         replica_id = f"local-{next(self._numbers)}"
         self.engines[replica_id] = engine
-        host = EngineRunner(replica_id, model, engine, await engine.start())
-        self._hosts[replica_id] = (model.name, host)
-        host.connect(_GATEWAY, self.hear)
-        self._tasks.append(asyncio.create_task(host.beat_until_dead()))
-        self.list_replicas(model.name, set(self._hosts))
+        runner = EngineRunner(replica_id, model, engine, await engine.start())
+        self._runners[replica_id] = (model.name, runner)
+        runner.connect(_GATEWAY, self.hear)
+        self._tasks.append(asyncio.create_task(runner.beat_until_dead()))
+        self.list_replicas(model.name, set(self._runners))
         return replica_id
 
     def status(self) -> Status:
@@ -61,12 +61,12 @@ class LocalBackend(Scheduler):
             await engine.close()
 
     def _send(self, replica_id: str, message: Assignment | Cancellation) -> None:
-        self._hosts[replica_id][1].receive(_GATEWAY, message)
+        self._runners[replica_id][1].receive(_GATEWAY, message)
 
     def _post(self) -> None:
-        for replica_id, (model, host) in self._hosts.items():
+        for replica_id, (model, runner) in self._runners.items():
             status = ReplicaStatus(id=replica_id, state="running", node="local", pid=os.getpid())
-            host.describe(status)
+            runner.describe(status)
             self._controller.post_replica(ReplicaHeartbeat(model, status))
         self.take_summary(self._controller.post_gateway(self.heartbeat()))
 

@@ -15,7 +15,8 @@ from load.scaling.simulation import Fixed, Outcome, simulate
 from load.trace import Arrival
 from serve_app import policy, worker
 from serve_app.gateway import scheduler
-from serve_app.policy.scaling import Autoscaler, Bounds
+from serve_app.policy.scaling import Bounds
+from serve_app.policy.scaling.autoscaler import Autoscaler
 
 MISS_TOLERANCE = 0.01  # how much more than Forebay a fixed fleet may miss, and still count as its equal
 

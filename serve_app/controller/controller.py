@@ -8,13 +8,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from serve_app.controller.event_log import EventLog
 from serve_app.controller.rollout import Rollout
 from serve_app.controller.scaler import Scaler
-from serve_app.core.fleet_events import FleetEvent, record_event, take_events
-from serve_app.metrics.rate import Rate
+from serve_app.core.fleet_events import EventLog, FleetEvent, record_event, take_events
 from serve_app.metrics.recent import RecentFigures
-from serve_app.metrics.samples import Samples, add_rise, generated_tokens
+from serve_app.metrics.samples import Samples, add_rise
 from serve_app.policy.allowance import Entry, KeyLedger, Verdict
 from serve_app.policy.kills import KillBudget
 from serve_app.protocol.heartbeats import (
@@ -30,7 +28,7 @@ from serve_app.protocol.heartbeats import (
 Posting = TypeVar("Posting")
 
 _QUIET_S = 3  # gauges and demand older than this no longer count
-_GONE_S = 600  # a gateway is then forgotten, but for what it added to the counters
+_GONE_S = 600  # a gateway is then forgotten, except for what it added to the counters
 
 
 @dataclass
@@ -49,7 +47,6 @@ class Controller:
         self._inherited: Samples = {}  # the part that earlier controllers counted
         self._id = secrets.token_hex(8)
         self._scalers: dict[str, Scaler] = {}
-        self._rates: defaultdict[str, Rate] = defaultdict(Rate)
         self._recent: defaultdict[str, RecentFigures] = defaultdict(RecentFigures)
         self._failures: dict[str, str] = {}
         self._wanted: dict[str, _Posted[tuple[str, int | None]]] = {}  # fingerprint and context
@@ -91,7 +88,7 @@ class Controller:
             summary.models[name] = ModelSummary(
                 queued_elsewhere=sum(demand.queued for demand in elsewhere),
                 running_elsewhere=sum(demand.running for demand in elsewhere),
-                tokens_per_second=round(self._rates[name].per_second, 1),
+                tokens_per_second=self._recent[name].tokens.per_second,
                 recent=self._recent[name].figures,
                 target_replicas=scaler.target if scaler else None,
                 replicas=[
@@ -114,22 +111,16 @@ class Controller:
 
     def post_replica(self, heartbeat: ReplicaHeartbeat) -> list[Contact]:
         """Return the gateways that the replica should report to."""
-        known = (
-            self._replicas.pop(heartbeat.status.id, None)
-            if heartbeat.failure
-            else self._replicas.get(heartbeat.status.id)
-        )
+        model, status = heartbeat.model, heartbeat.status
         if heartbeat.failure:
-            self._failures[heartbeat.model] = heartbeat.failure
-            record_event(
-                "start_failed", heartbeat.failure, model=heartbeat.model or None, replica=heartbeat.status.id
-            )
+            self._replicas.pop(status.id, None)
+            self._failures[model] = heartbeat.failure
+            record_event("start_failed", heartbeat.failure, model=model or None, replica=status.id)
         else:
-            self._replicas[heartbeat.status.id] = _Posted(heartbeat)
-            if heartbeat.status.state == "running" and (
-                known is None or known.content.status.state == "starting"
-            ):
-                self._failures.pop(heartbeat.model, None)
+            known = self._replicas.get(status.id)
+            self._replicas[status.id] = _Posted(heartbeat)
+            if status.state == "running" and (known is None or known.content.status.state == "starting"):
+                self._failures.pop(model, None)
         return [gateway.contact for gateway in self._present()]
 
     def target(
@@ -152,13 +143,12 @@ class Controller:
         _age(self._wanted, _QUIET_S)
         _age(self._gateways, _GONE_S)
         self._counted = {id: each for id, each in self._counted.items() if id in self._gateways}
-        present, samples = self._present(), self._samples
+        present = self._present()
         self._now_s = now_s
         self._keys.keep_only({gateway.contact.gateway_id for gateway in present})
         startups_s = {id: posted.content.startup_s for id, posted in self._replicas.items()}
         for name in {name for gateway in present for name in gateway.models}:
-            self._rates[name].observe(generated_tokens(samples, name), now_s)
-            self._recent[name].observe(samples, name, now_s)
+            self._recent[name].observe(self._samples, name, now_s)
             heartbeats = {
                 each.contact.gateway_id: each.models[name] for each in present if name in each.models
             }
@@ -184,10 +174,10 @@ class Controller:
         most = self._inherited | {key: max(each, self._inherited.get(key, 0)) for key, each in heard.items()}
         add_rise(self._samples, self._inherited, most)
         self._inherited = most
-        self._rates.clear()  # or they would take the jump for traffic
-        self._recent.clear()
+        self._recent.clear()  # or they would take the jump for traffic
 
     def _present(self) -> list[GatewayHeartbeat]:
+        """The gateways that have posted lately. The last has the newest settings."""
         heartbeats = (posted.content for posted in self._gateways.values() if posted.age_s <= _QUIET_S)
         return sorted(heartbeats, key=lambda heartbeat: heartbeat.configured_s)
 

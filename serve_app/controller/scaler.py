@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Mapping
 
 from serve_app.core.status import Demand, ScalingDecision
-from serve_app.policy.scaling import Autoscaler, Observation
+from serve_app.policy.scaling import Observation
+from serve_app.policy.scaling.autoscaler import Autoscaler
 from serve_app.protocol.heartbeats import ModelHeartbeat
 
 logger = logging.getLogger("forebay")
@@ -24,14 +25,14 @@ class Scaler:
         self._ready: set[str] = set()
         self._last: dict[str, Demand] = {}  # by gateway
         self._total = Demand()
-        self._most = 0
-        self._asked = False
+        self._max_replicas = 0
+        self._met_cluster = False
 
     def meet_cluster(self, replicas: int, now_s: float) -> None:
         """Take the cluster's first word on the fleet. Unlike a gateway, it counts starting replicas."""
-        if not self._asked and self.target is not None:
-            self._asked = True
-            if (replicas := min(replicas, self._most)) > max(self.target, 1):
+        if not self._met_cluster and self.target is not None:
+            self._met_cluster = True
+            if (replicas := min(replicas, self._max_replicas)) > max(self.target, 1):
                 self.target = replicas
                 self._policy.inherit(replicas, now_s)
 
@@ -41,7 +42,7 @@ class Scaler:
         """`heartbeats` are by gateway, and the last has the newest settings."""
         demand = self._add_up({gateway: heartbeat.demand for gateway, heartbeat in heartbeats.items()})
         *_, newest = heartbeats.values()
-        self._most = newest.bounds.max_replicas
+        self._max_replicas = newest.bounds.max_replicas
         ready = {id for heartbeat in heartbeats.values() for id in heartbeat.ready}
         for replica_id in ready - self._ready:
             # The first replica was ordered before there was a controller, but knows its own part.
@@ -50,9 +51,7 @@ class Scaler:
                 self._policy.replica_started(startup_s)
         self._ready = ready
         starting = max((self.target or 0) - len(ready), 0)
-        observation = Observation(
-            now_s=now_s, demand=demand, capacity=newest.capacity, ready=len(ready), starting=starting
-        )
+        observation = Observation(now_s, demand, newest.capacity, len(ready), starting)
         decision = self._policy.decide(observation, newest.bounds)
         if decision.replicas != self.target:
             self.target = decision.replicas

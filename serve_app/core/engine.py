@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from serve_app.core.errors import AdapterRefused
 from serve_app.core.events import Events, Result, Vector
+from serve_app.core.periodic import in_background
 from serve_app.core.request import EmbedRequest, Request, Work
 
 TASKS = ("generate", "embed", "rerank")
@@ -118,9 +119,6 @@ class Engine(ABC):
         return cast(Vector, vector).values
 
 
-_relays: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
-
-
 class _Inbox(asyncio.Queue[Result | Exception]):
     take = fail = asyncio.Queue.put_nowait
 
@@ -152,7 +150,4 @@ def relay(results: AsyncGenerator[Result, None], listener: Listener) -> Cancel:
         except Exception as error:
             listener.fail(error)
 
-    task = asyncio.create_task(run())
-    _relays.add(task)
-    task.add_done_callback(_relays.discard)
-    return task.cancel
+    return in_background(run()).cancel

@@ -1,10 +1,20 @@
-"""Background work that must go on for the life of a process."""
+"""Work that runs in the background of a process."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
 
 logger = logging.getLogger("forebay")
+
+_tasks: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
+
+
+def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """A task that runs to its end though nobody keeps it."""
+    _tasks.add(task := asyncio.create_task(work))
+    task.add_done_callback(_tasks.discard)
+    return task
 
 
 async def every(period_s: float, step: Callable[[], Awaitable[None] | None]) -> None:

@@ -25,7 +25,7 @@ class Demand(Struct, kw_only=True):
     prefilled_tokens: int = 0  # prompt tokens of the requests that reached their first token
 
 
-class Budget(NamedTuple):
+class RateLimit(NamedTuple):
     limit: int  # a minute
     remaining: int
     reset_s: float  # until all of it is there again
@@ -34,8 +34,8 @@ class Budget(NamedTuple):
 class Quota(NamedTuple):
     """What a key has left in the whole cluster. None where it has no such limit."""
 
-    requests: Budget | None
-    tokens: Budget | None
+    requests: RateLimit | None
+    tokens: RateLimit | None
 
 
 class ReplicaStatus(Struct, kw_only=True):

@@ -1,10 +1,15 @@
 """The counters and histograms that one gateway keeps."""
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
 
-from serve_app.metrics.tokens import TokenCounts
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.utils import floatToGoString
 
 _WAIT_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 30, 60, 120, 300)
+_GAP_BUCKETS_S = (0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, float("inf"))
 
 
 class Recorder:
@@ -41,3 +46,43 @@ class Recorder:
         """Adapters come and go, and their series would pile up."""
         for counter in (self.adapter_tokens, self.adapter_requests):
             counter.remove_by_labels({"adapter": name})
+
+
+class Gaps:
+    """One model's times between tokens."""
+
+    __slots__ = ("counts", "sum_s")
+
+    def __init__(self) -> None:
+        self.counts, self.sum_s = [0] * len(_GAP_BUCKETS_S), 0.0
+
+    def observe(self, gap_s: float) -> None:
+        self.counts[bisect_left(_GAP_BUCKETS_S, gap_s)] += 1
+        self.sum_s += gap_s
+
+
+class TokenCounts:
+    """What is counted for every token, kept as plain numbers because Prometheus's objects take a lock.
+
+    It must be registered before the counters, which it brings up to date when it is collected.
+    """
+
+    def __init__(self) -> None:
+        self.unread: dict[tuple[Counter, ...], int] = {}  # what each of these counters has yet to add
+        self._gaps: dict[str, Gaps] = {}
+
+    def gaps_of(self, model: str) -> Gaps:
+        return self._gaps.setdefault(model, Gaps())
+
+    def collect(self) -> Iterator[Metric]:
+        while self.unread:
+            counters, tokens = self.unread.popitem()
+            for counter in counters:
+                counter.inc(tokens)
+        family = HistogramMetricFamily(
+            "forebay_inter_token_seconds", "Between a stream's tokens.", labels=["model"]
+        )
+        for model, gaps in self._gaps.items():
+            buckets = zip(map(floatToGoString, _GAP_BUCKETS_S), accumulate(gaps.counts), strict=True)
+            family.add_metric([model], list(buckets), gaps.sum_s)
+        yield family

@@ -1,9 +1,10 @@
 """Gateways' counters as plain data, so that they can be summed over the cluster and shown by any."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from serve_app.core.status import Status
 from serve_app.metrics.recorder import Recorder
@@ -30,10 +31,6 @@ def add_rise(total: Samples, earlier: Samples, latest: Samples) -> None:
         total.pop(series, None)
 
 
-def generated_tokens(samples: Samples, model: str) -> float:
-    return samples.get(("forebay_generated_tokens", "forebay_generated_tokens_total", (("model", model),)), 0)
-
-
 def render(recorder: Recorder, samples: Samples, status: Status) -> bytes:
     """Prometheus's text format. `recorder` gives only the names and meanings."""
     counted = {
@@ -43,15 +40,11 @@ def render(recorder: Recorder, samples: Samples, status: Status) -> bytes:
         if family in counted:
             counted[family].add_sample(name, dict(labels), value)
 
-    class Cluster:
-        def collect(self) -> Iterator[Metric]:
-            yield from counted.values()
-            yield from _model_gauges(status)
-            yield from _replica_figures(status)
+    class Cluster(Collector):
+        def collect(self) -> Iterable[Metric]:
+            return *counted.values(), *_model_gauges(status), *_replica_figures(status)
 
-    registry = CollectorRegistry(auto_describe=False)
-    registry.register(Cluster())
-    return generate_latest(registry)
+    return generate_latest(Cluster())
 
 
 def _model_gauges(status: Status) -> Iterable[Metric]:
@@ -67,10 +60,8 @@ def _model_gauges(status: Status) -> Iterable[Metric]:
             ("replicas_target", "Replicas that the autoscaler wants.", model.target_replicas),
             ("replicas_max", "The most replicas allowed.", model.max_replicas),
         ):
-            family = families.setdefault(
-                name, GaugeMetricFamily(f"forebay_{name}", meaning, labels=["model"])
-            )
-            family.add_metric([model.name], value)
+            empty = GaugeMetricFamily(f"forebay_{name}", meaning, labels=["model"])
+            families.setdefault(name, empty).add_metric([model.name], value)
     return families.values()
 
 

@@ -63,21 +63,14 @@ class Traces:
         name = f"{request.method} {request.route}"
         if operation := attributes.get("gen_ai.operation.name"):
             name = f"{operation} {request.model}"
-        span = self._tracer.start_span(
-            name,
-            propagate.extract(headers),
-            trace.SpanKind.SERVER,
-            attributes,
-            start_time=_ns(request.start_s),
-        )
+        caller, start_span = propagate.extract(headers), self._tracer.start_span
+        span = start_span(name, caller, trace.SpanKind.SERVER, attributes, start_time=_ns(request.start_s))
         if request.outcome != "ok" and not 400 <= request.status < 500:
             span.set_status(trace.StatusCode.ERROR)
 
         def child(name: str, start_s: float, end_s: float, attributes: dict[str, str]) -> None:
             inside = trace.set_span_in_context(span)
-            self._tracer.start_span(name, inside, attributes=attributes, start_time=_ns(start_s)).end(
-                _ns(end_s)
-            )
+            start_span(name, inside, attributes=attributes, start_time=_ns(start_s)).end(_ns(end_s))
 
         if trail.attempts:
             first_s = min(attempt.start_s for attempt in trail.attempts)
@@ -94,7 +87,7 @@ class Traces:
 
 def _attributes(request: FinishedRequest) -> dict[str, Any]:
     trail = request.trail
-    attributes = {
+    attributes: dict[str, Any] = {
         "http.request.method": request.method,
         "http.route": request.route,
         "http.response.status_code": request.status,
@@ -114,13 +107,7 @@ def _attributes(request: FinishedRequest) -> dict[str, Any]:
             "forebay.migrations": trail.migrations,
         }
     if trail.first_token_s:
-        return _given(attributes) | {
-            "gen_ai.response.time_to_first_chunk": trail.first_token_s - request.start_s
-        }
-    return _given(attributes)
-
-
-def _given(attributes: dict[str, Any]) -> dict[str, Any]:
+        attributes["gen_ai.response.time_to_first_chunk"] = trail.first_token_s - request.start_s
     return {name: value for name, value in attributes.items() if value is not None}
 
 

@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from serve_app.core.status import Budget, Quota
+from serve_app.core.status import Quota, RateLimit
 
 _BURST = 1.5
 """Times its tokens a minute that a key may have used and reserved. Most replies end below their bound."""
@@ -47,8 +47,8 @@ class Use:
 
     def quota(self, limits: KeyLimits) -> Quota:
         return Quota(
-            _budget(limits.requests_per_minute, self.owed_requests),
-            _budget(limits.tokens_per_minute, self.owed_tokens + self.reserved_tokens),
+            _rate_limit(limits.requests_per_minute, self.owed_requests),
+            _rate_limit(limits.tokens_per_minute, self.owed_tokens + self.reserved_tokens),
         )
 
 
@@ -120,5 +120,5 @@ def _refusal(use: Use, entry: Entry) -> tuple[str, float] | None:
     ), wait_s
 
 
-def _budget(limit: float | None, taken: float) -> Budget | None:
-    return Budget(int(limit), max(int(limit - taken), 0), taken * 60 / limit) if limit else None
+def _rate_limit(limit: float | None, taken: float) -> RateLimit | None:
+    return RateLimit(int(limit), max(int(limit - taken), 0), taken * 60 / limit) if limit else None

@@ -25,9 +25,9 @@ class Need(NamedTuple):
     prefill_tokens: int  # the prompt, less what is cached
     prompt_kv_tokens: int  # the prompt, less the blocks that it shares with running requests
     headroom_tokens: int
-    trial_tokens: int = 0  # above zero for a suspect: the tokens that will clear it
+    trial_tokens: int = 0  # above zero if it is suspected of killing engines: the tokens that will clear it
     preemptible: bool = False  # it makes way for live requests
-    insistent: bool = False  # but not for their prefill
+    insistent: bool = False  # it has made way so often that it no longer does for their prefill
     patience_tokens: int = 0  # the pending prefill that it would sooner wait for than lose its cached prefix
 
     @property
@@ -42,26 +42,31 @@ class FreeCapacity(NamedTuple):
     slots: int
     kv_tokens: int
     prefill_tokens: int
-    suspects: int = 0  # of all gateways; with two, a death would not tell which caused it
+    suspects: int = 0  # of all gateways; with two, a crash would not tell which caused it
     preemptible_running: int = 0
     preemptible_kv_tokens: int = 0
     preemptible_prefill_tokens: int = 0  # how much more of it may be pending
     claimed: bool = False  # another gateway waits here, and patient requests would keep it waiting for ever
 
+    def for_preemptible(self) -> "FreeCapacity":
+        """What is left for more preemptible work, which cannot take back what is borrowed."""
+        return FreeCapacity(
+            self.running + self.preemptible_running,
+            self.slots - self.preemptible_running,
+            self.kv_tokens - self.preemptible_kv_tokens,
+            self.preemptible_prefill_tokens,
+        )
+
     def fits(self, need: Need) -> bool:
         if need.trial_tokens and self.suspects:
             return False
+        left = self.for_preemptible() if need.preemptible else self
         # An empty replica takes anything, or the largest requests could never run.
-        if not self.running and not (need.preemptible and self.preemptible_running):
+        if not left.running:
             return True
-        if need.preemptible:
-            has_slot, kv_tokens = (
-                self.slots > self.preemptible_running,
-                self.kv_tokens - self.preemptible_kv_tokens,
-            )
-            return has_slot and self.preemptible_prefill_tokens > 0 and kv_tokens >= need.kv_tokens
-        has_turn = self.prefill_tokens + (0 if self.claimed else need.patience_tokens) > 0
-        return self.slots > 0 and has_turn and self.kv_tokens >= need.kv_tokens
+        patience_tokens = 0 if self.claimed or need.preemptible else need.patience_tokens
+        has_turn = left.prefill_tokens + patience_tokens > 0
+        return left.slots > 0 and has_turn and left.kv_tokens >= need.kv_tokens
 
     def after(self, need: Need) -> "FreeCapacity":
         suspects = self.suspects + bool(need.trial_tokens)
@@ -80,5 +85,6 @@ class FreeCapacity(NamedTuple):
             suspects,
             self.preemptible_running,
             self.preemptible_kv_tokens,
+            preemptible_prefill_tokens=0,  # no preemptible prompt starts while a live one is pending
             claimed=self.claimed,
         )

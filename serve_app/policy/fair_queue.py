@@ -40,7 +40,7 @@ class FairQueue(Generic[Item]):
         self._lane_of: dict[Item, Lane[Item]] = {}
         self._floor = 0.0  # the service of the last key to leave the queue
         # The rankings hold only lanes that wait.
-        self._by_urgency: Ranking[Lane[Item]] = Ranking()
+        self._by_turn: Ranking[Lane[Item]] = Ranking()
         self._by_service: Ranking[Lane[Item]] = Ranking()
         # Only a full queue needs these two, and brings them up to date.
         self._by_requests: Ranking[Lane[Item]] = Ranking()
@@ -88,24 +88,24 @@ class FairQueue(Generic[Item]):
             return
         self._floor = lane.served
         self._resized.pop(lane, None)
-        for ranking in (self._by_urgency, self._by_service, self._by_requests, self._by_tokens):
+        for ranking in (self._by_turn, self._by_service, self._by_requests, self._by_tokens):
             ranking.discard(lane)
 
     def release(self, lane: Lane[Item], promised_tokens: int) -> None:
         lane.promised_tokens -= promised_tokens
         if lane.waiting:
-            self._by_urgency.put(lane, _urgency(lane))
+            self._by_turn.put(lane, _turn(lane))
 
     def head(self) -> Item | None:
         if not self._lane_of:
             return None
-        ranking = self._by_urgency
-        while (rank := _urgency(lane := ranking[0])) != ranking.ranks[lane]:
+        ranking = self._by_turn
+        while (rank := _turn(lane := ranking[0])) != ranking.ranks[lane]:
             ranking.put(lane, rank)
         return next(iter(lane.waiting))
 
     def oldest_of_each_key(self) -> list[Item]:
-        return [next(iter(lane.waiting)) for lane in self._by_urgency.ranks]
+        return [next(iter(lane.waiting)) for lane in self._by_turn.ranks]
 
     def displaced_by(self, lane: Lane[Item], *, tokens: int | None = None) -> Item | None:
         """In a full queue, the request that should give its place to one more from `lane`.
@@ -127,7 +127,7 @@ class FairQueue(Generic[Item]):
         return None if largest is None else next(reversed(largest.waiting))
 
     def _rank(self, lane: Lane[Item]) -> None:
-        self._by_urgency.put(lane, _urgency(lane))
+        self._by_turn.put(lane, _turn(lane))
         self._by_service.put(lane, (lane.priority, lane.served))
         self._resized[lane] = None
 
@@ -147,5 +147,6 @@ class FairQueue(Generic[Item]):
         return self._floor
 
 
-def _urgency(lane: Lane[Item]) -> Rank:
+def _turn(lane: Lane[Item]) -> Rank:
+    """The lane with the lowest goes next."""
     return -lane.priority, lane.served + lane.promised_tokens / lane.weight, len(lane.waiting)

@@ -1,7 +1,8 @@
-"""Prompt prefixes as keys, and how many tokens several requests hold together."""
+"""Prompt prefixes as keys: which requests share them, and which replicas cache them."""
 
 from bisect import bisect_left
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Container, Iterable, Sequence
 from hashlib import blake2b
 from itertools import chain, repeat
 
@@ -9,6 +10,8 @@ from serve_app.core.request import Work
 
 # Blocks are short where a few tokens are much of a prompt, and longer after that, for fewer keys.
 _SHORT_BLOCKS, _SHORT_TOKENS, _LONG_TOKENS = 16, 64, 256
+# An engine ages a block from the end of its request, and a gateway from the start. So it remembers more.
+_SURPLUS = 1.25
 
 
 def _marks(work: Work) -> Iterable[tuple[int, str]]:
@@ -52,11 +55,6 @@ def tokens_of(blocks: int) -> int:
     return _SHORT_BLOCKS * _SHORT_TOKENS + (blocks - _SHORT_BLOCKS) * _LONG_TOKENS
 
 
-def with_sizes(keys: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """Each key, and the tokens of its last block."""
-    return zip(keys, chain(repeat(_SHORT_TOKENS, _SHORT_BLOCKS), repeat(_LONG_TOKENS)), strict=False)
-
-
 def tokens_in(known: Container[int], keys: Sequence[int]) -> int:
     """The length of the longest prefix that is known. Whatever knows a prefix knows the shorter ones too."""
     if not keys or keys[0] not in known:
@@ -81,3 +79,57 @@ class SharedPrefixes:
                 del users[key]
                 own += 1
         self.repeated_tokens += sign * tokens_of(len(keys) - own)
+
+
+class PrefixIndex:
+    """Which replicas probably cache which prefixes. A set of replicas is an int, with a bit for each."""
+
+    def __init__(self) -> None:
+        self.holders: dict[int, int] = {}  # by key
+
+    def warmest(self, keys: Sequence[int], among: int) -> int:
+        """Those of `among` that hold the longest prefix, or none."""
+        holders = self.holders.get
+        if not keys or not holders(keys[0], 0) & among:
+            return 0
+        blocks = bisect_left(keys, True, 1, key=lambda key: not holders(key, 0) & among)
+        return holders(keys[blocks - 1], 0) & among
+
+    def common_tokens(self, keys: Sequence[int], replicas: int) -> int:
+        """The longest prefix that more than half of so many replicas hold."""
+        holders, half = self.holders.get, replicas // 2
+        if not keys or holders(keys[0], 0).bit_count() <= half:
+            return 0
+        return tokens_of(bisect_left(keys, True, 1, key=lambda key: holders(key, 0).bit_count() <= half))
+
+
+class PrefixMemory:
+    """One replica's part of the index: about as many recent prefixes as its cache holds."""
+
+    def __init__(self, index: PrefixIndex, bit: int, kv_tokens: int) -> None:
+        self._holders, self._bit, self._free_tokens = index.holders, bit, int(_SURPLUS * kv_tokens)
+        self.keys: OrderedDict[int, int] = OrderedDict()  # the tokens of each block, the stalest first
+
+    def remember(self, keys: Sequence[int]) -> None:
+        known, holders, bit = self.keys, self._holders, self._bit
+        sizes = chain(repeat(_SHORT_TOKENS, _SHORT_BLOCKS), repeat(_LONG_TOKENS))
+        # Backwards, so that a prefix outlives its extensions.
+        for key, tokens in reversed(list(zip(keys, sizes, strict=False))):
+            if key in known:
+                known.move_to_end(key)
+            else:
+                known[key] = tokens
+                holders[key] = holders[key] | bit if key in holders else bit
+                self._free_tokens -= tokens
+        while self._free_tokens < 0:
+            self._evict()
+
+    def clear(self) -> None:
+        while self.keys:
+            self._evict()
+
+    def _evict(self) -> None:
+        key, tokens = self.keys.popitem(last=False)
+        self._free_tokens += tokens
+        if (holders := self._holders.pop(key)) != self._bit:
+            self._holders[key] = holders ^ self._bit

@@ -39,7 +39,7 @@ class Ending(Struct, array_like=True):
     """How an attempt ended, when not with a last result."""
 
     attempt: int
-    kind: Literal["refused", "yielded", "invalid", "failed", "transient", "unavailable"]
+    kind: Literal["refused", "yielded", "invalid", "bad_adapter", "failed", "transient", "unavailable"]
     message: str = ""
     param: str | None = None
 

@@ -1,11 +1,16 @@
 """A replica's adapters: each is loaded by its first request, and kept while there is a place for it."""
 
 import asyncio
+import fcntl
 import logging
+import os
 import shutil
+import tempfile
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from cachetools import LRUCache
@@ -14,11 +19,12 @@ from serve_app.config.model import ModelSettings
 from serve_app.core.adapters import Adapter, AdapterCapacity
 from serve_app.core.engine import Cancel, Engine, Listener
 from serve_app.core.errors import AdapterRefused, GenerationFailed, TransientFailure, Unavailable
+from serve_app.core.periodic import in_background
 from serve_app.core.request import Work
 from serve_app.core.status import ReplicaStatus
+from serve_app.models.adapter_files import copy_adapter
+from serve_app.models.hub import adapter_folder
 from serve_app.protocol.messages import Assignment
-from serve_app.worker.adapter_copies import AdapterCopies
-from serve_app.worker.adapter_slots import AdapterSlots
 from serve_app.worker.occupancy import Reservation
 
 logger = logging.getLogger("forebay")
@@ -26,23 +32,26 @@ logger = logging.getLogger("forebay")
 _RETRY_S = 10  # before a refused adapter is tried again
 _REFUSALS = 256
 _LINGER_S = 10  # vLLM reads a copy again if a cancelled request takes one more step
+_CLAIM_BEATS = 6  # longer than a waiting gateway takes to ask again
+_PREFIX, _LOCK = "forebay-adapters-", "lock"
 
 
 class ReplicaAdapters:
+    """An adapter needs a place to stay loaded, and one of the fewer slots to run."""
+
     def __init__(self, model: ModelSettings, engine: Engine) -> None:
         self._engine, self._places = engine, model.kept_adapters
-        self._slots, self._copies = AdapterSlots(model.max_loras), AdapterCopies()
+        self._slots, self._copies = _Slots(model.max_loras), _Copies()
         self._loaded: dict[str, Path] = {}  # by digest, the least recently used first
         self._loading: dict[str, dict[Listener, Callable[[Exception | None], None]]] = {}
         self._refused: LRUCache[str, tuple[str, float]] = LRUCache(_REFUSALS)  # why, and until when
-        self._tasks: set[asyncio.Task[None]] = set()
         self._one_at_a_time = asyncio.Lock()
         self._capacity: AdapterCapacity | None = None
         self._loads = 0
 
     @property
     def waiting(self) -> int:
-        """Requests whose adapter is on its way. An engine that has no others has no step to make."""
+        """Requests whose adapter is on its way. An engine with only these is idle, not stalled."""
         return sum(map(len, self._loading.values()))
 
     def capacity(self) -> AdapterCapacity:
@@ -57,13 +66,7 @@ class ReplicaAdapters:
         if assignment.claims_adapter_slot:
             self._capacity = None
             for reservation in self._slots.claim(assignment.gateway_id, adapter.digest):
-                if (
-                    reservation.need.preemptible
-                    and not assignment.need.preemptible
-                    and not reservation.yielding
-                ):
-                    reservation.yielding = True
-                    reservation.give_way()
+                reservation.make_way_for(assignment.need)
         return False
 
     def add(self, adapter: Adapter, reservation: Reservation) -> None:
@@ -93,8 +96,7 @@ class ReplicaAdapters:
             raise _naming(adapter, AdapterRefused(why))
         if adapter.digest not in self._loading:
             self._loading[adapter.digest] = {}
-            self._tasks.add(task := asyncio.create_task(self._load_for_waiting(adapter)))
-            task.add_done_callback(self._tasks.discard)
+            in_background(self._load_for_waiting(adapter))
         waiting, cancels = self._loading[adapter.digest], list[Cancel]()
 
         def resume(error: Exception | None) -> None:
@@ -131,7 +133,7 @@ class ReplicaAdapters:
             async with self._one_at_a_time:
                 if not self._loading[adapter.digest]:
                     return
-                # This one has a slot, so fewer than there are places are in use.
+                # Some loaded adapter is idle: there are no more slots than places, and this one has a slot.
                 if len(self._loaded) >= self._places:
                     idle = next(digest for digest in self._loaded if digest not in self._slots.users)
                     _remove_later(self._loaded.pop(idle))
@@ -143,6 +145,100 @@ class ReplicaAdapters:
         finally:
             if adapter.digest not in self._loaded:
                 _remove_later(folder)
+
+
+@dataclass
+class _SlotClaim:
+    digest: str
+    leaving: str = ""  # the adapter that gets no new requests, so that its slot comes free
+    beats_left: int = _CLAIM_BEATS
+
+
+class _Slots:
+    """Which adapters run at once, and how one that waits gets its turn.
+
+    A popular adapter always has a request running, and would never give up its slot by itself.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        self.users: dict[str, set[Reservation]] = {}  # by digest
+        self._claims: dict[str, _SlotClaim] = {}  # by gateway, oldest first
+
+    def offer(self) -> tuple[frozenset[str], int]:
+        """The adapters that have a slot for new requests, and the slots left for others."""
+        running, free = set(self.users), self._slots - len(self.users)
+        for claim in self._claims.values():
+            if claim.digest in running or claim.digest in self.users:
+                continue
+            if free:
+                running.add(claim.digest)
+                free -= 1
+            elif others := running.intersection(self.users):
+                if claim.leaving not in others:
+                    claim.leaving = min(others, key=self._busy)
+                running.remove(claim.leaving)
+        return frozenset(running), free
+
+    def claim(self, gateway_id: str, digest: str) -> set[Reservation]:
+        """Keep the next slot for the adapter. Returns the attempts that it waits for."""
+        claim = self._claims.setdefault(gateway_id, _SlotClaim(digest))
+        claim.digest, claim.beats_left = digest, _CLAIM_BEATS
+        return self.users.get(claim.leaving, set()) if digest not in self.offer()[0] else set()
+
+    def add(self, digest: str, reservation: Reservation) -> None:
+        self.users.setdefault(digest, set()).add(reservation)
+        self._claims = {id: claim for id, claim in self._claims.items() if claim.digest != digest}
+
+    def remove(self, digest: str, reservation: Reservation) -> None:
+        self.users[digest].remove(reservation)
+        if not self.users[digest]:
+            del self.users[digest]
+
+    def beat(self) -> None:
+        for claim in self._claims.values():
+            claim.beats_left -= 1
+        self._claims = {id: claim for id, claim in self._claims.items() if claim.beats_left}
+
+    def _busy(self, digest: str) -> tuple[int, str]:
+        return sum(not reservation.need.preemptible for reservation in self.users[digest]), digest
+
+
+class _Copies:
+    """A replica's own copies of adapters, which no one overwrites while an engine reads them."""
+
+    def __init__(self) -> None:
+        self._root = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        lock = os.open(self._root / "unlocked", os.O_CREAT | os.O_WRONLY)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        (self._root / "unlocked").rename(self._root / _LOCK)
+        weakref.finalize(self, _close, self._root, lock)
+
+    def make(self, adapter: Adapter) -> Path:
+        """Blocks. Raises `AdapterRefused`, or `GenerationFailed` if the files are another version."""
+        _remove_orphans(self._root.parent)
+        source, _ = adapter_folder(adapter.path, adapter.commit)
+        folder = Path(tempfile.mkdtemp(dir=self._root))
+        try:
+            if copy_adapter(source, folder).digest() != adapter.digest:
+                raise GenerationFailed("its files were overwritten after this request began. Send it again.")
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        return folder
+
+
+def _close(root: Path, lock: int) -> None:
+    shutil.rmtree(root, ignore_errors=True)
+    os.close(lock)
+
+
+def _remove_orphans(parent: Path) -> None:
+    """A replica that is killed leaves its copies, but not its lock."""
+    for root in parent.glob(f"{_PREFIX}*"):
+        with suppress(OSError), (root / _LOCK).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(root)
 
 
 def _remove_later(folder: Path) -> None:

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.engine import Cancel, Capacity, Engine
-from serve_app.core.errors import EngineDied, ForebayError, InvalidRequest, Unavailable
+from serve_app.core.errors import AdapterRefused, EngineDied, ForebayError, InvalidRequest, Unavailable
 from serve_app.core.events import Result
 from serve_app.core.hooks import lost_hooks
 from serve_app.core.request import Request, Work
 from serve_app.core.status import ReplicaStatus
-from serve_app.metrics.rate import Rate
+from serve_app.metrics.recent import Rate
 from serve_app.protocol.messages import HEARTBEAT_S, Assignment, Cancellation, Ending, Report
 from serve_app.worker.adapters import ReplicaAdapters
 from serve_app.worker.occupancy import Occupancy, Reservation
@@ -31,11 +31,13 @@ _DRAIN_LOOK_S = 0.1
 
 @dataclass
 class _Outbox:
+    """What one gateway's next report will tell."""
+
     send: Callable[[Report], None]
     accepted: list[int] = field(default_factory=list)
     results: list[tuple[int, Result]] = field(default_factory=list)
     endings: list[Ending] = field(default_factory=list)
-    prefixes: list[list[int]] = field(default_factory=list)  # they wait for the next report
+    prefixes: list[list[int]] = field(default_factory=list)  # not worth a report by themselves
     attempts: "dict[int, _Attempt]" = field(default_factory=dict)  # those that are not over
 
 
@@ -46,7 +48,8 @@ class _Attempt:
 
     def __init__(self, runner: "EngineRunner", outbox: _Outbox, assignment: Assignment) -> None:
         self.runner, self.outbox, self.number = runner, outbox, assignment.attempt
-        self.generates, self.watched = isinstance(assignment.work, Request), True
+        self.generates = isinstance(assignment.work, Request)
+        self.watched = True  # whether its next tokens change its reservation
         self.reservation = Reservation(assignment.gateway_id, assignment.need, self._give_way)
         self.adapter = assignment.work.adapter
         self.cancel: Cancel | None = None
@@ -84,7 +87,7 @@ class EngineRunner:
         self._unsubmitted: list[tuple[_Attempt, Work]] = []
         self._occupancy = Occupancy(engine, capacity, model.spare_prefill_tokens, clock)
         self._adapters = ReplicaAdapters(model, engine) if model.lora else None
-        self._progress = StallDetector()
+        self._stalls = StallDetector()
         self._rate = Rate()
         self._generated_tokens = self._generations = self._lone_embeddings = 0
         self._flush_due = self._capacity_freed = self._died = self._leaving = False
@@ -117,7 +120,7 @@ class EngineRunner:
         if self._adapters:
             self._adapters.beat()
             running -= self._adapters.waiting
-        self._progress.observe(stats.steps + self._lone_embeddings, busy=running > 0, now_s=now_s)
+        self._stalls.observe(stats.steps + self._lone_embeddings, busy=running > 0, now_s=now_s)
         self._occupancy.use_headroom()
         self._occupancy.make_way()  # replies may have outgrown their headroom
         self._rate.observe(self._generated_tokens, now_s)
@@ -128,7 +131,7 @@ class EngineRunner:
         status.running, status.slots = self._occupancy.running, self._capacity.slots
         status.kv_tokens = self._capacity.kv_tokens
         status.kv_used_tokens = stats.kv_used_tokens if self._occupancy.running else 0
-        status.tokens_per_second = round(self._rate.per_second, 1)
+        status.tokens_per_second = self._rate.per_second
         status.prefix_queried_tokens = stats.prefix_queried_tokens
         status.prefix_hit_tokens = stats.prefix_hit_tokens
         status.lost_hooks = lost_hooks()
@@ -195,6 +198,8 @@ class EngineRunner:
                 logger.error("The engine of replica %s died: %s", self._id, error)
             self._died = True
             return None
+        if isinstance(error, AdapterRefused):
+            return Ending(number, "bad_adapter", str(error), error.param)
         if isinstance(error, InvalidRequest):
             return Ending(number, "invalid", str(error), error.param)
         if isinstance(error, Unavailable):
@@ -206,16 +211,17 @@ class EngineRunner:
         logger.error(message)
         return Ending(number, "transient", message)
 
-    def _adjusted(self, work: Work, attempt: _Attempt) -> Work:
-        if not isinstance(work, Request):
-            return work
-        # While an update cuts the context, a gateway may still allow the old one.
-        left = (self._context_tokens or 0) - len(work.prompt_ids)
-        if len(work.delivered_ids) < left < work.max_tokens:
-            work = replace(work, max_tokens=left)
-        if attempt.reservation.need.preemptible:
-            work = replace(work, prefill_step_tokens=self._occupancy.preemptible_step_tokens)
-        return work
+    def _submit(self, work: Work, attempt: _Attempt) -> Cancel:
+        if isinstance(work, Request):
+            # While an update cuts the context, a gateway may still allow the old one.
+            left = (self._context_tokens or 0) - len(work.prompt_ids)
+            if len(work.delivered_ids) < left < work.max_tokens:
+                work = replace(work, max_tokens=left)
+            if attempt.reservation.need.preemptible:
+                work = replace(work, prefill_step_tokens=self._occupancy.preemptible_step_tokens)
+        if work.adapter and self._adapters:
+            return self._adapters.submit(work.adapter, work, attempt)
+        return self._engine.submit(work, attempt)
 
     def _flush_and_submit(self) -> None:
         # The acceptance goes out first, so that a request that kills this process is known to have run.
@@ -224,12 +230,7 @@ class EngineRunner:
         for attempt, work in accepted:
             if attempt.number in attempt.outbox.attempts:
                 try:
-                    if work.adapter and self._adapters:
-                        attempt.cancel = self._adapters.submit(
-                            work.adapter, self._adjusted(work, attempt), attempt
-                        )
-                    else:
-                        attempt.cancel = self._engine.submit(self._adjusted(work, attempt), attempt)
+                    attempt.cancel = self._submit(work, attempt)
                 except Exception as error:
                     attempt.fail(error)
 
@@ -240,30 +241,28 @@ class EngineRunner:
             asyncio.get_running_loop().call_soon(self._flush_and_submit)
 
     def _flush(self, everyone: bool = False) -> None:
-        freed, bystanders = self._capacity_freed, 0
+        occupancy, freed, bystanders = self._occupancy, self._capacity_freed, 0
         self._flush_due = self._capacity_freed = False
         outboxes = list(self._outboxes.items())
         random.shuffle(outboxes)  # whoever hears of free capacity first tends to get it
         for gateway_id, outbox in outboxes:
             if not (everyone or outbox.accepted or outbox.results or outbox.endings):
                 bystanders += 1
-                if not (
-                    freed and (bystanders <= _TOLD_OF_CAPACITY or self._occupancy.is_claimed_by(gateway_id))
-                ):
+                if not freed or (bystanders > _TOLD_OF_CAPACITY and not occupancy.is_claimed_by(gateway_id)):
                     continue
             report = Report(
                 self._id,
                 self._model,
                 self._fingerprint,
                 self._capacity,
-                self._occupancy.free_for(gateway_id),
-                self._occupancy.running,
-                self._progress.stalled_s,
+                occupancy.free_for(gateway_id),
+                occupancy.running,
+                self._stalls.stalled_s,
                 not self._died,
                 outbox.accepted,
                 outbox.results,
                 outbox.endings,
-                self._occupancy.held_for(gateway_id),
+                occupancy.held_for(gateway_id),
                 self._leaving,
                 self._adapters.capacity() if self._adapters else None,
                 prefixes=outbox.prefixes,

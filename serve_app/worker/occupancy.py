@@ -19,12 +19,12 @@ from serve_app.policy.capacity import (
 _CLAIM_S = 1.5  # longer than a waiting gateway takes to ask again
 _OVERDUE_S = 1.0  # until a claim is this old, requests with a cached prefix may overtake it
 _LIVE_S = 60  # for how long after a live request the next one is expected
-_PREEMPTIBLE_STEP_SHARE = 32
+_PREEMPTIBLE_SHARE = 32  # beside live traffic, preemptible prompts get a 32nd of a step by default
 
 
 @dataclass(slots=True, eq=False)
 class Reservation:
-    """One accepted attempt."""
+    """The capacity that one accepted attempt takes."""
 
     gateway_id: str
     need: Need  # what the engine does not count yet: a prompt until it is computed, and the headroom
@@ -32,8 +32,20 @@ class Reservation:
     computed_tokens: int = 0  # of preemptible work: the KV cache that the engine does count
     yielding: bool = False
 
+    def make_way_for(self, need: Need) -> None:
+        """Only preemptible work does, and only for live work."""
+        if self.need.preemptible and not need.preemptible:
+            self.preempt()
+
+    def preempt(self) -> None:
+        if not self.yielding:
+            self.yielding = True
+            self.give_way()
+
 
 class _Claim(NamedTuple):
+    """A refused gateway's right to the next capacity that comes free."""
+
     need: Need
     since_s: float
     lapses_s: float
@@ -48,10 +60,8 @@ class Occupancy:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._engine, self._capacity, self._clock = engine, capacity, clock
-        self._preemptible_step_tokens = preemptible_step_tokens or max(
-            capacity.prefill_tokens // _PREEMPTIBLE_STEP_SHARE, 16
-        )
-        self._live_s = -math.inf
+        self._step_tokens = preemptible_step_tokens or max(capacity.prefill_tokens // _PREEMPTIBLE_SHARE, 16)
+        self._live_s = -math.inf  # when live work was last seen
         self._live: Counter[str] = Counter()  # by gateway
         self._preemptible: dict[Reservation, None] = {}
         # Replies that grow into their headroom: the step at which none would be left, and the least to keep.
@@ -65,7 +75,7 @@ class Occupancy:
     @property
     def preemptible_step_tokens(self) -> int | None:
         """The preemptible prefill in one step. A live request that arrives waits for the step to end."""
-        return self._preemptible_step_tokens if self._live or self._clock() < self._live_s + _LIVE_S else None
+        return self._step_tokens if self._live or self._clock() < self._live_s + _LIVE_S else None
 
     def admits(self, gateway_id: str, need: Need) -> bool:
         fits = self.free_for(gateway_id).fits(need)
@@ -105,8 +115,8 @@ class Occupancy:
         self._count(reservation, 1)
 
     def use_headroom(self) -> None:
-        """The engine counts a reply's tokens, so the headroom that they have filled is promised no longer."""
-        steps = self._engine.stats().steps  # each makes a token, and counting those would cost at every one
+        """Release the headroom that replies have grown into, since the engine now counts those tokens."""
+        steps = self._engine.stats().steps  # a step makes a token, and steps are cheaper to count
         for reservation, (last_step, least) in list(self._growing.items()):
             self._count(reservation, -1)
             reservation.need = reservation.need._replace(headroom_tokens=max(last_step - steps, least))
@@ -123,23 +133,15 @@ class Occupancy:
             return
         slots, kv_tokens = self._capacity.slots - self.running, self._capacity.kv_tokens - self._held_tokens()
         # What is already on its way out counts first.
-        for reservation in sorted(self._preemptible, key=lambda reservation: reservation.yielding)[::-1]:
+        for each in sorted(self._preemptible, key=lambda each: each.yielding)[::-1]:
+            need = each.need
             # To stop a prompt that fits one step's allowance would idle its slot and gain next to nothing.
-            long = (
-                max(reservation.need.prefill_tokens, reservation.need.prompt_kv_tokens)
-                > self._preemptible_step_tokens
-            )
-            delays = (
-                for_prefill and reservation.need.prefill_tokens and long and not reservation.need.insistent
-            )
-            if reservation.yielding or delays or slots < 0 or kv_tokens < 0:
-                slots, kv_tokens = (
-                    slots + 1,
-                    kv_tokens + reservation.computed_tokens + reservation.need.kv_tokens,
-                )
-                if not reservation.yielding:
-                    reservation.yielding = True
-                    reservation.give_way()
+            long = max(need.prefill_tokens, need.prompt_kv_tokens) > self._step_tokens
+            delays = for_prefill and need.prefill_tokens and long and not need.insistent
+            if each.yielding or delays or slots < 0 or kv_tokens < 0:
+                slots += 1
+                kv_tokens += each.computed_tokens + need.kv_tokens
+                each.preempt()
 
     def held_for(self, gateway_id: str) -> int:
         """The gateway's part of the KV cache that live work uses or is promised. The parts add up."""
@@ -147,11 +149,8 @@ class Occupancy:
         return held_tokens * self._live[gateway_id] // max(self.running - len(self._preemptible), 1)
 
     def free_for(self, gateway_id: str) -> FreeCapacity:
-        capacity, live, held_tokens = (
-            self._capacity,
-            self.running - len(self._preemptible),
-            self._held_tokens(),
-        )
+        capacity, held_tokens = self._capacity, self._held_tokens()
+        live = self.running - len(self._preemptible)
         preemptible_kv_tokens = min(self._preemptible_kv_tokens, held_tokens) if live else held_tokens
         prefill_tokens = PREFILL_STEPS * capacity.prefill_tokens
         preemptible_prefill_tokens = PREFILL_STEPS * (self.preemptible_step_tokens or capacity.prefill_tokens)

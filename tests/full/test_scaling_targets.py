@@ -18,7 +18,8 @@ from load.scaling.simulation import simulate
 from load.scaling.traces import make_trace
 from load.trace import Arrival, read_trace
 from serve_app.core.status import Demand
-from serve_app.policy.scaling import Autoscaler, Bounds, Observation
+from serve_app.policy.scaling import Bounds, Observation
+from serve_app.policy.scaling.autoscaler import Autoscaler
 
 SETTING = Setting(Hardware(), Bounds(1, 16, target_queue_depth=None, reserve=True, idle_s=300), slo_s=3)
 

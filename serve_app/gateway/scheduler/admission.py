@@ -97,6 +97,7 @@ class Admission:
         return None
 
     def _follow(self, entry: Entry, verdict: Verdict) -> Verdict:
+        """Copy the controller's verdict into this gateway's ledger, for when the controller is away."""
         if not verdict.refusal:
             self._ledger.apply(self._gateway_id, entry, self._clock(), check=False)
         return verdict

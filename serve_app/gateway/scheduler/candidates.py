@@ -10,7 +10,7 @@ _EXTRA_REQUESTS = 8
 
 
 def candidates_for(request: RequestState, directory: Directory, known: Candidate | None) -> Candidates:
-    """A few looks may miss a replica that barely fits. It comes as `known` with its next report."""
+    """Only a few replicas are tried. One that is missed, though it fits, is `known` at its next report."""
     if adapter := request.work.adapter:
         return _AdapterCandidates(request, directory, known, adapter.digest)
     return _FleetCandidates(request, directory, known)
@@ -39,7 +39,7 @@ class FixedCandidates:
 class _FleetCandidates:
     def __init__(self, request: RequestState, directory: Directory, known: Candidate | None) -> None:
         self._directory, self._request, self._known = directory, request, known
-        self._vacancies = directory.vacancies(preemptible=request.preemptible)
+        self._vacancies = directory.vacancies_for(request)
 
     def lightest(self) -> Candidate | None:
         vacancies = self._vacancies

@@ -7,7 +7,8 @@ from cachetools import LRUCache
 
 from serve_app.core.adapters import AdapterCapacity
 from serve_app.gateway.scheduler.placement import Placement
-from serve_app.policy.prefix_index import PrefixIndex
+from serve_app.gateway.scheduler.request_state import RequestState
+from serve_app.policy.prefixes import PrefixIndex
 from serve_app.policy.ranking import Ranking
 from serve_app.protocol.messages import Report
 
@@ -28,25 +29,20 @@ class Vacancies:
         self._filed: dict[Placement, tuple[int, float, bool]] = {}
 
     def file(self, placement: Placement) -> None:
-        free = placement.free
+        free = placement.free.for_preemptible() if self._preemptible else placement.free
         running, slots, kv_tokens, prefill_tokens = free[:4]
-        if self._preemptible:
-            running, slots = running + free.preemptible_running, slots - free.preemptible_running
-            kv_tokens, prefill_tokens = (
-                kv_tokens - free.preemptible_kv_tokens,
-                free.preemptible_prefill_tokens,
-            )
         if slots <= 0:
             self.discard(placement)
             return
         room = int(_ROOM_STEPS * math.log2(max(kv_tokens, 1))) if running else math.inf
-        entry = running, room, prefill_tokens > 0 or not running
+        can_start = prefill_tokens > 0 or not running
+        entry = running, room, can_start
         if (before := self._filed.get(placement)) == entry:
             return
         self._filed[placement] = entry
         if before is None:
             self.bits |= placement.bit
-        if entry[2]:
+        if can_start:
             self.by_load.put(placement, (running,))
             self.by_room.put(placement, (-room,))
         else:
@@ -61,12 +57,13 @@ class Vacancies:
 
 
 class AdapterIndex:
-    """Which replicas have each adapter. A set of replicas is an int, with each one's `bit`."""
+    """Which replicas have each adapter."""
 
     def __init__(self) -> None:
         self._loaded: dict[str, int] = {}  # by digest
         self._running: dict[str, int] = {}
-        self._with_slot = self.with_place = 0
+        self._with_slot = 0  # they can run one more adapter
+        self.with_place = 0  # they can load one more without unloading another
         self._filed: dict[int, AdapterCapacity] = {}
 
     def file(self, bit: int, now: AdapterCapacity | None) -> None:
@@ -95,16 +92,16 @@ class AdapterIndex:
 
 
 class Directory:
-    """Only its `Dispatcher` writes it."""
+    """A set of replicas is an int, in which each has a `bit`. Only its `Dispatcher` writes it."""
 
     def __init__(self, random: Random) -> None:
         self.random = random
         self.placements: dict[str, Placement] = {}
         self.offered: dict[str, Placement] = {}  # those that may be given work
-        self.image_homes: LRUCache[str, str] = LRUCache(_IMAGES)  # the last replica of each digest
+        self.image_homes: LRUCache[str, str] = LRUCache(_IMAGES)  # by digest, the replica that last got it
         self.prefixes = PrefixIndex()
         self.adapters = AdapterIndex()
-        self._by_number: dict[int, Placement] = {}  # the number of its bit
+        self._by_number: dict[int, Placement] = {}  # by the position of its bit
         self._bits = 0
         self._vacancies = {False: Vacancies(random, preemptible=False)}
 
@@ -142,9 +139,9 @@ class Directory:
             for vacancies in self._vacancies.values():
                 vacancies.file(placement)
 
-    def vacancies(self, *, preemptible: bool) -> Vacancies:
+    def vacancies_for(self, request: RequestState) -> Vacancies:
         # Most models never see preemptible work, and do not pay for it.
-        if preemptible not in self._vacancies:
+        if (preemptible := request.preemptible) not in self._vacancies:
             self._vacancies[preemptible] = Vacancies(self.random, preemptible=preemptible)
             for placement in self.offered.values():
                 self._vacancies[preemptible].file(placement)

@@ -12,6 +12,7 @@ from serve_app.config.live import LiveSettings, Share
 from serve_app.core.backend import Ticket
 from serve_app.core.engine import Capacity
 from serve_app.core.errors import (
+    AdapterRefused,
     ForebayError,
     GenerationFailed,
     InvalidRequest,
@@ -28,13 +29,13 @@ from serve_app.gateway.scheduler.quarantine import Quarantine
 from serve_app.gateway.scheduler.queue import Backlog
 from serve_app.gateway.scheduler.request_state import RequestState
 from serve_app.gateway.scheduler.stats import TrafficStats
-from serve_app.policy.capacity import Need
 from serve_app.policy.prefixes import prefix_keys
 from serve_app.policy.routing import RULES, Candidate
 from serve_app.protocol.messages import FAULTS, Assignment, Cause, Ending, Report, Send
 
-_CLAIM_LOOKS = 4
+_CLAIM_LOOKS = 4  # full replicas that the routing rule chooses among for a claim
 
+_INVALID = {"invalid": InvalidRequest, "bad_adapter": AdapterRefused}
 _FAILURES: dict[str, type[ForebayError]] = {"transient": TransientFailure, "unavailable": Unavailable}
 
 
@@ -53,47 +54,42 @@ class Dispatcher:
         self.capacity = capacity  # of one replica; a guess until one has reported
         self.directory = Directory(Random(gateway_id))
         self.placements, self.offered = self.directory.placements, self.directory.offered
-        self._backlog, self._quarantine = Backlog(), Quarantine()
+        self.backlog, self._quarantine = Backlog(), Quarantine()
         self._blocked: RequestState | None = None  # the head, when it last fitted nowhere
         self._numbers = itertools.count()
         self._claimed = ""  # the replica that is saving capacity for this gateway
         self._slot_claimant: RequestState | None = None  # the oldest whose adapter has no slot anywhere
         self._slot_claimed = ""  # the replica that is freeing one for it
 
-    def check_queue(self, model: str, key_name: str, share: Share) -> None:
-        """Raises what `submit` would for a live request of any size."""
-        lane = self._backlog.live.fair.lane(key_name, share.weight, share.priority)
-        self._backlog.check(model, lane, self._live().limits)
-
     def submit(self, work: Work, ticket: Ticket, share: Share) -> RequestState:
-        queue = self._backlog.queue_of(ticket)
+        queue = self.backlog.queue_of(ticket)
         lane = queue.fair.lane(ticket.key_name, share.weight, share.priority)
         request = RequestState(work, ticket, lane, self._clock())
-        while not ticket.begun and (displaced := self._backlog.displaced_by(request, self._live().limits)):
+        while not ticket.begun and (displaced := self.backlog.displaced_by(request, self._live().limits)):
             self._fail_queued(*displaced)
         if self.capacity.prefix_cache or not self.placements:
             request.prefix_keys = prefix_keys(work)
         self._stats.arrived(request)
-        if not self._backlog and (choice := self._choose(request)):
+        if not self.backlog and (choice := self._choose(request)):
             queue.fair.pass_through(lane)
-            self._send(request, self.offered[choice.id], choice.need)
+            self._send(request, choice)
         else:
             queue.add(request)
-            if self._backlog.head() is not self._blocked:
+            if self.backlog.head() is not self._blocked:
                 self.pump()
         return request
 
     def withdraw(self, request: RequestState) -> None:
         """Forget the request, and cancel its work if it still runs."""
         if request.state == "queued":
-            self._backlog.queue_of(request.ticket).remove(request)
+            self.backlog.queue_of(request.ticket).remove(request)
         elif request.state != "over":
             self._detach(request, "cancelled")
             self._link(request.replica_id, request.attempt)
         self._stats.left(request)
 
     def time_out(self, limit_s: float, error: ForebayError) -> None:
-        since_s, queue = self._clock() - limit_s, self._backlog.live
+        since_s, queue = self._clock() - limit_s, self.backlog.live
         while queue.earliest_s < since_s:
             foremost = queue.foremost()
             queue.earliest_s = min((request.waiting_since_s for request in foremost), default=math.inf)
@@ -102,21 +98,22 @@ class Dispatcher:
                     self._fail_queued(request, error)
 
     def fail_waiting(self, error: ForebayError) -> None:
-        while waiting := [request for queue in self._backlog.queues for request in queue.foremost()]:
+        while waiting := [request for queue in self.backlog.queues for request in queue.foremost()]:
             for request in waiting:
                 self._fail_queued(request, error)
 
     def pump(self, changed: Placement | None = None) -> None:
-        """Send what fits. When one replica has changed, a blocked head is routed only if it fits there."""
+        """Send what fits. After one replica has `changed`, a blocked head is tried only on that one."""
         if changed is not None and (changed.free.slots <= 0 or changed.id not in self.offered):
             return
-        for queue in self._backlog.queues:  # a suspect that waits for its trial holds up nobody
+        for queue in self.backlog.queues:
             if queue.aside and changed and changed.adapters:
                 queue.wake(changed.adapters)
+            # Suspects (see `quarantine`) wait apart, so one that cannot run yet holds up nobody.
             while queue.suspects and self._place(next(iter(queue.suspects)), changed, search=True):
                 pass
         # Nothing overtakes a head that does not fit, or long prompts would starve.
-        while (request := self._backlog.head()) is not None:
+        while (request := self.backlog.head()) is not None:
             placed = self._place(request, changed, search=changed is None or request is not self._blocked)
             if not (placed or self._set_aside(request)):
                 break
@@ -124,7 +121,7 @@ class Dispatcher:
 
     def claim_capacity(self) -> None:
         """Offer the head to a full replica, which then keeps its next capacity from the other gateways."""
-        queue = self._backlog.live
+        queue = self.backlog.live
         if (request := next(iter(queue.suspects), queue.head())) is not None:
             self._claimed = self._claim(request, self._claimed)
 
@@ -135,9 +132,9 @@ class Dispatcher:
         """
         if self._slot_claimant and self._slot_claimant.state == "sent":
             return
-        live = self._backlog.live
+        live = self.backlog.live
         suspects = [each for each in itertools.islice(live.suspects, 1) if self._lacks_adapter_slot(each)]
-        self._slot_claimant = request = next(iter(suspects or live.aside or self._backlog.due.aside), None)
+        self._slot_claimant = request = next(iter(suspects or live.aside or self.backlog.due.aside), None)
         self._slot_claimed = self._claim(request, self._slot_claimed) if request else ""
 
     def receive(self, report: Report) -> Placement:
@@ -162,7 +159,7 @@ class Dispatcher:
         return placement
 
     def evacuate(self, replica_id: str, cause: Cause, *, longest: int | None = None) -> None:
-        """Migrate the replica's requests, but those that may grow beyond `longest` tokens."""
+        """Migrate the replica's requests, except those that may grow beyond `longest` tokens."""
         attempts = self.placements[replica_id].attempts.values()
         leaving = [each for each in attempts if longest is None or _most_tokens(each.request.work) <= longest]
         for attempt in leaving:
@@ -179,7 +176,7 @@ class Dispatcher:
             self.pump()
 
     def note_loss(self, replica_id: str, cause: Cause, *, crashed: bool) -> None:
-        """Call once for each loss, before `evacuate`. A freeze is seldom a request's doing."""
+        """Call once for each loss, before `evacuate`. No request is blamed for a freeze."""
         attempts = () if cause == "frozen" else self.placements[replica_id].attempts.values()
         present = [each.request.suspicion for each in attempts if each.accepted_s]
         self._quarantine.note_loss(present, self._live().recovery.max_losses, crashed=crashed)
@@ -189,13 +186,13 @@ class Dispatcher:
         self.directory.forget(replica_id)
 
     def demand(self) -> Demand:
-        live, due = self._backlog.live, self._backlog.due
+        live, due = self.backlog.live, self.backlog.due
         busy = [each for each in self.placements.values() if each.attempts]
         return replace(
             self._stats.totals,
             queued=len(live) + len(due),
             running=sum(attempt.request.is_demand for each in busy for attempt in each.attempts.values()),
-            kv_tokens=self._backlog.kv_tokens(self.capacity) + sum(each.kv_held_tokens for each in busy),
+            kv_tokens=self.backlog.kv_tokens(self.capacity) + sum(each.kv_held_tokens for each in busy),
             queued_prompt_tokens=live.prompt_tokens + due.prompt_tokens,
         )
 
@@ -206,8 +203,8 @@ class Dispatcher:
     def _place(self, request: RequestState, changed: Placement | None, *, search: bool) -> bool:
         known = changed.candidate(request) if changed else None
         if choice := self._choose(request, known) if search or known else None:
-            self._backlog.queue_of(request.ticket).remove(request)
-            self._send(request, self.offered[choice.id], choice.need)
+            self.backlog.queue_of(request.ticket).remove(request)
+            self._send(request, choice)
         return bool(choice)
 
     def _claim(self, request: RequestState, claimed_id: str) -> str:
@@ -218,35 +215,32 @@ class Dispatcher:
         ids = [claimed_id]
         if claimed_id not in self.offered:
             ids = self.directory.random.sample(list(self.offered), min(_CLAIM_LOOKS, len(self.offered)))
-        full = [
-            each.as_candidate(request, each.need_of(request)) for each in map(self.offered.__getitem__, ids)
-        ]
+        full = [self.offered[id].as_candidate(request, self.offered[id].need_of(request)) for id in ids]
         if (choice := RULES[self._live().routing](FixedCandidates(full))) is None:
             return ""
-        self._backlog.queue_of(request.ticket).remove(request)
-        self._send(request, self.offered[choice.id], choice.need)
+        self.backlog.queue_of(request.ticket).remove(request)
+        self._send(request, choice)
         return choice.id
 
     def _set_aside(self, request: RequestState) -> bool:
         """Let others pass it, if there are vacancies and only its adapter keeps it from them."""
         return (
             self._lacks_adapter_slot(request)
-            and bool(self.directory.vacancies(preemptible=request.preemptible).bits)
-            and self._backlog.queue_of(request.ticket).set_aside(request)
+            and bool(self.directory.vacancies_for(request).bits)
+            and self.backlog.queue_of(request.ticket).set_aside(request)
         )
 
     def _lacks_adapter_slot(self, request: RequestState) -> bool:
         if (adapter := request.work.adapter) is None:
             return False
-        vacant = self.directory.vacancies(preemptible=request.preemptible).bits
+        vacant = self.directory.vacancies_for(request).bits
         return not vacant & self.directory.adapters.able(adapter.digest)
 
-    def _send(self, request: RequestState, placement: Placement, need: Need) -> None:
-        number = next(self._numbers)
+    def _send(self, request: RequestState, choice: Candidate) -> None:
+        placement, need, number = self.offered[choice.id], choice.need, next(self._numbers)
         request.state, request.replica_id, request.attempt = "sent", placement.id, number
-        request.promised_tokens = (
-            min(need.prompt_kv_tokens, request.charged_prompt_tokens) + need.headroom_tokens
-        )
+        prompt_tokens = min(need.prompt_kv_tokens, request.charged_prompt_tokens)
+        request.promised_tokens = prompt_tokens + need.headroom_tokens
         request.lane.promised_tokens += request.promised_tokens
         keys = request.prefix_keys if placement.capacity.prefix_cache else []
         work = request.remaining_work()
@@ -284,8 +278,8 @@ class Dispatcher:
             self._migrate(request, "yielded", cancel=False)
             return
         self._detach(request, "failed")
-        if ending.kind == "invalid":
-            request.fail(InvalidRequest(ending.message, ending.param))
+        if invalid := _INVALID.get(ending.kind):
+            request.fail(invalid(ending.message, ending.param))
         else:
             request.fail(_FAILURES.get(ending.kind, GenerationFailed)(ending.message))
 
@@ -293,7 +287,7 @@ class Dispatcher:
         attempt = self._detach(request, cause)
         if cancel:
             self._link(request.replica_id, request.attempt)
-        # When a node goes, a request may be offered to each of its dead replicas, and killed none.
+        # Only an accepted attempt counts: a request may be sent to several dead replicas, and kill none.
         if attempt.accepted_s:
             request.suspicion.leave(len(request.output_ids) - attempt.first_token, lost=cause in FAULTS)
             request.idle_yields = 0 if attempt.prefilled else request.idle_yields + 1
@@ -304,18 +298,18 @@ class Dispatcher:
             request.fail(GenerationFailed(message))
         else:
             request.state = "queued"
-            self._backlog.queue_of(request.ticket).put_back(request)
+            self.backlog.queue_of(request.ticket).put_back(request)
             if request is self._slot_claimant:
                 self._set_aside(request)
 
     def _fail_queued(self, request: RequestState, error: ForebayError) -> None:
-        self._backlog.queue_of(request.ticket).remove(request)
+        self.backlog.queue_of(request.ticket).remove(request)
         request.fail(error)
 
     def _detach(self, request: RequestState, outcome: str) -> Attempt:
         attempt = self.placements[request.replica_id].pop(request.attempt)
         request.state = "over"
-        self._backlog.queue_of(request.ticket).fair.release(request.lane, request.promised_tokens)
+        self.backlog.queue_of(request.ticket).fair.release(request.lane, request.promised_tokens)
         if attempt.accepted_s:
             self._stats.ended(attempt, outcome)
         return attempt

@@ -1,11 +1,11 @@
 """What one gateway has placed on one replica: the only home of its attempts."""
 
 from dataclasses import dataclass
+from itertools import islice
 
 from serve_app.gateway.scheduler.request_state import RequestState
 from serve_app.policy.capacity import PREFILL_STEPS, Need
-from serve_app.policy.prefix_index import PrefixIndex, PrefixMemory
-from serve_app.policy.prefixes import SharedPrefixes, keys_with_reply, tokens_in
+from serve_app.policy.prefixes import PrefixIndex, PrefixMemory, SharedPrefixes, keys_with_reply, tokens_in
 from serve_app.policy.routing import Candidate
 from serve_app.protocol.messages import Report
 
@@ -15,7 +15,7 @@ class Attempt:
     request: RequestState
     need: Need
     first_token: int  # how much output the request had before
-    accepted_s: float = 0.0  # Unix time
+    accepted_s: float = 0.0  # Unix time; 0 until the replica accepts it
     prefilled: bool = False
 
 
@@ -26,9 +26,9 @@ class Placement:
         self.id, self.capacity = report.replica_id, report.capacity
         self.bit = bit  # stands for it in sets of replicas
         self.attempts: dict[int, Attempt] = {}
-        self.unanswered = 0
+        self.unanswered = 0  # attempts that it has neither accepted nor refused yet
         self.cached = PrefixMemory(prefixes, bit, self.capacity.kv_tokens)
-        self._held = SharedPrefixes()
+        self._held = SharedPrefixes()  # of the attempts that run
         self.hear(report)
 
     def hear(self, report: Report) -> None:
@@ -39,7 +39,7 @@ class Placement:
             return
         # The report cannot know of attempts that are still on their way.
         sent = (each for each in reversed(self.attempts.values()) if not each.accepted_s)
-        for _, attempt in zip(range(self.unanswered), sent, strict=False):
+        for attempt in islice(sent, self.unanswered):
             self._reserve(attempt)
 
     def need_of(self, request: RequestState) -> Need:
@@ -58,7 +58,7 @@ class Placement:
     def as_candidate(self, request: RequestState, need: Need) -> Candidate:
         """Whether or not the request fits."""
         free = self.free
-        running = free.running + need.preemptible * free.preemptible_running
+        running = (free.for_preemptible() if need.preemptible else free).running
         cached_tokens = request.tokens - need.prefill_tokens
         pending_tokens = PREFILL_STEPS * self.capacity.prefill_tokens - free.prefill_tokens
         return Candidate(self.id, running, self.capacity.slots, cached_tokens, pending_tokens, need)

@@ -16,9 +16,9 @@ _SUSPECT_STRIKES = 2
 @dataclass(slots=True)
 class Suspicion:
     strikes: int = 0  # replicas lost in a row before it had made `PROOF_TOKENS` there
-    losses: int = 0  # replicas lost under it, since one last vanished without it
-    vanished: int = 0  # the quarantine's count at the last of them
-    conviction: str | None = None
+    losses: int = 0  # replicas lost while it ran there; one that vanishes without it restarts the count
+    vanished: int = 0  # how many replicas had vanished in all, at the last of those losses
+    conviction: str | None = None  # why it must be stopped, once it must
 
     @property
     def trial_tokens(self) -> int:
@@ -35,12 +35,13 @@ class Quarantine:
         self._vanished = 0
 
     def note_loss(self, present: Sequence[Suspicion], max_losses: int, *, crashed: bool) -> None:
-        """`crashed` is a replica that told of its engine's failure. One that vanished may have been taken."""
+        """A `crashed` replica reported its engine's failure. Others vanished, perhaps with their node."""
         before, self._vanished = self._vanished, self._vanished + (not crashed)
         for each in present:
-            each.losses, each.vanished = 1 + each.losses * (each.vanished == before), self._vanished
-        constant = [each for each in present if each.losses >= max_losses]
-        for each in constant:
+            each.losses = each.losses + 1 if each.vanished == before else 1
+            each.vanished = self._vanished
+        always_there = [each for each in present if each.losses >= max_losses]
+        for each in always_there:
             # Requests that never part, as on a fleet of one, cannot be told apart.
-            if len(constant) == 1 or (crashed and each.losses >= 2 * max_losses):
+            if len(always_there) == 1 or (crashed and each.losses >= 2 * max_losses):
                 each.conviction = f"{each.losses} engine failures in a row (max_losses)"

@@ -5,16 +5,16 @@ from bisect import insort
 from collections import OrderedDict
 from operator import attrgetter
 
-from serve_app.config.live import Limits
+from serve_app.config.live import Limits, Share
 from serve_app.core.adapters import AdapterCapacity
 from serve_app.core.backend import Ticket
 from serve_app.core.engine import Capacity
 from serve_app.core.errors import QueueFull
 from serve_app.gateway.scheduler.request_state import RequestState
-from serve_app.policy.fair_queue import FairQueue, Lane
+from serve_app.policy.fair_queue import FairQueue
 from serve_app.policy.prefixes import SharedPrefixes
 
-_MOST_ASIDE = 256  # these have left the fair order, and every report has them looked at
+_MOST_ASIDE = 256  # these have left the fair order, and are all looked at for every report
 _REMEDY = "Retry shortly, or raise max_replicas."
 
 
@@ -27,9 +27,9 @@ class RequestQueue:
         self._returned: OrderedDict[RequestState, None] = OrderedDict()
         # These reached the head while no replica had a slot for their adapter. Others pass them meanwhile.
         self.aside: list[RequestState] = []  # oldest first
-        self._woken: dict[RequestState, None] = {}
+        self._woken: dict[RequestState, None] = {}  # back from `aside`
         self.prefixes = SharedPrefixes()
-        self.earliest_s = math.inf  # none has waited since before this, so few ticks need look at every key
+        self.earliest_s = math.inf  # no wait began before this, so most ticks need not look for time-outs
         self.requests = self.prompt_tokens = self.kv_tokens = 0
         self.charged_tokens = 0  # of the prompts, with one that several generations share counted once
 
@@ -62,7 +62,7 @@ class RequestQueue:
         return has_place
 
     def wake(self, capacity: AdapterCapacity) -> None:
-        """Return to the head those that a replica has an adapter's slot for."""
+        """Return to the head of the queue those whose adapter now has a slot on this replica."""
         for request in self.aside.copy():
             if (adapter := request.work.adapter) and capacity.fits(adapter.digest):
                 capacity = capacity.after(adapter.digest)
@@ -105,19 +105,14 @@ class Backlog:
     """Preemptible work waits apart, so it never takes a live request's place."""
 
     def __init__(self) -> None:
-        self.queues = self.live, self.due, self.preemptible = RequestQueue(), RequestQueue(), RequestQueue()
+        self.queues = self.live, self.due, self._preemptible = RequestQueue(), RequestQueue(), RequestQueue()
+        self._by_urgency = {"live": self.live, "due": self.due, "preemptible": self._preemptible}
 
     def __len__(self) -> int:
-        return self.live.requests + self.due.requests + self.preemptible.requests
+        return self.live.requests + self.due.requests + self._preemptible.requests
 
     def queue_of(self, ticket: Ticket) -> RequestQueue:
-        return (
-            self.live
-            if ticket.urgency == "live"
-            else self.due
-            if ticket.urgency == "due"
-            else self.preemptible
-        )
+        return self._by_urgency[ticket.urgency]
 
     def head(self) -> RequestState | None:
         for queue in self.queues:
@@ -125,8 +120,9 @@ class Backlog:
                 return request
         return None
 
-    def check(self, model: str, lane: Lane[RequestState], limits: Limits) -> None:
-        """Raises if the live queue has no place for the lane's next request, however short it is."""
+    def check(self, model: str, key_name: str, share: Share, limits: Limits) -> None:
+        """Raises if the live queue has no place for the key's next request, however short it is."""
+        lane = self.live.fair.lane(key_name, share.weight, share.priority)
         if len(self.live) >= limits.queue_requests and self.live.fair.displaced_by(lane) is None:
             raise QueueFull(f"{_too_many(len(self.live), model, limits)} {_REMEDY}")
 
@@ -150,7 +146,7 @@ class Backlog:
         return displaced, refusal
 
     def kv_tokens(self, capacity: Capacity) -> int:
-        """What the live and the due would hold."""
+        """The KV cache that the waiting live and due requests would take."""
         queues = (self.live, self.due)
         tokens = sum(
             each.kv_tokens - capacity.prefix_cache * each.prefixes.repeated_tokens for each in queues

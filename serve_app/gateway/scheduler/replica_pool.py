@@ -17,7 +17,7 @@ from serve_app.protocol.messages import HEARTBEAT_S, Cause, Report
 
 _QUIET_S = 1  # a replica that has been silent for this long gets no new work
 _FORGET_S = 30
-_SECOND_CHANCE_S = 1
+_SECOND_CHANCE_S = 1  # after this, a lost replica that still reports is used again
 _OUTDATED_S = 10  # longer than the controller takes to hear of a new config
 _WHY_LOST = {
     ("died", True): "Its engine died.",
@@ -75,7 +75,7 @@ class ReplicaPool:
         self.dispatcher.pump(placement)
 
     def tick(self, live: LiveSettings, summary: ModelSummary) -> None:
-        """Call every `HEARTBEAT_S`. Time is counted in ticks, so a stalled gateway blames nobody."""
+        """Call every `HEARTBEAT_S`. Time is counted in ticks, so no replica is blamed for a pause here."""
         dispatcher, recovery = self.dispatcher, live.recovery
         will_be_replaced = summary.fingerprint == self.fingerprint
         dispatcher.claim_adapter_slot()
@@ -87,13 +87,13 @@ class ReplicaPool:
                 self.lose(replica.id, "frozen")
             self._review(replica)
         for replica in list(self.replicas.values()):
-            # Or a stream that left one frozen replica for another would wait out both time-outs.
+            # Recall early, or a stream that left one frozen replica for another would wait two time-outs.
             if replica.silent_s > _QUIET_S and dispatcher.offered:
                 dispatcher.recall(replica.id)
             # When the whole fleet pauses, streams have nowhere to go, and keep their KV cache where it is.
             if replica.silent_s >= recovery.heartbeat_timeout_s and dispatcher.offered:
                 dispatcher.evacuate(replica.id, "frozen")
-            # Nor have they when the model is being changed, or its context cut. They then finish here.
+            # The same while the model is being changed or its context cut: its streams finish here.
             elif replica.unlisted_s > recovery.drain_grace_s and (self.usable or will_be_replaced):
                 dispatcher.evacuate(replica.id, "drained", longest=summary.context_tokens)
             if replica.silent_s > _FORGET_S + recovery.kill_after_s and replica.unlisted_s:
@@ -137,7 +137,7 @@ class ReplicaPool:
         ]
         demand, problem = self.dispatcher.demand(), None
         if not self.usable:
-            if summary.failure and target:  # at rest, only a request can bring a new try
+            if summary.failure and target:  # with no replica wanted, the next request tries again
                 problem = summary.failure
             elif scaling.min_replicas:
                 problem = "No replica is ready yet."

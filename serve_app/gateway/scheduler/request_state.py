@@ -20,9 +20,9 @@ from serve_app.policy.fair_queue import Lane
 
 _arrivals = itertools.count()
 # How often a preemptible prompt makes way for live ones before it insists, or it might never be computed.
-_PATIENCE, _PATIENCE_WITH_CACHE = 3, 64  # a prefix cache keeps what was computed so far
-_BURST_S = 0.05
-_FRAMES_OF_A_REQUEST = 40  # what taking one in costs
+_MOST_YIELDS, _MOST_YIELDS_WITH_CACHE = 3, 64  # a prefix cache keeps what was computed so far
+_BURST_S = 0.05  # how much unused time the coalescer may save up
+_FRAMES_OF_A_REQUEST = 40  # taking a request in costs as much as sending so many frames
 _LONGEST_YIELD_S = 0.1
 
 State = Literal["queued", "sent", "running", "over"]
@@ -34,13 +34,13 @@ class RequestState:
 
     def __init__(self, work: Work, ticket: Ticket, lane: "Lane[RequestState]", now_s: float) -> None:
         self.work, self.ticket, self.lane, self.waiting_since_s = work, ticket, lane, now_s
-        self.preemptible, self.is_demand = ticket.urgency != "live", ticket.urgency != "preemptible"
+        self.preemptible = ticket.urgency != "live"
+        self.is_demand = ticket.urgency != "preemptible"  # the autoscaler adds replicas for it
         # Its key is charged for a prompt once, however many choices, beams and stages run it.
-        self.charged_prompt_tokens = min(
-            len(work.prompt_ids), ticket.prompt_tokens - ticket.queued_prompt_tokens
-        )
+        uncharged_tokens = ticket.prompt_tokens - ticket.queued_prompt_tokens
+        self.charged_prompt_tokens = min(len(work.prompt_ids), uncharged_tokens)
         ticket.queued_prompt_tokens += self.charged_prompt_tokens
-        self.promised_tokens = 0  # its part of its lane's, while it is on a replica
+        self.promised_tokens = 0  # what it adds to `lane.promised_tokens` while it is on a replica
         self.state: State = "queued"
         self.replica_id = ""  # where it is sent or running
         self.attempt = 0  # and under which number
@@ -79,7 +79,7 @@ class RequestState:
         kv_tokens = tokens - shared_tokens
         if capacity.request_kv_tokens:
             kv_tokens = min(kv_tokens, max(capacity.request_kv_tokens - headroom_tokens, 0))
-        insistent = self.idle_yields >= (_PATIENCE_WITH_CACHE if capacity.prefix_cache else _PATIENCE)
+        insistent = self.idle_yields >= (_MOST_YIELDS_WITH_CACHE if capacity.prefix_cache else _MOST_YIELDS)
         prefill_tokens, trial_tokens = tokens - cached_tokens or 1, self.suspicion.trial_tokens
         rare_tokens = max(cached_tokens - self.common_tokens, 0)
         patience_tokens = min(PATIENCE * rare_tokens, PATIENCE_STEPS * capacity.prefill_tokens)
@@ -100,6 +100,8 @@ class RequestState:
     async def deliver(self, take: Callable[[Any], bool | None], coalescer: "Coalescer") -> None:
         """Have `take` called with each result, and sleep until the last or until it returns True."""
         self._take, self._coalescer = take, coalescer
+        if isinstance(self.work, Request) and not self.preemptible:
+            coalescer.count_request()
         self._over = asyncio.get_running_loop().create_future()
         try:
             await self._over

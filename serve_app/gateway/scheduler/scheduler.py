@@ -14,7 +14,7 @@ from serve_app.core.backend import Ticket, current_urgency
 from serve_app.core.engine import Capacity
 from serve_app.core.errors import Unavailable
 from serve_app.core.hooks import lost_hooks
-from serve_app.core.request import Request, Work
+from serve_app.core.request import Work
 from serve_app.core.status import Quota, Status
 from serve_app.gateway.scheduler.admission import Admission, AskController
 from serve_app.gateway.scheduler.dispatcher import Dispatcher
@@ -74,11 +74,13 @@ class Scheduler:
             self._totals = Totals(summary.controller_id, summary.samples, self._posted)
 
     def condemned(self, model: str) -> Set[str]:
+        """The replicas that the controller wants killed."""
         return self._pools[model].replicas.keys() & self._summary.condemned
 
     def check_queue(self, model: str, key_name: str) -> None:
         if current_urgency.get() == "live":
-            self._pools[model].dispatcher.check_queue(model, key_name, self._live.share_of(key_name))
+            backlog = self._pools[model].dispatcher.backlog
+            backlog.check(model, key_name, self._live.share_of(key_name), self._live.limits)
 
     def admit(self, ticket: Ticket) -> AbstractAsyncContextManager[None]:
         if self._summary.closing:
@@ -89,8 +91,6 @@ class Scheduler:
         dispatcher = self._pools[work.model].dispatcher
         request = dispatcher.submit(work, ticket, self._live.share_of(ticket.key_name))
         try:
-            if isinstance(work, Request) and not request.preemptible:
-                self._coalescer.count_request()
             await request.deliver(take, self._coalescer)
         finally:
             dispatcher.withdraw(request)

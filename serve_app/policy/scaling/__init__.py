@@ -1,9 +1,39 @@
-"""How many replicas a model should have, and why.
+"""How many replicas a model should have, and why. Here is what `autoscaler` is told, and what it answers.
 
 Runs in the controller. May import `core`.
 """
 
-from serve_app.policy.scaling.autoscaler import Autoscaler
-from serve_app.policy.scaling.snapshot import Bounds, Decision, Observation
+from dataclasses import dataclass
+from typing import NamedTuple
 
-__all__ = ["Autoscaler", "Bounds", "Decision", "Observation"]
+from serve_app.core.engine import Capacity
+from serve_app.core.status import Demand
+
+
+@dataclass(frozen=True, slots=True)
+class Bounds:
+    """What the operator has set."""
+
+    min_replicas: int
+    max_replicas: int
+    target_queue_depth: float | None  # queued plus running a replica; None leaves it to the policy
+    reserve: bool
+    idle_s: float  # silence before the last replica goes
+    first_token_s: float = 3.0  # a longer wait is a miss
+    miss_share: float = 0.05  # of the requests, how many may miss
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    """One model at one moment, summed over the gateways."""
+
+    now_s: float
+    demand: Demand
+    capacity: Capacity
+    ready: int
+    starting: int
+
+
+class Decision(NamedTuple):
+    replicas: int  # ready plus starting
+    reason: str  # one sentence

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from operator import attrgetter
 from statistics import median_low
 
+from serve_app.policy.scaling import Bounds, Decision, Observation
 from serve_app.policy.scaling.replay import memory_for
-from serve_app.policy.scaling.sizing import Need, RecentPeak, Sizing, capacity_of, fill_of, planned_holds
-from serve_app.policy.scaling.snapshot import Bounds, Decision, Observation
+from serve_app.policy.scaling.sizing import RecentPeak, Sizing, capacity_of, fill_of, planned_holds
 from serve_app.policy.scaling.workload import Workload
 
-HOLD_S, HOLD_STARTUPS = 30.0, 0.2  # for how long a replica must have been spare before it goes
+HOLD_S, HOLD_STARTUPS = 30.0, 0.2  # for how long a replica must have been unneeded before it goes
 BACKLOG_HOLD_S = 6.0  # or noise in the load would cancel a start and order it again
 FOUND_S, FOUND_STARTUPS = 400.0, 2.0  # for how long a new controller keeps the fleet that it finds
 QUIET_S = 15.0  # without a reserve, this much silence ends the traffic
@@ -111,20 +111,20 @@ class Autoscaler:
         if self._sizing:
             self._sizing.observe(observation, bounds, work, elapsed_s, self._startups.typical_s)
 
-    def _needs(self, observation: Observation, bounds: Bounds) -> Iterator[Need]:
-        """Of equal needs, the first gives the reason."""
+    def _needs(self, observation: Observation, bounds: Bounds) -> Iterator[Decision]:
+        """Each reason to keep replicas. The largest wins, and of equal ones the first."""
         now_s, demand = observation.now_s, observation.demand
         fleet, idle_s = observation.ready + observation.starting, now_s - self._busy_s
         if now_s - self._preemptible_s <= bounds.idle_s:
-            yield Need(1, "One replica stays for work that runs on spare capacity")
+            yield Decision(1, "One replica stays for work that runs on spare capacity")
         if idle_s > bounds.idle_s and not bounds.min_replicas:
             self._sizing, self._found = None, 0
             why = f"No request has come for {bounds.idle_s:g} s (idle_s)"
-            yield Need(0, why if fleet else "No request is waiting")
+            yield Decision(0, why if fleet else "No request is waiting")
             return
         if idle_s > QUIET_S and not bounds.reserve:
             self._sizing, self._found = None, 0
-            yield Need(min(fleet, 1), f"No request has come for {QUIET_S:g} s, and reserve is off")
+            yield Decision(min(fleet, 1), f"No request has come for {QUIET_S:g} s, and reserve is off")
             return
 
         startup_s = self._startups.typical_s
@@ -132,20 +132,22 @@ class Autoscaler:
             yield from self._for_traffic(observation, bounds, self._sizing)
         if now_s - self._found_s < (kept_s := FOUND_S + FOUND_STARTUPS * startup_s):
             why = f"A new controller found {self._found} replicas, and keeps them for {kept_s:.0f} s"
-            yield Need(self._found, why)
+            yield Decision(self._found, why)
         if demand.queued:
-            yield Need(observation.ready, f"No replica goes while requests wait ({demand.queued})")
+            yield Decision(observation.ready, f"No replica goes while requests wait ({demand.queued})")
         in_cache = demand.kv_tokens / (observation.capacity.kv_tokens or math.inf)
         occupied = min(observation.ready, math.ceil(max(demand.running / self._work.holds, in_cache)))
-        yield Need(occupied, f"What is still running ({demand.running}) fits on {occupied}")
+        yield Decision(occupied, f"What is still running ({demand.running}) fits on {occupied}")
         if bounds.min_replicas:
-            yield Need(1, "Traffic needs no replica beyond the minimum")
+            yield Decision(1, "Traffic needs no replica beyond the minimum")
         else:
-            yield Need(1, f"One replica stays until no request has come for {bounds.idle_s:g} s (idle_s)")
+            yield Decision(1, f"One replica stays until no request has come for {bounds.idle_s:g} s (idle_s)")
 
-    def _for_traffic(self, observation: Observation, bounds: Bounds, sizing: Sizing) -> list[Need]:
+    def _for_traffic(self, observation: Observation, bounds: Bounds, sizing: Sizing) -> list[Decision]:
         demand, need = observation.demand, sizing.need
-        backlog = self._for_backlog(observation, bounds, sizing.expected) if demand.queued else Need(0, "")
+        backlog = Decision(0, "")
+        if demand.queued:
+            backlog = self._for_backlog(observation, bounds, sizing.expected)
         if (fill := fill_of(observation, bounds)) is not None and fill > 1:
             # The operator accepts a queue, so only the depth itself can call for a replica.
             most = math.ceil((demand.queued + demand.running) / (fill * self._work.holds))
@@ -155,10 +157,10 @@ class Autoscaler:
         peak = int(self._peak_need.add(observation.now_s, need.replicas, hold_s))
         # A start is cancelled at once only when the need has collapsed, as at the end of a burst.
         kept = max(observation.ready, min(observation.ready + observation.starting, 2 * need.replicas))
-        held = Need(min(peak, kept), f"Traffic needed {peak} replicas within the last {hold_s:.0f} s")
+        held = Decision(min(peak, kept), f"Traffic needed {peak} replicas within the last {hold_s:.0f} s")
         return [need, backlog, held]
 
-    def _for_backlog(self, observation: Observation, bounds: Bounds, load: float) -> Need:
+    def _for_backlog(self, observation: Observation, bounds: Bounds, load: float) -> Decision:
         demand, work, startup_s = observation.demand, self._work, self._startups.typical_s
         ready, starting, depth = observation.ready, observation.starting, demand.queued + demand.running
         head_start_s = self._startups.head_start_s(observation.now_s)
@@ -180,4 +182,4 @@ class Autoscaler:
         replicas = max(replicas, min(lately, ready + starting))
         outlook = f"will outlast a {startup_s:.0f} s start-up" if work.measured else "may outlast a start-up"
         why = f"The queue holds {demand.queued} and {outlook if ready else 'no replica is ready'}"
-        return Need(replicas, f"{why}; {capacity_of(observation, bounds, work)}")
+        return Decision(replicas, f"{why}; {capacity_of(observation, bounds, work)}")

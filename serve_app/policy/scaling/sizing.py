@@ -2,10 +2,10 @@
 
 import math
 from collections import deque
-from typing import NamedTuple
 
 import numpy as np
 
+from serve_app.policy.scaling import Bounds, Decision, Observation
 from serve_app.policy.scaling.replay import (
     MARGINS,
     RESERVES,
@@ -15,7 +15,6 @@ from serve_app.policy.scaling.replay import (
     memory_for,
     with_margins,
 )
-from serve_app.policy.scaling.snapshot import Bounds, Observation
 from serve_app.policy.scaling.trend import Burstiness, Trend
 from serve_app.policy.scaling.workload import Workload
 
@@ -77,16 +76,11 @@ class IdlePeriod:
         return self._replicas
 
 
-class Need(NamedTuple):
-    replicas: int
-    why: str
-
-
 class Sizing:
     def __init__(self, now_s: float) -> None:
         self.load = self.expected = 0.0  # now, and a start-up from now
         self.reserve = 0
-        self.need = Need(1, "Traffic has just begun")
+        self.need = Decision(1, "Traffic has just begun")
         self._began_s = self._chosen_s = now_s
         self._trend, self._burstiness, self._idle_period = Trend(), Burstiness(), IdlePeriod(now_s)
         self._replay, self._margin, self._reserve = Replay(len(MARGINS) + len(RESERVES)), Margin(), Reserve()
@@ -114,11 +108,11 @@ class Sizing:
         slots = min(with_margins(self._slots).item(margin), most)
         replicas = max(math.ceil(slots / holds - 1e-6), 1)
         why = self._why_reserve(bounds) if self.reserve > replicas else self._why_forecast(bounds, slots)
-        self.need = Need(max(replicas, self.reserve), f"{why}; {capacity_of(observation, bounds, work)}")
-        if (
-            kept := self._idle_period.replicas(now_s, self._trend, self.need.replicas, memory_s)
-        ) > self.need.replicas:
-            self.need = Need(kept, f"The load has suddenly fallen to {self.load:.0f}, perhaps only briefly")
+        self.need = Decision(max(replicas, self.reserve), f"{why}; {capacity_of(observation, bounds, work)}")
+        kept = self._idle_period.replicas(now_s, self._trend, self.need.replicas, memory_s)
+        if kept > self.need.replicas:
+            why = f"The load has suddenly fallen to {self.load:.0f}, perhaps only briefly"
+            self.need = Decision(kept, why)
 
     def _forecast(self, bounds: Bounds, work: Workload, peak: float, startup_s: float) -> float:
         """Find the slots that the expected load needs. Return the most that it can use."""

@@ -3,7 +3,7 @@
 import math
 
 from serve_app.core.status import Demand
-from serve_app.policy.scaling.snapshot import Observation
+from serve_app.policy.scaling import Observation
 
 ASSUMED_SERVICE_S = 10.0  # counts as one finished request
 MEMORY_REQUESTS = 1000

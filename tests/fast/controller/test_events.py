@@ -1,5 +1,4 @@
-from serve_app.controller.event_log import EventLog
-from serve_app.core.fleet_events import MAX_EVENTS, FleetEvent
+from serve_app.core.fleet_events import MAX_EVENTS, EventLog, FleetEvent
 
 
 def logged(*events):

@@ -11,7 +11,8 @@ from load.scaling.simulation import simulate
 from load.trace import Arrival
 from serve_app.core.engine import Capacity
 from serve_app.core.status import Demand
-from serve_app.policy.scaling import Autoscaler, Bounds, Observation
+from serve_app.policy.scaling import Bounds, Observation
+from serve_app.policy.scaling.autoscaler import Autoscaler
 
 QUICK = Hardware(step_ms=20, prefill_ms_per_token=0.05, kv_tokens=14_000, startup_s=6)
 SLOW = Hardware(step_ms=60, startup_s=90)
@@ -236,14 +237,14 @@ def test_replicas_that_are_starting_are_not_ordered_again():
     assert all(earlier < later for earlier, later in pairwise(sizes(outcome)))
 
 
-@pytest.mark.parametrize("lull_s", [45, 300])
-def test_steady_traffic_keeps_its_fleet_through_a_short_lull_but_not_a_long_one(lull_s):
-    trace = poisson(lambda at_s: 0.5 if 800 < at_s < 800 + lull_s else 4, 950)
+@pytest.mark.parametrize("idle_s", [45, 300])
+def test_steady_traffic_keeps_its_fleet_through_a_short_idle_period_but_not_a_long_one(idle_s):
+    trace = poisson(lambda at_s: 0.5 if 800 < at_s < 800 + idle_s else 4, 950)
 
     outcome = play(trace, LARGE, SLOW)
 
     least = min(moment.ready for moment in outcome.timeline if moment.at_s > 800)
-    assert (least == ready_at(outcome, 800)) == (lull_s == 45)
+    assert (least == ready_at(outcome, 800)) == (idle_s == 45)
 
 
 def test_a_start_that_a_backlog_called_for_is_not_cancelled_within_seconds():

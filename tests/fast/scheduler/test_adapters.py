@@ -169,7 +169,7 @@ async def test_an_adapter_that_the_engine_refuses_harms_nobody_else(version):
     bench.engines["a"].refuses = bad.digest
 
     for _ in range(2):
-        with pytest.raises(InvalidRequest, match="The adapter 'bad' is refused: it fits no layer"):
+        with pytest.raises(AdapterRefused, match="The adapter 'bad' is refused: it fits no layer"):
             await run(bench, bad)
 
     assert await run(bench, version("good")) and await run(bench, None)
