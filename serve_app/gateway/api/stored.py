@@ -9,7 +9,7 @@ from serve_app.gateway.api.openai.batches.feed import Answer
 from serve_app.gateway.api.openai.batches.work import BatchHandler
 from serve_app.gateway.api.openai.responses import answer as responses
 from serve_app.gateway.api.openai.responses.background import run_response
-from serve_app.gateway.api.runpod.job_input import run_job
+from serve_app.gateway.api.runpod.steps import run_job
 from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.jobs.attempt import Handler
 from serve_app.gateway.jobs.deployment import Site

@@ -81,10 +81,11 @@ def _check_sizes(task: Task, limits: Limits) -> None:
     if task.keep_prompt_tokens not in (None, NO_LIMIT):
         _check_range("truncate_prompt_tokens", task.keep_prompt_tokens or 0, 1, _INT32_MAX)
     check_salt(task.cache_salt)
-    _check_count("stop", len(task.stop), "strings", limits.stop_strings, " (limits.stop_strings)")
+    _check_count("stop", len(task.stop), "strings", limits.stop_strings, "stop_strings")
     for stop in task.stop:
-        limit = limits.stop_string_chars
-        _check_count("stop", len(stop), "characters in one string", limit, " (limits.stop_string_chars)")
+        _check_count(
+            "stop", len(stop), "characters in one string", limits.stop_string_chars, "stop_string_chars"
+        )
         check_unicode(stop, "stop")
 
 
@@ -118,7 +119,7 @@ def check_document_count(documents: int, limits: Limits) -> None:
 def check_text_count(texts: int, limit: int, setting: str, param: str) -> None:
     if texts == 0:
         raise InvalidRequest(f"'{param}' is an empty list. Give at least one text.", param)
-    _check_count(param, texts, "texts", limit, f" (limits.{setting})")
+    _check_count(param, texts, "texts", limit, setting)
 
 
 def _check_beams(task: Task, model: ServedModel) -> None:
@@ -246,12 +247,7 @@ def _check_for_speculation(sampling: Sampling) -> None:
 
 def _bad_word_ids(task: Task, text: ModelText, limits: Limits) -> tuple[tuple[int, ...], ...]:
     """Each word as it opens a text and as it follows a space."""
-    if len(task.bad_words) > limits.bad_words:
-        raise InvalidRequest(
-            f"'bad_words' has {len(task.bad_words)} entries, and the limit is {limits.bad_words} "
-            "(limits.bad_words). Send fewer.",
-            "bad_words",
-        )
+    _check_count("bad_words", len(task.bad_words), "entries", limits.bad_words, "bad_words")
     spellings: dict[tuple[int, ...], None] = {}
     for word in task.bad_words:
         check_unicode(word, "bad_words")
@@ -286,8 +282,9 @@ def _check_range(name: str, value: float, low: float, high: float) -> None:
 
 def _check_count(param: str, count: int, things: str, limit: int, setting: str = "") -> None:
     if count > limit:
+        named = f" (limits.{setting})" if setting else ""
         raise InvalidRequest(
-            f"'{param}' has {count} {things}, and the limit is {limit}{setting}. Send fewer.", param
+            f"'{param}' has {count} {things}, and the limit is {limit}{named}. Send fewer.", param
         )
 
 

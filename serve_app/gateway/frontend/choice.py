@@ -25,11 +25,11 @@ Put = Callable[[Delta], object]
 Judge = Callable[[list[Delta]], Awaitable[Finish]]
 
 
-class Choice:
+class ChoiceRun:
     """Decodes, meters and passes on each event as it comes.
 
-    A delta is held only for a step that must come before it: a replay waits for the queue's answer, the first
-    delta for the prompt's log-probabilities, and the last for the `judge` of its constraint.
+    A delta is kept back in three cases. Replayed ones wait until the queue has accepted the request, the
+    first waits for the prompt's log-probabilities, and the last for `judge` to check the constraint.
     """
 
     def __init__(

@@ -40,8 +40,8 @@ class OutputProcessor:
         )
         stops = [stop for stop in task.stop if stop]
         self._stops = StopMatcher(stops, include=task.include_stop_str_in_output) if stops else None
-        self._unarmed = task.sampling.min_tokens  # no stop string ends in so many more tokens
-        # With a constraint the text must be the value alone.
+        self._unarmed = task.sampling.min_tokens  # the tokens left before a stop string may end the reply
+        # The end token is never shown under a constraint, whose text must be the value alone.
         self._hides_end = constrained or not task.include_stop_str_in_output
 
     def decode(self, event: Event) -> Delta:

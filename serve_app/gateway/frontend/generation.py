@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -15,10 +15,11 @@ from serve_app.core.events import Finish, one_by_one
 from serve_app.core.prompt import Chat
 from serve_app.core.request import NO_SEED, Request
 from serve_app.gateway.frontend.beams import beam_search
-from serve_app.gateway.frontend.choice import Choice, Decoder, Put
+from serve_app.gateway.frontend.choice import ChoiceRun, Decoder, Put
 from serve_app.gateway.frontend.decoding import OutputProcessor, ParsingProcessor
 from serve_app.gateway.frontend.images.limits import ImageLimits
-from serve_app.gateway.frontend.merging import Deltas, Unread, WholeChoice, together
+from serve_app.gateway.frontend.merging import Deltas, Unread, WholeChoices, together
+from serve_app.gateway.frontend.names import Named
 from serve_app.gateway.frontend.plan import ReplyPlan
 from serve_app.gateway.frontend.prompts import EncodedPrompt
 from serve_app.gateway.frontend.reply import ReplyReader
@@ -32,7 +33,7 @@ from serve_app.gateway.text.parsers.parts import Call, Content, joined
 
 @dataclass(kw_only=True)
 class Generation:
-    """Holds no resource until it runs."""
+    """A request's prompts and the plan for their replies. It takes no resource until it runs."""
 
     task: CheckedTask
     served: ServedModel
@@ -46,7 +47,8 @@ class Generation:
     adapter: Adapter | None = None
 
     def __post_init__(self) -> None:
-        self.model = self.adapter.name if self.adapter else self.served.settings.name
+        self.named = Named(self.served.settings, self.adapter.name if self.adapter else None)
+        self.model = self.named.name
         self.prompt_ids = [prompt.ids for prompt in self.prompts]
         self.prompt_tokens = sum(map(len, self.prompt_ids))
         self.choices = len(self.prompts) * self.task.n
@@ -94,11 +96,11 @@ class Generation:
         def generate(request: Request, take: Take) -> Awaitable[None]:
             return backend.run(request, ticket, _token_by_token(take) if token_by_token else take)
 
-        choices, steps = [], []
+        choices, steps, tokenizer = [], [], self.served.text.tokenizer
+        judge = partial(self._judge, self.plan.grammar) if self.plan.grammar else None
         for index, request in enumerate(requests):
-            decoder, tokenizer = self._decoder(index, request), self.served.text.tokenizer
-            judge = partial(self._judge, self.plan.grammar) if self.plan.grammar else None
-            choices.append(choice := Choice(index, request, decoder, tokenizer, meter, put, judge))
+            decoder = self._decoder(index, request)
+            choices.append(choice := ChoiceRun(index, request, decoder, tokenizer, meter, put, judge))
             steps.append(self._with_stages(generate, decoder))
             if request.delivered_ids:
                 await choice.replay()
@@ -109,7 +111,8 @@ class Generation:
         elif self.choices == 1:
             await choices[0].run(steps[0])
         else:
-            # Those that need no replica wait for the others to be queued, so that a refusal comes first.
+            # A choice that an earlier run finished needs no replica. It waits until the others are queued,
+            # so that the client gets no delta before a refusal.
             pairs = sorted(zip(choices, steps, strict=True), key=lambda pair: pair[0].is_over)
             await together(_in_turn(choice, step) for choice, step in pairs)
         return meter.total_tokens
@@ -118,6 +121,7 @@ class Generation:
         task = self.task
         prompt, sampling = self.prompts[index // task.n], task.sampling
         if sampling.seed is not None and (choice := index % task.n):
+            # Each choice gets the next seed. They skip NO_SEED, and wrap around within 64 bits.
             seed = sampling.seed + choice + (sampling.seed < NO_SEED <= sampling.seed + choice)
             sampling = replace(sampling, seed=(seed + 2**63) % 2**64 - 2**63)
         return Request(
@@ -133,7 +137,7 @@ class Generation:
             delivered_ids=list(task.delivered_ids[index]) if index < len(task.delivered_ids) else [],
         )
 
-    async def _search(self, generate: Generate, request: Request, choices: list[Choice]) -> None:
+    async def _search(self, generate: Generate, request: Request, choices: list[ChoiceRun]) -> None:
         best = await beam_search(
             generate,
             request,
@@ -188,14 +192,11 @@ class Generation:
 
 async def collect_together(runs: Sequence[Generation]) -> list[list[Delta]]:
     """The whole choices of generations that are one request to their key's limits."""
-    wholes = [[WholeChoice(index) for index in range(run.choices)] for run in runs]
-
-    def collecting(run: Generation, choices: list[WholeChoice]) -> Coroutine[None, None, int]:
-        return run._run(ticket, lambda delta: choices[delta.index].add(delta))
-
+    wholes = [WholeChoices(range(run.choices)) for run in runs]
     async with _admitted(runs) as ticket:
-        ticket.used_tokens = sum(await together(map(collecting, runs, wholes)))
-    return [[choice.delta() for choice in choices] for choices in wholes]
+        totals = await together(run._run(ticket, whole.add) for run, whole in zip(runs, wholes, strict=True))
+        ticket.used_tokens = sum(totals)
+    return [whole.deltas() for whole in wholes]
 
 
 @asynccontextmanager
@@ -215,7 +216,7 @@ async def _admitted(runs: Sequence[Generation]) -> AsyncIterator[Ticket]:
             yield ticket
 
 
-async def _in_turn(choice: Choice, generate: Generate) -> None:
+async def _in_turn(choice: ChoiceRun, generate: Generate) -> None:
     if choice.is_over:
         await asyncio.sleep(0)
     await choice.run(generate)

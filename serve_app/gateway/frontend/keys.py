@@ -140,11 +140,8 @@ class Keyring:
 
 
 def may_use(live: LiveSettings, key_name: str, named: Named) -> bool:
-    """The right to a model gives none to its adapters, which may be other tenants'."""
     allowed = live.share_of(key_name).models
-    if allowed is None:
-        return True
-    return named.adapter in allowed if named.adapter else any(name in allowed for name in named.model.names)
+    return allowed is None or any(name in allowed for name in named.access_names)
 
 
 def check_access(live: LiveSettings, key_name: str, named: Named | None) -> None:

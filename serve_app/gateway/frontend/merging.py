@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
-from contextlib import aclosing
 from typing import Any, TypeVar
 
 from serve_app.gateway.frontend.task import Delta
@@ -15,7 +14,7 @@ _MOST_UNMERGED = 4
 
 
 async def together(works: Iterable[Coroutine[None, None, T]]) -> list[T]:
-    """One failure cancels the rest."""
+    """The results of works that run at once. The first failure cancels the rest, and is raised."""
     if len(works := list(works)) == 1:
         return [await works[0]]
     try:
@@ -26,16 +25,15 @@ async def together(works: Iterable[Coroutine[None, None, T]]) -> list[T]:
     return [task.result() for task in tasks]
 
 
-class WholeChoice:
-    """One choice's deltas, added up."""
+class WholeChoices:
+    """Adds up the deltas of each choice."""
 
-    def __init__(self, index: int) -> None:
-        self._whole = Delta(index, "", [])
-        self._texts: list[str] = []
+    def __init__(self, indices: Iterable[int]) -> None:
+        self._wholes = {index: (Delta(index, "", []), list[str]()) for index in indices}
 
     def add(self, delta: Delta) -> None:
-        whole = self._whole
-        self._texts.append(delta.text)
+        whole, texts = self._wholes[delta.index]
+        texts.append(delta.text)
         whole.cached_tokens += delta.cached_tokens
         whole.token_ids += delta.token_ids
         whole.finish, whole.stop_string = delta.finish, delta.stop_string
@@ -49,10 +47,10 @@ class WholeChoice:
         if delta.prompt_logprobs is not None:
             whole.prompt_logprobs = delta.prompt_logprobs
 
-    def delta(self) -> Delta:
-        whole = self._whole
-        whole.text, whole.parts = "".join(self._texts), whole.parts and joined(whole.parts)
-        return whole
+    def deltas(self) -> list[Delta]:
+        for whole, texts in self._wholes.values():
+            whole.text, whole.parts = "".join(texts), whole.parts and joined(whole.parts)
+        return [whole for whole, _ in self._wholes.values()]
 
 
 class Unread:
@@ -98,15 +96,7 @@ class Unread:
 
 
 def _merged(deltas: list[Delta]) -> list[Delta]:
-    wholes = {index: WholeChoice(index) for index in dict.fromkeys(delta.index for delta in deltas)}
+    wholes = WholeChoices(dict.fromkeys(delta.index for delta in deltas))
     for delta in deltas:
-        wholes[delta.index].add(delta)
-    return [whole.delta() for whole in wholes.values()]
-
-
-async def collect(deltas: Deltas, choices: int) -> list[Delta]:
-    wholes = [WholeChoice(index) for index in range(choices)]
-    async with aclosing(deltas):
-        async for delta in deltas:
-            wholes[delta.index].add(delta)
-    return [whole.delta() for whole in wholes]
+        wholes.add(delta)
+    return wholes.deltas()

@@ -20,12 +20,19 @@ _HOSTED_NAME = re.compile(r"(.*/)?(gpt-|chatgpt-|codex-|o\d\b|claude-|gemini-|te
 
 
 class Named(NamedTuple):
+    """What a name stands for: a model, or one of its adapters."""
+
     model: ModelSettings
     adapter: str | None = None
 
     @property
     def name(self) -> str:
         return self.adapter or self.model.name
+
+    @property
+    def access_names(self) -> Sequence[str]:
+        """A key's list of models must have one of these. A model's names give no right to its adapters."""
+        return [self.adapter] if self.adapter else self.model.names
 
     @property
     def stored_name(self) -> str:
@@ -42,8 +49,9 @@ class Names:
         self._models, self._live = models, live
         self._exact = {name: Named(model) for model in models for name in model.names}
         self._retired: FIFOCache[str, None] = FIFOCache(_RETIRED_NAMES)
-        # Also with no adapter at the moment: the last one may just have been removed.
+        # True even while none is listed, since the last one may just have been removed.
         self.has_adapters = any(model.lora for model in models)
+        # Whether clients have a choice, so that even the older API formats must refuse an unknown name.
         self.strict = self.has_adapters or len({model.task for model in models}) < len(models)
         self._by_pattern: FIFOCache[str, Named | None] = FIFOCache(_RETIRED_NAMES)
         self._adapters_seen: object = None  # those for which `_by_pattern` holds

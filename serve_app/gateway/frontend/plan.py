@@ -60,9 +60,10 @@ def _outline(task: CheckedTask, model: ServedModel, prompt: str) -> _Outline:
     if not isinstance(chat := task.prompts[0], Chat):
         return _Outline(task.constraint)
     family, settings, required = model.family, model.settings, task.tool_choice.required
-    functions = _callable(chat, task, model)
+    functions = callable_functions(chat, task, model)
     answer = None if required else task.constraint
     forced = required or answer is not None
+    # The tools whose arguments a grammar keeps to their schemas.
     held = [one["name"] for one in functions if forced or settings.strict_tools or one.get("strict") is True]
     tools = {one["name"]: one.get("parameters") or {} for one in functions}
     opted_in = task.thinking.split or settings.reasoning_format not in ("auto", "none")
@@ -81,13 +82,14 @@ def _outline(task: CheckedTask, model: ServedModel, prompt: str) -> _Outline:
 
     reasoning = family.reasoning_format
     place = place_after(reasoning, chat, prompt)
+    # Whether the format puts marks around the answer too, which even a constrained reply must write.
     framed = reasoning is not None and bool(reasoning.answer_open)
     drafts = functions and answer is not None and not framed and place != "reasoning"
-    # Without its marks, which the client never sees, such reasoning would run into the answer.
+    # Reasoning that ends with a special token, which the client never sees, would run into the answer.
     unmarked = reasoning is not None and any(mark in reasoning.close for mark in model.marks.values())
     split = framed or unmarked or opted_in or splits
-    first = opted_in or settings.reason_before_constraint or _asks_to_reason(task, chat)
-    if forced and not framed and not (split and first and (family.reasons or place == "reasoning")):
+    reasons_first = opted_in or settings.reason_before_constraint or _asks_to_reason(task, chat)
+    if forced and not framed and not (split and reasons_first and (family.reasons or place == "reasoning")):
         reasoning, place = None, "answer"
 
     constraint: Constraint | ReplyShape | None = answer
@@ -118,13 +120,14 @@ def _outline(task: CheckedTask, model: ServedModel, prompt: str) -> _Outline:
     return _Outline(constraint, reading)
 
 
-def _callable(chat: Chat, task: CheckedTask, model: ServedModel) -> list[Mapping[str, Any]]:
+def callable_functions(chat: Chat, task: CheckedTask, model: ServedModel) -> list[Mapping[str, Any]]:
+    """The chat's tools that the reply may call. Raises if `tool_choice` asks for one that it cannot."""
     functions: dict[str, Mapping[str, Any]] = {}
     for function in map(function_of, chat.tools or ()):
         functions.setdefault(function["name"], function)
     names = list(functions) if task.tool_choice.names is None else task.tool_choice.names
     if task.tool_choice.required and not (functions and names):
-        raise InvalidRequest("'tool_choice' asks for a call, but 'tools' lists none.", "tool_choice")
+        raise InvalidRequest("'tool_choice' asks for a call, but 'tools' lists none to call.", "tool_choice")
     for name in names:
         if name not in functions:
             raise InvalidRequest(

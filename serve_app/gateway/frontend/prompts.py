@@ -55,7 +55,7 @@ def _as_encoded_before(task: CheckedTask, model: ServedModel) -> list[EncodedPro
         max_tokens = left if task.max_tokens is None else max(delivered, min(task.max_tokens, left))
         prompts.append(EncodedPrompt(ids, model.text.tokenizer.decode(ids), max_tokens))
     if isinstance(chat := task.prompts[0], IllustratedChat):
-        placed = place(chat, model, partial(render, model=model))
+        placed = place(chat, partial(render, model=model))
         if [picture.digest for picture, _ in placed.pictures] != list(task.image_digests):
             raise GenerationFailed(
                 "An image changed at its address while this job was under way. Retry the job."
@@ -145,7 +145,7 @@ def check_prompt_ids(ids: list[int], model: ServedModel, param: str) -> None:
 def chat_text(chat: Chat, model: ServedModel) -> tuple[str, Placed | None]:
     if not isinstance(chat, IllustratedChat):
         return render(chat, model), None
-    placed = place(chat, model, partial(render, model=model))
+    placed = place(chat, partial(render, model=model))
     return placed.text, placed
 
 

@@ -99,7 +99,7 @@ class Service:
             listed = ", ".join(each.name for each in able if is_open(each.names))
             advice = f"Use one of: {listed}." if listed else "/v1/models lists each model's task."
             fault = f"That model does not serve {_KINDS[task]}."
-            if is_open([named.adapter] if named.adapter else model.names):
+            if is_open(named.access_names):
                 fault = f"The model '{named.name}' serves {_KINDS[model.task]}, not {_KINDS[task]}."
             raise InvalidRequest(f"{fault} {advice}", "model")
         return named

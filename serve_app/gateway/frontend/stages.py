@@ -22,7 +22,7 @@ _DRAFT_TOKENS = 64  # enough for a sentence before a call, and the name of its t
 
 @dataclasses.dataclass(frozen=True)
 class Branches:
-    """The engine's grammars for each choice."""
+    """The engine's grammars for a reply that only calls tools, and for one that only answers."""
 
     calls: str
     answer: str
@@ -46,7 +46,7 @@ async def after_draft(
     the tag of a call is often its next best token: it then calls the same tool for ever. So it first writes a
     short draft with no grammar, which is thrown away, and the reply is held to what the draft began to do.
     """
-    if not request.delivered_ids:  # or the choice is made, and the grammar for both holds it
+    if not request.delivered_ids:  # a reply that has begun has already chosen
         request = replace(request, grammar=await _chosen(generate, branches, reader, request))
     await generate(request, take)
 
@@ -65,7 +65,7 @@ async def _chosen(
         delta = reader.decode(event)
         for part in delta.parts or ():
             if not isinstance(part, Content):
-                # Reasoning comes to its own decision, which one grammar for both does not bend.
+                # A model that reasons first decides there, so the grammar for both does no harm.
                 grammar = branches.calls if isinstance(part, Call) else request.grammar
                 return True
             if said := (said + part.text).lstrip():
@@ -101,7 +101,8 @@ async def with_cap(
 
     def take_until_due(event: Event) -> bool:
         nonlocal closing, due
-        waited, closing = closing, None  # so that a refusal would come first
+        # The closing is sent only with the engine's next event, so that no delta precedes a refusal.
+        waited, closing = closing, None
         if waited and take(waited):
             return True
         for single in one_by_one(event):

@@ -7,6 +7,7 @@ from serve_app.core.errors import ContextExceeded, InvalidRequest
 from serve_app.core.prompt import Chat, Prompt
 from serve_app.gateway.frontend.checks import check_token_ids
 from serve_app.gateway.frontend.keys import cache_salt
+from serve_app.gateway.frontend.plan import callable_functions
 from serve_app.gateway.frontend.prompts import chat_text, encode_prompt, off_loop_if_large
 from serve_app.gateway.frontend.served_model import ServedModel
 from serve_app.gateway.frontend.service import Service
@@ -60,14 +61,14 @@ async def count_tokens(service: Service, task: Task) -> tuple[int, Prompt]:
     limit = service.live().limits.counted_tokens
     model = replace(service.served(task.model, task.key_name), context_tokens=limit + 1)
     checked = await service.checked(task, model, cache_salt(service.live(), task.key_name, None))
+    if isinstance(chat := checked.prompts[0], Chat):
+        callable_functions(chat, checked, model)  # a count refuses the `tool_choice` that a reply would
     try:
-        encoded = await off_loop_if_large(
-            lambda: encode_prompt(checked.prompts[0], checked, model), checked.prompts
-        )
+        encoded = await off_loop_if_large(lambda: encode_prompt(chat, checked, model), chat)
     except ContextExceeded:
         raise InvalidRequest(
             f"The prompt has more than the {limit} tokens that are counted. "
             "Send less, or raise limits.counted_tokens.",
             "messages",
         ) from None
-    return len(encoded.ids), checked.prompts[0]
+    return len(encoded.ids), chat

@@ -314,3 +314,13 @@ async def test_the_barest_form_of_each_reaches_the_model(api, path, turns, texts
     prompt, named = await read(api, path, turns)
     in_order(prompt, *texts)
     assert named == ignored
+
+
+@pytest.mark.parametrize(
+    "path", [MESSAGES, f"{MESSAGES}/count_tokens", RESPONSES, f"{RESPONSES}/input_tokens"]
+)
+async def test_a_forced_call_of_a_missing_tool_is_refused_when_counted_too(api, path):
+    named, any_tool = ("tool", {"type": "any"}) if path.startswith(MESSAGES) else ("function", "required")
+    for choice, words in (({"type": named, "name": "gone"}, "names 'gone'"), (any_tool, "lists none")):
+        reply = await post(api, path, [user("Hi")], tool_choice=choice)
+        assert reply.status_code == 400 and words in reply.text

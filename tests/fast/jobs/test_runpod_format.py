@@ -9,7 +9,8 @@ from serve_app.core.errors import GenerationFailed
 from serve_app.core.prompt import Chat
 from serve_app.core.request import Sampling
 from serve_app.gateway.api.runpod.handler import create_handler
-from serve_app.gateway.api.runpod.job_input import JobInput, job_steps
+from serve_app.gateway.api.runpod.job_input import JobInput
+from serve_app.gateway.api.runpod.steps import job_steps
 from serve_app.gateway.frontend.task import Task
 from tests.support.jobs import job_input, outcome, text_of
 from tests.support.local import simulated_service, until

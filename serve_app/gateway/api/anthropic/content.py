@@ -25,7 +25,7 @@ def _as_blocks(content: Any) -> Any:
     return [content] if isinstance(content, dict) else content
 
 
-class Part(LenientBody):
+class InnerBlock(LenientBody):
     """A block within a tool's result or the system prompt."""
 
     model_config = ConfigDict(extra="allow")
@@ -47,7 +47,7 @@ class ToolChange(LenientBody):
     tool: ToolName | None = None
 
 
-class ContentBlock(Part):
+class ContentBlock(InnerBlock):
     """Its type says which of the fields it needs."""
 
     thinking: str = ""
@@ -56,13 +56,15 @@ class ContentBlock(Part):
     name: str | None = None
     input: dict[str, Any] = Field(default_factory=dict)
     tool_use_id: str | None = None
-    content: Annotated[list[Part], FIRST_ERROR, BeforeValidator(_as_blocks, str | list[Part])] = []
+    content: Annotated[
+        list[InnerBlock], FIRST_ERROR, BeforeValidator(_as_blocks, str | list[InnerBlock])
+    ] = []
     is_error: bool = False
     tool: ToolName | None = None
     tool_changes: Annotated[list[ToolChange], FIRST_ERROR] = []
 
 
-System = Annotated[list[Part], FIRST_ERROR, BeforeValidator(_as_blocks, str | list[Part])]
+System = Annotated[list[InnerBlock], FIRST_ERROR, BeforeValidator(_as_blocks, str | list[InnerBlock])]
 
 
 class Turn(LenientBody):
@@ -90,7 +92,7 @@ def signature_for(hidden_thinking: str) -> str:
 class Transcript:
     """`messages` for a chat template, and which tools the conversation has loaded, defined or removed."""
 
-    def __init__(self, system: Sequence[Part], turns: Sequence[Turn]) -> None:
+    def __init__(self, system: Sequence[InnerBlock], turns: Sequence[Turn]) -> None:
         self.tools_loaded: dict[str, bool] = {}
         self.tools_defined: dict[str, dict[str, Any]] = {}
         self._conversation = Conversation()
@@ -162,7 +164,7 @@ class Transcript:
 
     def _listed(self, content: Any, where: str) -> list[Piece]:
         blocks = _as_blocks(content)
-        if not isinstance(blocks, list) or not all(isinstance(each, dict | Part) for each in blocks):
+        if not isinstance(blocks, list) or not all(isinstance(each, dict | InnerBlock) for each in blocks):
             raise InvalidRequest(f"'{where}' must be a string or a list of blocks.", where)
         pieces = (self._pieces(dict(block), f"{where}[{at}]") for at, block in enumerate(blocks))
         return joined((piece for each in pieces for piece in each), "\n")

@@ -1,4 +1,4 @@
-"""Reply events as a message, whole or as Anthropic's events."""
+"""What Anthropic's API answers: a message, whole or as events, or an error."""
 
 from secrets import token_hex
 from typing import Any, Literal
@@ -6,16 +6,25 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 from msgspec.json import encode
+from starlette.responses import Response
 
-from serve_app.core.errors import ForebayError
+from serve_app.core.errors import ContextExceeded, ForebayError
 from serve_app.gateway.api.anthropic.content import signature_for
-from serve_app.gateway.api.anthropic.errors import anthropic_body
 from serve_app.gateway.api.anthropic.request import MessagesRequest
+from serve_app.gateway.api.http.errors import error_response, status_of
 from serve_app.gateway.api.http.streaming import EVENT_STREAM, Framing, named_event
 from serve_app.gateway.frontend.generation import Generation
 from serve_app.gateway.frontend.reply import Block, BlockDelta, BlockStart, ReplyEnd, ReplyEvent, whole_blocks
 from serve_app.gateway.frontend.task import Delta
 
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 _STOP_REASONS = {
     "end": "end_turn",
     "stop_string": "stop_sequence",
@@ -30,6 +39,29 @@ _MORE_TEXT = named_event(
 _NO_TEXT = Block(0, "text")
 
 
+class AnthropicErrorDetail(Struct):
+    type: str
+    message: str
+
+
+class AnthropicError(Struct, kw_only=True):
+    type: Literal["error"] = "error"
+    error: AnthropicErrorDetail
+    request_id: None = None
+
+
+def anthropic_body(error: ForebayError) -> bytes:
+    status = status_of(error)
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    # Agents match on Anthropic's words to know that they must shorten their history.
+    message = f"prompt is too long. {error}" if isinstance(error, ContextExceeded) else str(error)
+    return encode(AnthropicError(error=AnthropicErrorDetail(kind, message)))
+
+
+def anthropic_form(error: ForebayError) -> Response:
+    return error_response(error, anthropic_body(error))
+
+
 class MessageUsage(Struct):
     input_tokens: int  # without those read from the cache
     output_tokens: int
@@ -42,7 +74,7 @@ class MessageUsage(Struct):
     service_tier: None = None
 
 
-class Message(Struct, kw_only=True):
+class AnthropicMessage(Struct, kw_only=True):
     id: str
     type: Literal["message"] = "message"
     role: Literal["assistant"] = "assistant"
@@ -62,14 +94,14 @@ class MessageWriter(Framing):
         self._reader = run.reply_reader()
         self._max_tokens, self._tokens_left = body.max_tokens, run.prompts[0].max_tokens
         self._hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
-        self._message = Message(
+        self._message = AnthropicMessage(
             id=f"msg_{token_hex(12)}", model=run.model, content=[], usage=MessageUsage(run.prompt_tokens, 0)
         )
         self._head = _event("message_start", message=self._message)
         self._hidden: list[str] = []
         self._blocks = 0
 
-    def whole(self, deltas: list[Delta]) -> Message:
+    def whole(self, deltas: list[Delta]) -> AnthropicMessage:
         blocks, end = whole_blocks(event for delta in deltas for event in self._reader.read(delta))
         self._message.content = [self._whole_block(*pair, end) for pair in blocks or [(_NO_TEXT, "")]]
         return self._ended(end)
@@ -127,7 +159,7 @@ class MessageWriter(Framing):
         frames += [_event("message_delta", delta=changes, usage=message.usage), _event("message_stop")]
         return b"".join(frames)
 
-    def _ended(self, end: ReplyEnd) -> Message:
+    def _ended(self, end: ReplyEnd) -> AnthropicMessage:
         message = self._message
         out_of_context = end.cause == "length" and self._tokens_left <= end.output_tokens < self._max_tokens
         message.stop_reason = "model_context_window_exceeded" if out_of_context else _STOP_REASONS[end.cause]

@@ -14,13 +14,13 @@ from serve_app.gateway.api.http.fields import FIRST_ERROR, Body, Integer, Number
 from serve_app.gateway.frontend.task import Task, Thinking, ToolChoice
 
 
-class _Open(Body):
+class _TolerantBody(Body):
     """Anthropic adds fields with every beta, and agents send them to any server."""
 
     tolerant: ClassVar[bool] = True
 
 
-class Tool(_Open):
+class AnthropicTool(_TolerantBody):
     type: str = "custom"
     name: str = ""
     description: str | None = None
@@ -37,8 +37,13 @@ class ToolOptions(Body):
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
+    def choice(self) -> ToolChoice:
+        if self.type == "tool":
+            return ToolChoice(required=True, names=[self.name or ""])
+        return ToolChoice(required=self.type == "any", names=[] if self.type == "none" else None)
 
-class ThinkingOptions(_Open):
+
+class ThinkingOptions(_TolerantBody):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Integer | None = Field(None, ge=0)
     display: str = "summarized"
@@ -50,12 +55,12 @@ class OutputFormat(Body):
     json_schema: dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(_Open):
+class OutputConfig(_TolerantBody):
     effort: str | None = None
     format: OutputFormat | None = None
 
 
-class CountRequest(_Open):
+class MessagesCountRequest(_TolerantBody):
     hints: ClassVar[frozenset[str]] = frozenset({"cache_control", "metadata", "speed"})
     unsupported: ClassVar[dict[str, str]] = {
         **dict.fromkeys(
@@ -69,7 +74,7 @@ class CountRequest(_Open):
     messages: Annotated[list[Turn], FIRST_ERROR] = Field(min_length=1)
     """If the last is the assistant's, the reply continues it."""
     system: System = []
-    tools: Annotated[list[Tool], FIRST_ERROR] = []
+    tools: Annotated[list[AnthropicTool], FIRST_ERROR] = []
     tool_choice: ToolOptions = ToolOptions()
     thinking: ThinkingOptions | None = None
     """By default, as the model's template has it."""
@@ -86,8 +91,7 @@ class CountRequest(_Open):
         if "tool_calls" in last:
             raise InvalidRequest("'messages' ends with a tool_use block. Add its tool_result.", "messages")
         prefilled = last["role"] == "assistant" and bool(last["content"])
-        tools = self._offered(transcript)
-        choice, form = self._choice(tools), self.output_config.format or self.output_format
+        choice, form = self.tool_choice.choice(), self.output_config.format or self.output_format
         if prefilled and (choice.required or form):
             raise InvalidRequest(
                 "'messages' ends with the start of an answer, which a forced call or an output format "
@@ -96,7 +100,7 @@ class CountRequest(_Open):
             )
         chat = Chat(
             messages=transcript.messages[: -1 if last["role"] == "assistant" and not prefilled else None],
-            tools=tools or None,
+            tools=self._offered(transcript) or None,
             template_kwargs=self.chat_template_kwargs,
             add_generation_prompt=not prefilled,
             continue_final_message=prefilled,
@@ -127,7 +131,11 @@ class CountRequest(_Open):
     def _offered(self, transcript: Transcript) -> list[dict[str, Any]]:
         offered, loaded, defined = {}, transcript.tools_loaded, transcript.tools_defined
         listed = [(f"tools[{at}]", tool) for at, tool in enumerate(self.tools) if tool.name not in defined]
-        listed += [("tool_addition.tool", Tool.parse(tool)) for name, tool in defined.items() if loaded[name]]
+        listed += [
+            ("tool_addition.tool", AnthropicTool.parse(tool))
+            for name, tool in defined.items()
+            if loaded[name]
+        ]
         for where, tool in listed:
             if tool.type != "custom":
                 raise InvalidRequest(
@@ -147,19 +155,8 @@ class CountRequest(_Open):
                 offered[tool.name] = function_tool(tool.name, about, tool.input_schema, strict=tool.strict)
         return list(offered.values())
 
-    def _choice(self, tools: list[dict[str, Any]]) -> ToolChoice:
-        choice = self.tool_choice
-        if choice.type in ("auto", "none"):
-            return ToolChoice(names=None if choice.type == "auto" else [])
-        if choice.type == "any" and tools:
-            return ToolChoice(required=True)
-        if choice.name and any(tool["function"]["name"] == choice.name for tool in tools):
-            return ToolChoice(required=True, names=[choice.name])
-        wanted = "a call" if choice.type == "any" else f"'{(choice.name or '')[:64]}'"
-        raise InvalidRequest(f"'tool_choice' asks for {wanted}, but 'tools' has no such tool.", "tool_choice")
 
-
-class MessagesRequest(CountRequest):
+class MessagesRequest(MessagesCountRequest):
     max_tokens: Integer = Field(ge=0)
     """A reply also ends where the context does."""
     stream: bool = False

@@ -7,9 +7,13 @@ from fastapi import APIRouter, Request
 from msgspec import Struct
 from starlette.responses import Response
 
-from serve_app.gateway.api.anthropic.errors import AnthropicError, anthropic_form
-from serve_app.gateway.api.anthropic.reply import Message, MessageWriter
-from serve_app.gateway.api.anthropic.request import CountRequest, MessagesRequest
+from serve_app.gateway.api.anthropic.reply import (
+    AnthropicError,
+    AnthropicMessage,
+    MessageWriter,
+    anthropic_form,
+)
+from serve_app.gateway.api.anthropic.request import MessagesCountRequest, MessagesRequest
 from serve_app.gateway.api.http.body import read_body
 from serve_app.gateway.api.http.exchange import (
     collect,
@@ -34,15 +38,15 @@ class TokenCount(Struct):
     input_tokens: int
 
 
-async def _task(request: Request, body: CountRequest, build: Callable[[str], Task]) -> Task:
+async def _task(request: Request, body: MessagesCountRequest, build: Callable[[str], Task]) -> Task:
     blocks = [body.system, body.tools, [turn.content for turn in body.messages]]
     return await off_loop_if_large(partial(build, request.state.key_name), blocks)
 
 
 def router(service: Service) -> APIRouter:
     routes = APIRouter(tags=["Anthropic"], default_response_class=Response)
-    creation = describe(MessagesRequest, Message, stream=_EVENTS, error=AnthropicError)
-    counting = describe(CountRequest, TokenCount, error=AnthropicError)
+    creation = describe(MessagesRequest, AnthropicMessage, stream=_EVENTS, error=AnthropicError)
+    counting = describe(MessagesCountRequest, TokenCount, error=AnthropicError)
 
     @routes.post("/v1/messages", openapi_extra=creation)
     async def create_message(request: Request) -> Response:
@@ -59,7 +63,7 @@ def router(service: Service) -> APIRouter:
     @routes.post("/v1/messages/count_tokens", openapi_extra=counting)
     async def count_message_tokens(request: Request) -> Response:
         """Count a prompt's tokens, even beyond the context. It needs no replica."""
-        body = await read_body(request, service.live().limits, CountRequest.parse)
+        body = await read_body(request, service.live().limits, MessagesCountRequest.parse)
         model_for(service, request, body.model)
         tokens, chat = await count_tokens(service, await _task(request, body, body.task))
         name_unread(request, chat)

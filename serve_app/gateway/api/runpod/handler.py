@@ -13,8 +13,8 @@ from serve_app.core.errors import InvalidRequest
 from serve_app.core.request import ANONYMOUS
 from serve_app.gateway.api.http.errors import presentable
 from serve_app.gateway.api.http.exchange import served_name
-from serve_app.gateway.api.runpod.job_input import JobInput, job_steps
-from serve_app.gateway.api.runpod.steps import Output
+from serve_app.gateway.api.runpod.job_input import JobInput
+from serve_app.gateway.api.runpod.steps import Output, job_steps
 from serve_app.gateway.frontend.service import Service
 
 _log = logging.getLogger("forebay")

@@ -28,7 +28,7 @@ class Policy(Body):
     """How long the job is kept while unfinished."""
 
 
-class Submission(LenientBody):
+class JobSubmission(LenientBody):
     # As on RunPod, a bad input is accepted and fails its job.
     input: SkipValidation[JobInput]
     policy: Policy = Field(default_factory=lambda: Policy.parse({}))
@@ -52,20 +52,20 @@ class Receipt(Struct):
     status: JobStatus
 
 
-class Report(Receipt, rename="camel", omit_defaults=True):
+class JobReport(Receipt, rename="camel", omit_defaults=True):
     delay_time: int | None = None
     execution_time: int | None = None
     output: list[Output] | None = None
     error: str | None = None
 
 
-class Chunk(Struct):
+class StreamedYield(Struct):
     output: Output
 
 
-class Chunks(Struct, omit_defaults=True):
+class StreamedYields(Struct, omit_defaults=True):
     status: JobStatus
-    stream: list[Chunk]
+    stream: list[StreamedYield]
     error: str | None = None
 
 

@@ -10,6 +10,7 @@ from serve_app.config.live import LiveSettings
 from serve_app.core.errors import FetchInterrupted, InvalidRequest
 from serve_app.core.prompt import ImagePart
 from serve_app.gateway.frontend.images.limits import ByteBudget
+from serve_app.gateway.frontend.merging import together
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _AT_ONCE = 8
@@ -37,12 +38,8 @@ async def fetch_all(parts: Sequence[ImagePart], live: LiveSettings, budget: Byte
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise _failed(where, f"the connection failed with {type(error).__name__}", passing=True) from None
 
-    try:
-        async with session, asyncio.TaskGroup() as group:
-            tasks = [group.create_task(fetch(url, part.where)) for url, part in zip(urls, parts, strict=True)]
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-    return [task.result() for task in tasks]
+    async with session:
+        return await together(fetch(url, part.where) for url, part in zip(urls, parts, strict=True))
 
 
 async def _follow(

@@ -36,7 +36,7 @@ class ByteBudget:
 
 
 class Turns:
-    """A key fills the decoders but never their queue, so another key waits for one image at most."""
+    """One key's turns. It may use every decoder but not queue for one, so others wait one image at most."""
 
     def __init__(self, limits: Limits) -> None:
         self.to_read = asyncio.Semaphore(max(limits.open_image_bytes // limits.image_bytes, DECODERS))

@@ -16,12 +16,13 @@ from serve_app.gateway.frontend.images.limits import DECODERS, Turns
 from serve_app.gateway.frontend.images.sources import read_files
 from serve_app.gateway.text.chat.attachments import has_attachments, with_attachments_read
 from serve_app.gateway.text.chat.images import with_slots
+from serve_app.media.layouts import Layout
 from serve_app.media.vision import Vision
 
 P = TypeVar("P", bound=Prompt)
 
 _LOW_DETAIL_SIDE = 512
-# Pillow lets other threads run. Two bound the memory, and leave the usual pool to text.
+# Decoding has threads of its own: few, to bound its memory, and apart, so that it holds up no text.
 _DECODERS = ThreadPoolExecutor(DECODERS, thread_name_prefix="forebay-images")
 # A conversation sends its images again with every turn.
 _SIZES: LRUCache[str, tuple[int, int]] = LRUCache(4096)
@@ -40,6 +41,7 @@ class IllustratedChat(Chat):
     """Its messages hold a numbered slot for each picture."""
 
     pictures: Sequence[Picture]
+    layout: Layout
 
 
 async def with_pictures(
@@ -50,14 +52,14 @@ async def with_pictures(
         return prompt
     refusal = None if vision.layout else f"the model '{name}' {vision.refusal}"
     chat = await asyncio.to_thread(with_attachments_read, prompt, refusal)
-    if (found := with_slots(chat.messages)) is None:
+    if not vision.layout or (found := with_slots(chat.messages)) is None:
         return chat
     messages, parts = found
     _check_count(parts, vision, live.limits)
     turns = own_turns()
     async with turns.to_read:
         pictures = await _read(parts, live, salt, turns)
-    return IllustratedChat(**vars(replace(chat, messages=messages)), pictures=pictures)
+    return IllustratedChat(**vars(replace(chat, messages=messages)), pictures=pictures, layout=vision.layout)
 
 
 async def _read(

@@ -14,12 +14,13 @@ from serve_app.media.layouts import Layout
 
 @dataclass(frozen=True)
 class Placed:
+    layout: Layout
     text: str  # with every image expanded, as the model's processor would write it
     pictures: Sequence[tuple[Picture, int]]  # in the prompt's order, each with its count of features
 
 
-def place(chat: IllustratedChat, model: ServedModel, render: Callable[[Chat], str]) -> Placed:
-    layout = _layout(model)
+def place(chat: IllustratedChat, render: Callable[[Chat], str]) -> Placed:
+    layout = chat.layout
     # A template may move a message, such as a tool's result, or leave it out.
     order = slots_in(draft := render(chat))
     if missing := set(range(len(chat.pictures))) - set(order):
@@ -55,11 +56,11 @@ def place(chat: IllustratedChat, model: ServedModel, render: Callable[[Chat], st
             ) from None
         pieces += (expansion, following)
         pictures.append((picture, expansion.count(layout.image_token)))
-    return Placed("".join(pieces), pictures)
+    return Placed(layout, "".join(pieces), pictures)
 
 
 def locate(placed: Placed, ids: list[int], model: ServedModel) -> tuple[Image, ...]:
-    layout, tokenizer = _layout(model), model.text.tokenizer
+    layout, tokenizer = placed.layout, model.text.tokenizer
     marker_ids, feature_ids = (
         tokenizer.encode_start(token, 2, special=False) for token in (layout.marker, layout.image_token)
     )
@@ -82,8 +83,3 @@ def locate(placed: Placed, ids: list[int], model: ServedModel) -> tuple[Image, .
             )
         )
     return tuple(images)
-
-
-def _layout(model: ServedModel) -> Layout:
-    assert model.vision.layout, "only a model with a layout gets pictures"
-    return model.vision.layout

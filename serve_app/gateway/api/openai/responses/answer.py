@@ -21,7 +21,6 @@ from serve_app.gateway.api.openai.responses.request import LOGPROBS, ResponsesRe
 from serve_app.gateway.api.openai.responses.tools import Toolbox
 from serve_app.gateway.api.openai.responses.writer import Json, ResponseWriter, item_id, opening_events
 from serve_app.gateway.frontend.generation import Generation
-from serve_app.gateway.frontend.names import Named
 from serve_app.gateway.frontend.prompts import off_loop_if_large
 from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.frontend.task import Delta, Task
@@ -31,8 +30,8 @@ logger = logging.getLogger("forebay")
 
 OWN_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "logprobs": "top_logprobs"}
 _KEEP_WAIT_S = 3  # a store that hangs must not hold a finished reply for long
-_MOST_INCLUDES = 16  # named as ignored, in a header
-_REPLY_SHARE = 4  # truncation frees a quarter of the context, or the reply would be cut in its place
+_MOST_INCLUDES = 16  # their names go in a header
+_REPLY_SHARE = 4  # truncation leaves a quarter of the context free for the reply
 
 Prepare = Callable[[Task], Awaitable[Generation]]
 
@@ -58,11 +57,10 @@ class Answer:
             self.toolbox.callees,
             shows_reasoning=self.body.include_reasoning,
         )
-        self._named = Named(self.run.served.settings, self.run.adapter.name if self.run.adapter else None)
         self._owner = {
             "id": self.response["id"],
             "key_name": self.run.task.key_name,
-            "model": self._named.model.name,
+            "model": self.run.served.settings.name,
         }
 
     def write(self, delta: Delta) -> list[Json]:
@@ -95,7 +93,7 @@ class Answer:
     async def submit(self) -> None:
         """Leave it to the store, from which any gateway runs it."""
         request = self.body.model_dump(by_alias=True, exclude_unset=True, round_trip=True, exclude={"input"})
-        stored_input = await self._stored_input(request | {"model": self._named.stored_name})
+        stored_input = await self._stored_input(request | {"model": self.run.named.stored_name})
         await self.stored.responses.submit(stored_input, list(map(record_of, self._opening)), **self._owner)
 
     def _opened(self, events: list[Json]) -> list[Json]:
@@ -133,19 +131,15 @@ async def prepare_answer(body: ResponsesRequest, stored: Stored, key_name: str, 
 
     async def answer_from(start: int) -> Answer:
         kept = [item for at, item in enumerate(items) if at >= start or item.lasts]
-        run = await prepare(
-            await off_loop_if_large(partial(body.generation_task, kept, toolbox, key_name), kept)
-        )
-        return Answer(body, kept, toolbox, run, stored)
+        task = await off_loop_if_large(partial(body.generation_task, kept, toolbox, key_name), kept)
+        return Answer(body, kept, toolbox, await prepare(task), stored)
 
     with fields_named(OWN_NAMES):
-        turns = (
-            [at for at, item in enumerate(items) if item.role == "user"] if body.truncation == "auto" else []
-        )
         try:
             return await answer_from(0)
         except (ContextExceeded, TooManyImages):
-            if len(turns) < 2:
+            turns = [at for at, item in enumerate(items) if item.role == "user"]
+            if body.truncation != "auto" or len(turns) < 2:
                 raise
         return await _truncated(answer_from, turns[1:])
 
@@ -174,7 +168,7 @@ async def run_body(
     for field in ("stream", "background"):
         if getattr(body, field):
             raise InvalidRequest(f"'{field}' cannot be used in a batch.", field)
-    # The batch's output holds it already, and 50,000 more would push out what the key has stored.
+    # Stored only on request: the batch's output has it, and 50,000 would push out the key's other responses.
     body.store = body.store and "store" in body.model_fields_set
     answer = await prepare_answer(body, stored, key_name, service.prepare)
     unread = getattr(answer.run.task.prompts[0], "ignored", ())

@@ -9,7 +9,7 @@ import msgspec
 from serve_app.core.errors import GenerationFailed
 from serve_app.gateway.api.openai.responses import records
 from serve_app.gateway.api.openai.responses.items import Item
-from serve_app.gateway.api.openai.responses.records import Progress, StoredInput
+from serve_app.gateway.api.openai.responses.records import RunProgress, StoredInput
 from serve_app.gateway.api.openai.responses.request import ResponsesRequest
 from serve_app.gateway.api.openai.responses.writer import ResponseWriter
 from serve_app.gateway.frontend.service import Service
@@ -20,7 +20,7 @@ from serve_app.gateway.jobs.runner import Jobs
 
 async def run_response(service: Service, run: Run) -> None:
     """A later run feeds the stored tokens to a new writer, and stores only the events that are new."""
-    earlier, first, last, stored_count = Progress(), b"", b"", 0
+    earlier, first, last, stored_count = RunProgress(), b"", b"", 0
     async for last in run.stored():
         progress, first, stored_count = records.progress_in(last), first or last, stored_count + 1
         earlier.token_ids += progress.token_ids
@@ -46,7 +46,7 @@ async def run_response(service: Service, run: Run) -> None:
         shows_reasoning=body.include_reasoning,
     )
 
-    progress, tokens = Progress(checkpoint=None if earlier.checkpoint else Checkpoint.of(generation)), 0
+    progress, tokens = RunProgress(checkpoint=None if earlier.checkpoint else Checkpoint.of(generation)), 0
     async with aclosing(generation.stream(token_by_token=True)) as deltas:
         async for delta in deltas:
             run.began()
@@ -62,7 +62,7 @@ async def run_response(service: Service, run: Run) -> None:
                     raise GenerationFailed("The model's settings changed while this response was under way.")
             if new:
                 await run.append(records.record_of(new[0], progress), *map(records.record_of, new[1:]))
-                progress = Progress()
+                progress = RunProgress()
 
 
 @dataclass

@@ -5,7 +5,7 @@ import re
 from serve_app.core.errors import InvalidRequest, NotFound
 from serve_app.gateway.api.openai.responses.items import Item
 from serve_app.gateway.api.openai.responses.records import current_response, stored_input
-from serve_app.gateway.api.openai.responses.request import CountRequest
+from serve_app.gateway.api.openai.responses.request import ResponsesCountRequest
 from serve_app.gateway.api.openai.responses.writer import Json
 from serve_app.gateway.frontend.prompts import off_loop_if_large
 from serve_app.gateway.jobs.stored import Stored
@@ -17,7 +17,7 @@ class PreviousNotFound(NotFound):
     code = "previous_response_not_found"
 
 
-async def whole_conversation(body: CountRequest, stored: Stored, key_name: str) -> list[Item]:
+async def whole_conversation(body: ResponsesCountRequest, stored: Stored, key_name: str) -> list[Item]:
     items = await _resolved(body.input, stored, key_name)
     if not body.previous_response_id:
         return items

@@ -9,7 +9,7 @@ from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import ImagePart
 from serve_app.gateway.api.http.conversation import Conversation, Piece, joined, no_media
 from serve_app.gateway.api.http.fields import FIRST_ERROR, LenientBody
-from serve_app.gateway.api.openai.responses.tools import Tool, flat_name
+from serve_app.gateway.api.openai.responses.tools import ResponsesTool, flat_name
 from serve_app.gateway.text.chat.attachments import MEDIA, Attachments, labelled
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "summary_text", "reasoning_text", "refusal")
@@ -25,7 +25,7 @@ def _as_parts(content: Any) -> Any:
     return [{"type": "input_text", "text": content}] if isinstance(content, str) else content
 
 
-class Part(LenientBody):
+class ItemPart(LenientBody):
     model_config = ConfigDict(extra="allow")
 
     type: str
@@ -36,7 +36,7 @@ class Part(LenientBody):
     detail: str | None = None
 
 
-Parts = Annotated[list[Part], FIRST_ERROR, BeforeValidator(_as_parts, str | list[Part])]
+Parts = Annotated[list[ItemPart], FIRST_ERROR, BeforeValidator(_as_parts, str | list[ItemPart])]
 
 
 class Item(LenientBody):
@@ -56,7 +56,7 @@ class Item(LenientBody):
     arguments: str | None = None
     input: str | None = None
     output: Parts | None = None
-    tools: Annotated[list[Tool], FIRST_ERROR] | None = None
+    tools: Annotated[list[ResponsesTool], FIRST_ERROR] | None = None
 
     _given: dict[str, Any]  # for an item of one of OpenAI's own tools
 
@@ -228,7 +228,7 @@ def _add_foreign(conversation: Conversation, item: Item, where: str, last_calls:
         conversation.add_content("user", *joined([labelled("", Tool=tool), *pieces], ""))
 
 
-def _piece(part: Part, attachments: Attachments, where: str) -> Piece:
+def _piece(part: ItemPart, attachments: Attachments, where: str) -> Piece:
     if part.type == "input_file":
         return attachments.file(dict(part), part.type, where)
     if part.type in MEDIA:
@@ -242,7 +242,7 @@ def _piece(part: Part, attachments: Attachments, where: str) -> Piece:
     return attachments.note("an image", part.type, where)
 
 
-def _text(part: Part, where: str) -> str:
+def _text(part: ItemPart, where: str) -> str:
     if part.type not in _TEXT_PARTS:
         raise no_media(part.type, where)
     if (text := part.refusal if part.type == "refusal" else part.text) is None:

@@ -21,22 +21,22 @@ class StoredInput(Struct):
     request: dict[str, Any] = {}  # of a background response: the body, less its input
 
 
-class Progress(Struct, omit_defaults=True):
+class RunProgress(Struct, omit_defaults=True):
     """What a later run needs in order to write the same events again."""
 
     token_ids: list[int] = []  # made since the last record that had any
-    checkpoint: Checkpoint | None = field(default=None, name="pin")
+    checkpoint: Checkpoint | None = field(default=None, name="pin")  # the name that stores already have
     cached_tokens: int = 0
 
 
-_progress_decoder = msgspec.json.Decoder(Progress)
+_progress_decoder = msgspec.json.Decoder(RunProgress)
 
 
 def frame_of(event: Json) -> bytes:
     return named_event(event["type"], encode(event))
 
 
-def record_of(event: Json, progress: Progress | None = None) -> bytes:
+def record_of(event: Json, progress: RunProgress | None = None) -> bytes:
     """A line of progress, then the event as it is sent, so that a follower parses nothing."""
     return b"%b\n%b" % (encode(progress) if progress else b"{}", frame_of(event))
 
@@ -45,7 +45,7 @@ def frame_in(record: bytes) -> bytes:
     return record.partition(b"\n")[2]
 
 
-def progress_in(record: bytes) -> Progress:
+def progress_in(record: bytes) -> RunProgress:
     return _progress_decoder.decode(record.partition(b"\n")[0])
 
 

@@ -12,7 +12,13 @@ from serve_app.gateway.api.http.constraints import StructuredOutputs, sole_const
 from serve_app.gateway.api.http.fields import FIRST_ERROR, Body, Integer, Schema, Strings
 from serve_app.gateway.api.http.sampling import ReplyFields
 from serve_app.gateway.api.openai.responses.items import Input, Item, conversation_of
-from serve_app.gateway.api.openai.responses.tools import GivenChoice, NamedTool, Tool, Toolbox
+from serve_app.gateway.api.openai.responses.tools import (
+    GivenChoice,
+    ResponsesTool,
+    Toolbox,
+    ToolByName,
+    choice_of,
+)
 from serve_app.gateway.frontend.task import Task, Thinking
 
 LOGPROBS = "message.output_text.logprobs"
@@ -51,7 +57,7 @@ class TextOptions(Body):
     format: TextFormat = TextFormat()
 
 
-class ReasoningOptions(Body):
+class ResponsesReasoning(Body):
     tolerant: ClassVar[bool] = True
     hints: ClassVar[frozenset[str]] = frozenset({"context", "mode", "generate_summary"})
 
@@ -60,7 +66,7 @@ class ReasoningOptions(Body):
     """Any value but `none` gives the whole reasoning as the summary too."""
 
 
-class CountRequest(Body):
+class ResponsesCountRequest(Body):
     tolerant: ClassVar[bool] = True
     unsupported: ClassVar[dict[str, str]] = {
         "conversation": "Use 'previous_response_id', or send the items in 'input'.",
@@ -77,12 +83,12 @@ class CountRequest(Body):
     instructions: str | None = None
     """A later response does not inherit them."""
     previous_response_id: str | None = None
-    tools: Annotated[list[Tool], FIRST_ERROR] = []
+    tools: Annotated[list[ResponsesTool], FIRST_ERROR] = []
     tool_choice: GivenChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     structured_outputs: StructuredOutputs | None = None
-    reasoning: ReasoningOptions = ReasoningOptions()
+    reasoning: ResponsesReasoning = ResponsesReasoning()
     chat_template_kwargs: dict[str, Any] = {}
 
     def toolbox(self, items: Sequence[Item]) -> Toolbox:
@@ -109,14 +115,14 @@ class CountRequest(Body):
             model=self.model or None,
             key_name=key_name,
             constraint=sole_constraint(self.text.format.constraint(), "text.format", self.structured_outputs),
-            tool_choice=toolbox.choice(self.tool_choice),
-            parallel_calls=self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool),
+            tool_choice=choice_of(self.tool_choice),
+            parallel_calls=self.parallel_tool_calls and not isinstance(self.tool_choice, ToolByName),
             thinking=Thinking(effort=self.reasoning.effort, split=True),
             **task_fields,
         )
 
 
-class ResponsesRequest(CountRequest, ReplyFields):
+class ResponsesRequest(ResponsesCountRequest, ReplyFields):
     hints: ClassVar[frozenset[str]] = frozenset(
         {
             "user",

@@ -17,7 +17,7 @@ from serve_app.gateway.api.openai.responses.answer import OWN_NAMES, Answer, pre
 from serve_app.gateway.api.openai.responses.background import Follower
 from serve_app.gateway.api.openai.responses.history import whole_conversation
 from serve_app.gateway.api.openai.responses.records import current_response, frame_of, stored_input
-from serve_app.gateway.api.openai.responses.request import CountRequest, ResponsesRequest
+from serve_app.gateway.api.openai.responses.request import ResponsesCountRequest, ResponsesRequest
 from serve_app.gateway.api.openai.responses.writer import Json
 from serve_app.gateway.frontend.prompts import off_loop_if_large
 from serve_app.gateway.frontend.service import Service
@@ -103,21 +103,19 @@ def router(service: Service, stored: Stored) -> APIRouter:
         return reply
 
     @routes.post(
-        "/v1/responses/input_tokens", openapi_extra=describe(CountRequest, _OBJECT, error=OpenAIError)
+        "/v1/responses/input_tokens",
+        openapi_extra=describe(ResponsesCountRequest, _OBJECT, error=OpenAIError),
     )
     async def count_response_tokens(request: Request) -> Response:
         """Count a prompt's tokens, even beyond the context. It needs no replica."""
-        body, key_name = (
-            await read_body(request, service.live().limits, CountRequest.parse),
-            request.state.key_name,
-        )
+        body = await read_body(request, service.live().limits, ResponsesCountRequest.parse)
+        key_name = request.state.key_name
         model_for(service, request, body.model)
         items = await whole_conversation(body, stored, key_name)
         name_ignored(request, (toolbox := body.toolbox(items)).ignored)
         with fields_named(OWN_NAMES):
-            tokens, chat = await count_tokens(
-                service, await off_loop_if_large(partial(body.task, items, toolbox, key_name), items)
-            )
+            task = await off_loop_if_large(partial(body.task, items, toolbox, key_name), items)
+            tokens, chat = await count_tokens(service, task)
         name_unread(request, chat)
         return json_reply({"object": "response.input_tokens", "input_tokens": tokens})
 

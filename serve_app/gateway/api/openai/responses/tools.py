@@ -34,7 +34,7 @@ class PlainTool(Body):
     """Of a custom tool's input. A regex is enforced, and a Lark grammar is only shown to the model."""
 
 
-class Tool(PlainTool):
+class ResponsesTool(PlainTool):
     tools: Annotated[list[PlainTool], FIRST_ERROR] = []
     """Of a namespace."""
 
@@ -45,20 +45,20 @@ class Tool(PlainTool):
         return {"type": "function", "description": None, "parameters": None, "strict": False} | given
 
 
-class NamedTool(LenientBody):
+class ToolByName(LenientBody):
     type: Literal["function", "custom"]
     name: str
     namespace: str | None = None
 
 
-class AllowedTools(Body):
+class ToolSubset(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[list[NamedTool], FIRST_ERROR]
+    tools: Annotated[list[ToolByName], FIRST_ERROR]
 
 
 GivenChoice = Annotated[
-    Literal["none", "auto", "required"] | NamedTool | AllowedTools,
+    Literal["none", "auto", "required"] | ToolByName | ToolSubset,
     described_as('"none", "auto", "required", a function or custom tool by name, or allowed_tools of those'),
 ]
 
@@ -75,6 +75,15 @@ def flat_name(name: str, namespace: str | None) -> str:
     return name if namespace in (None, "", "functions") else f"{namespace}__{name}"
 
 
+def choice_of(given: GivenChoice) -> ToolChoice:
+    if isinstance(given, str):
+        return ToolChoice(required=given == "required", names=[] if given == "none" else None)
+    tools, mode = ([given], "required") if isinstance(given, ToolByName) else (given.tools, given.mode)
+    return ToolChoice(
+        required=mode == "required", names=[flat_name(one.name, one.namespace) for one in tools]
+    )
+
+
 def custom_input(arguments: str) -> str:
     """A custom tool takes free text, which the model writes as the one argument of a function."""
     try:
@@ -85,12 +94,14 @@ def custom_input(arguments: str) -> str:
 
 
 class Toolbox:
+    """All the tools of a request and of its conversation."""
+
     def __init__(self) -> None:
         self.callees: dict[str, Callee] = {}  # by the name that the model sees
         self.ignored: list[str] = []
         self.functions: dict[str, dict[str, Any]] = {}
 
-    def add(self, tools: Iterable[Tool], field: str, *, found: bool = False) -> None:
+    def add(self, tools: Iterable[ResponsesTool], field: str, *, found: bool = False) -> None:
         """A tool replaces one of its name that an earlier call added.
 
         Tools that an earlier search `found` are history, so OpenAI's own among them are no reason to refuse.
@@ -108,28 +119,7 @@ class Toolbox:
                 for place, member in enumerate(tool.tools):
                     self._add(member, tool, f"{where}.tools[{place}]", names)
 
-    def choice(self, given: GivenChoice) -> ToolChoice:
-        if isinstance(given, NamedTool):
-            return ToolChoice(required=True, names=[self._known(given)])
-        if isinstance(given, AllowedTools):
-            choice = ToolChoice(required=given.mode == "required", names=list(map(self._known, given.tools)))
-        else:
-            choice = ToolChoice(required=given == "required", names=[] if given == "none" else None)
-        if choice.required and not (self.functions if choice.names is None else choice.names):
-            raise InvalidRequest(
-                "'tool_choice' asks for a call, but there is no function or custom tool to call.",
-                "tool_choice",
-            )
-        return choice
-
-    def _known(self, tool: NamedTool) -> str:
-        if (name := flat_name(tool.name, tool.namespace)) not in self.functions:
-            raise InvalidRequest(
-                f"'tool_choice' names '{tool.name[:64]}', which is not in 'tools'.", "tool_choice"
-            )
-        return name
-
-    def _add(self, tool: PlainTool, namespace: Tool | None, where: str, names: set[str]) -> None:
+    def _add(self, tool: PlainTool, namespace: ResponsesTool | None, where: str, names: set[str]) -> None:
         if tool.type not in ("function", "custom"):
             raise InvalidRequest(
                 f"'{where}' is OpenAI's own tool '{tool.type[:64]}', which this server does not have. "
