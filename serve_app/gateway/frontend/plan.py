@@ -126,7 +126,7 @@ def callable_functions(chat: Chat, task: CheckedTask, model: ServedModel) -> lis
     for function in map(function_of, chat.tools or ()):
         functions.setdefault(function["name"], function)
     names = list(functions) if task.tool_choice.names is None else task.tool_choice.names
-    if task.tool_choice.required and not (functions and names):
+    if task.tool_choice.required and not names:
         raise InvalidRequest("'tool_choice' asks for a call, but 'tools' lists none to call.", "tool_choice")
     for name in names:
         if name not in functions:
