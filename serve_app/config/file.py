@@ -1,6 +1,5 @@
 """Reading a Serve config file, and checking Forebay's part of it."""
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +29,10 @@ class ConfigFile:
 
 
 class _StrictLoader(yaml.SafeLoader):
+    def __init__(self, raw: bytes) -> None:
+        super().__init__(raw)
+        self.buffer = self.buffer.replace("\u00a0", " ")  # as in an example that was pasted from a web page
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = [key.value for key, _ in node.value]
         for position, (key, _) in enumerate(node.value):
@@ -57,21 +60,21 @@ def read_config(path: Path | str) -> ConfigFile:
 
 def read_yaml(path: Path | str) -> Any:
     try:
-        raw = Path(path).read_bytes()
+        return yaml.load(Path(path).read_bytes(), _StrictLoader)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    try:
-        text = raw.decode(json.detect_encoding(raw))  # UTF-8, -16 or -32, with or without a mark
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
-    try:
-        return yaml.load(text.replace("\u00a0", " ").rstrip("\x1a"), _StrictLoader)
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(
+            f"{path} is not plain UTF-8 text at position {error.position}: {error.reason}. Save it as UTF-8."
+        ) from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         raise ConfigError(f"{path}, line {line}: not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ConfigError) as error:
         raise ConfigError(f"{path}: {error}") from None
+    except ValueError as error:
+        raise ConfigError(f"{path}: a date or number is not valid: {error}. Put text in quotes.") from None
 
 
 def parse_config(document: Any) -> ConfigFile:

@@ -15,9 +15,20 @@ def read(tmp_path, text, encoding="utf-8"):
     return read_config(tmp_path / "config.yaml")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows_reads_as_the_clean_one(tmp_path, encoding):
     assert read(tmp_path, "# café\r\n" + SIM.replace("\n", "\r\n"), encoding) == read(tmp_path, SIM)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "cp1251", "utf-16-le", "utf-16-be"])
+def test_an_encoding_that_would_have_to_be_guessed_is_refused(tmp_path, encoding):
+    name = "модель" if encoding == "cp1251" else "café"
+    with pytest.raises(ConfigError, match="Save it as UTF-8"):
+        read(tmp_path, SIM.replace("slots: 16", f"aliases: [{name}]"), encoding)
+
+
+def test_an_indent_pasted_from_a_web_page_is_an_indent(tmp_path):
+    assert read(tmp_path, SIM.replace("  ", "\u00a0 ")) == read(tmp_path, SIM)
 
 
 def test_card_and_engine_names_take_any_case(tmp_path):
@@ -65,6 +76,7 @@ def test_vllms_names_for_shared_settings_are_honoured(tmp_path):
         ("slots: 16", "slots: 04000", r"line \d+: YAML reads 04000 in base 8"),
         ("min_replicas: 1", "idle_s: 5:00", "5:00 in base 60"),
         ("slots: 16", "revision: 1.10", "revision: .*quotes"),
+        ("slots: 16", "revision: 2024-13-01", "month .*quotes"),
         ("slots: 16", "aliases: a, b", "aliases: .*list"),
         ("slots: 16", "gpu: H10", "Did you mean 'H100'"),
         ("min_replicas: 1", "min_replicas: 9", "above max_replicas"),
