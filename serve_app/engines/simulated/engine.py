@@ -14,20 +14,21 @@ from serve_app.core.request import EmbedRequest, Request, Work
 from serve_app.core.simulated import CONTEXT_TOKENS
 from serve_app.engines.checks import check_request, check_task
 from serve_app.engines.simulated.cache import BLOCK_TOKENS, SimulatedCache, block_keys
-from serve_app.engines.simulated.writer import BUILT_IN, Writer, load_vocabulary
+from serve_app.engines.simulated.writer import BUILT_IN, SimulatedReply, load_vocabulary
 
 _EMBEDDING_SIZE = 32
 
 
-class _Sequence:
-    def __init__(self, request: Request, writer: Writer, listener: Listener, prefix_cache: bool) -> None:
+class _SimulatedSequence:
+    def __init__(
+        self, request: Request, reply: SimulatedReply, listener: Listener, prefix_cache: bool
+    ) -> None:
         self.prompt_ids = request.prefix_ids
         self.salt, self.step_tokens = request.cache_salt, request.prefill_step_tokens
-        self.writer, self.listener = writer, listener
+        self.reply, self.listener = reply, listener
         self.keys = block_keys(self.prompt_ids + request.delivered_ids, self.salt) if prefix_cache else []
-        self.private_tokens = (
-            len(request.prompt_ids) + len(request.delivered_ids) - BLOCK_TOKENS * len(self.keys)
-        )
+        self.input_tokens = len(request.prompt_ids) + len(request.delivered_ids)
+        self.private_tokens = self.input_tokens - BLOCK_TOKENS * len(self.keys)
         self.prefill_left = self.cached_tokens = 0
         self.embeds = False
 
@@ -41,8 +42,8 @@ class SimulatedEngine(Engine):
         )
         self._vocabulary = BUILT_IN
         self._cache = SimulatedCache(settings.kv_tokens)
-        self._waiting: deque[_Sequence] = deque()
-        self._running: dict[_Sequence, None] = {}
+        self._waiting: deque[_SimulatedSequence] = deque()
+        self._running: dict[_SimulatedSequence, None] = {}
         self._stepper: asyncio.Task[None] | None = None
         self._alive = True
         self._steps = self._queried_tokens = self._hit_tokens = 0
@@ -60,14 +61,11 @@ class SimulatedEngine(Engine):
         if not self._alive:
             raise EngineDied("The simulated engine is closed.")
         check_task(work, self._model)
-        check_request(
-            work,
-            vocab_size=self._vocabulary.size,
-            context_tokens=self._model.context_tokens or CONTEXT_TOKENS,
-        )
+        context_tokens = self._model.context_tokens or CONTEXT_TOKENS
+        check_request(work, vocab_size=self._vocabulary.size, context_tokens=context_tokens)
         request = work if isinstance(work, Request) else _prefill_of(work)
-        writer = Writer(request, self._settings.reply_tokens, self._vocabulary)
-        sequence = _Sequence(request, writer, listener, self._capacity.prefix_cache)
+        reply = SimulatedReply(request, self._settings.reply_tokens, self._vocabulary)
+        sequence = _SimulatedSequence(request, reply, listener, self._capacity.prefix_cache)
         sequence.embeds = request is not work
         self._waiting.append(sequence)
         if self._stepper is None or self._stepper.done():
@@ -76,9 +74,6 @@ class SimulatedEngine(Engine):
 
     async def load_adapter(self, digest: str, folder: Path, /) -> None:
         await asyncio.sleep(self._settings.adapter_load_ms / 1000)
-
-    async def unload_adapter(self, digest: str, /) -> None:
-        """It holds no weights."""
 
     def stats(self) -> EngineStats:
         return EngineStats(
@@ -125,48 +120,41 @@ class SimulatedEngine(Engine):
                 return
             self._running[self._waiting.popleft()] = None
             cache.private_tokens += sequence.private_tokens
-            tokens, hit_tokens = (
-                sequence.private_tokens + BLOCK_TOKENS * len(sequence.keys),
-                cache.hold(sequence.keys),
-            )
-            sequence.prefill_left, sequence.cached_tokens = tokens - hit_tokens, hit_tokens
-            self._queried_tokens += tokens
-            self._hit_tokens += hit_tokens
+            sequence.cached_tokens = cache.hold(sequence.keys)
+            sequence.prefill_left = sequence.input_tokens - sequence.cached_tokens
+            self._queried_tokens += sequence.input_tokens
+            self._hit_tokens += sequence.cached_tokens
 
     def _prefill(self) -> int:
-        pending, most_tokens = (
-            [each for each in self._running if each.prefill_left],
-            self._capacity.prefill_tokens,
-        )
-        budget = left = min(
-            max((each.step_tokens or most_tokens for each in pending), default=0), most_tokens
-        )
+        pending = [each for each in self._running if each.prefill_left]
+        most = self._capacity.prefill_tokens
+        budget = left = min(max((each.step_tokens or most for each in pending), default=0), most)
         for sequence in pending:
             taken = min(left, sequence.prefill_left)
             sequence.prefill_left -= taken
             left -= taken
         return budget - left
 
-    def _decode(self, sequence: _Sequence) -> None:
+    def _decode(self, sequence: _SimulatedSequence) -> None:
         sequence.private_tokens += 1
         self._cache.private_tokens += 1
         try:
-            event = sequence.writer.next_event()
+            event = sequence.reply.next_event()
         except ForebayError as error:
             self._retire(sequence)
             sequence.listener.fail(error)
             return
-        if len(sequence.writer.output_ids) == 1:
+        if len(sequence.reply.output_ids) == 1:
             event.cached_tokens = sequence.cached_tokens
         if event.finish:
             self._retire(sequence)
         sequence.listener.take(_embedding_of(sequence.prompt_ids) if sequence.embeds else event)
 
-    def _retire(self, sequence: _Sequence) -> None:
+    def _retire(self, sequence: _SimulatedSequence) -> None:
         if sequence in self._running:
             del self._running[sequence]
             self._cache.private_tokens -= sequence.private_tokens
-            whole = sequence.prompt_ids + sequence.writer.output_ids
+            whole = sequence.prompt_ids + sequence.reply.output_ids
             computed = whole[: len(whole) - sequence.prefill_left] if self._capacity.prefix_cache else []
             self._cache.release(sequence.keys, block_keys(computed, sequence.salt))
         elif sequence in self._waiting:
@@ -175,11 +163,7 @@ class SimulatedEngine(Engine):
 
 def _prefill_of(work: EmbedRequest) -> Request:
     return Request(
-        model=work.model,
-        id=work.id,
-        prompt_ids=work.prompt_ids,
-        cache_salt=work.cache_salt,
-        max_tokens=1,
+        model=work.model, id=work.id, prompt_ids=work.prompt_ids, cache_salt=work.cache_salt, max_tokens=1
     )
 
 

@@ -34,7 +34,7 @@ class Vocabulary:
     grammar_tokenizer: Callable[[], LLTokenizer]
 
 
-class _Bytes:
+class _BuiltInTokenizer:
     eos_token_id = EOS_ID
     bos_token_id = None
     tokens = TOKEN_BYTES
@@ -46,7 +46,7 @@ class _Bytes:
 
 @cache
 def _grammar_tokenizer() -> LLTokenizer:
-    vocabulary: Any = _Bytes()
+    vocabulary: Any = _BuiltInTokenizer()
     return LLTokenizer(TokenizerWrapper(vocabulary))
 
 
@@ -61,7 +61,7 @@ BUILT_IN = Vocabulary(
 
 
 def load_vocabulary(model: ModelSettings) -> Vocabulary:
-    """That of the model's `tokenizer`. Blocks while it downloads."""
+    """The vocabulary of the model's `tokenizer`. Blocks while it downloads."""
     from serve_app.models.tokenizer import read_tokenizer
 
     files = read_tokenizer(model)
@@ -106,7 +106,7 @@ def _logprob(token_id: int, size: int, alternatives: int, listed: Sequence[int] 
     return Logprob(-0.7, [((token_id + rank) % size, -0.7 * (rank + 1)) for rank in ranks], 1)
 
 
-class Writer:
+class SimulatedReply:
     """One request's reply, a token at a time."""
 
     def __init__(self, request: Request, reply_tokens: int | None, vocabulary: Vocabulary) -> None:
@@ -134,7 +134,7 @@ class Writer:
         if 0 < (position := len(self.output_ids)) < self._plain_before:
             self.output_ids.append(word_id := self._words[_draw(self._seed, position) % len(self._words)])
             return Event([word_id])
-        request, sampling = self._request, self._request.sampling
+        request, sampling, size = self._request, self._request.sampling, self._vocabulary.size
         token_id = self._choose(position)
         self.output_ids.append(token_id)
         finish: Finish | None = None
@@ -144,12 +144,10 @@ class Writer:
             finish = "length"
         event = Event([token_id], finish)
         if sampling.logprobs is not None:
-            event.logprobs = [
-                _logprob(token_id, self._vocabulary.size, sampling.logprobs, sampling.logprob_token_ids)
-            ]
+            event.logprobs = [_logprob(token_id, size, sampling.logprobs, sampling.logprob_token_ids)]
         if position == 0 and sampling.prompt_logprobs is not None:
             event.prompt_logprobs = [
-                _logprob(id, self._vocabulary.size, sampling.prompt_logprobs) for id in request.prompt_ids[1:]
+                _logprob(id, size, sampling.prompt_logprobs) for id in request.prompt_ids[1:]
             ]
         return event
 
@@ -160,12 +158,9 @@ class Writer:
         wanted = self._words[draw % len(self._words)]
         if self._reply_tokens is not None and position + 1 >= self._reply_tokens and not sampling.ignore_eos:
             wanted = next(iter(self._vocabulary.eos_ids), wanted)
-        too_early = position < sampling.min_tokens
-        banned = (
-            self._banned() | (self._stop_ids if too_early else set())
-            if too_early or sampling.bad_word_ids
-            else ()
-        )
+        banned = self._banned() if sampling.bad_word_ids else set()
+        if position < sampling.min_tokens:
+            banned |= self._stop_ids
         if not sampling.logit_bias and sampling.allowed_token_ids is None and wanted not in banned:
             return wanted
         likely = sorted({wanted, *sampling.logit_bias, *self._words, *self._vocabulary.char_ids})

@@ -12,10 +12,10 @@ from serve_app.config.model import ModelSettings
 from serve_app.core.engine import Cancel, Capacity, Engine, EngineStats, Listener, relay
 from serve_app.core.errors import InvalidRequest, StartFailed
 from serve_app.core.events import Result, Vector
-from serve_app.core.request import EmbedRequest, Request, Work
+from serve_app.core.request import Request, Work
 from serve_app.engines.checks import check_request, check_task
 from serve_app.engines.matchers import Matchers
-from serve_app.engines.transformers.loop import StepLoop, Submission
+from serve_app.engines.transformers.loop import EngineSubmission, StepLoop
 from serve_app.engines.warmup import warm_up
 from serve_app.models.failures import explaining_failure
 from serve_app.models.files import read_json
@@ -23,8 +23,8 @@ from serve_app.models.hub import model_file, weights_bytes
 
 if TYPE_CHECKING:
     from serve_app.engines.transformers.adapters import LoraWeights
-    from serve_app.engines.transformers.loading import Loaded
-    from serve_app.engines.transformers.vision import Sight
+    from serve_app.engines.transformers.loading import LoadedModel
+    from serve_app.engines.transformers.vision import ImageInputs
 
 _WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -44,7 +44,7 @@ def check_memory(model: ModelSettings, memory_bytes: int) -> None:
 
 
 class TransformersEngine(Engine):
-    _loaded: "Loaded"
+    _loaded: "LoadedModel"
 
     def __init__(self, model: ModelSettings) -> None:
         self._model = model
@@ -66,7 +66,7 @@ class TransformersEngine(Engine):
         return loaded.capacity
 
     def submit(self, work: Work, listener: Listener, /) -> Cancel:
-        return relay(self._events(work) if isinstance(work, Request) else self._vector(work), listener)
+        return relay(self._results(work), listener)
 
     async def load_adapter(self, digest: str, folder: Path, /) -> None:
         self._adapters[digest] = await asyncio.to_thread(self._loaded.read_adapter, folder)
@@ -85,39 +85,33 @@ class TransformersEngine(Engine):
         if self._loop:
             await self._loop.close()
 
-    async def _events(self, request: Request) -> AsyncGenerator[Result, None]:
-        loop = self._checked_loop(request)
-        adapter = self._adapters[request.adapter.digest] if request.adapter else None
-        matcher = None if request.grammar is None else await asyncio.to_thread(self._compile, request.grammar)
-        sight = await self._look(request) if request.images else None
-        with loop.running(Submission(request, matcher, sight, adapter)) as submission:
-            while True:
-                yield await submission.next_result()
+    async def _results(self, work: Work) -> AsyncGenerator[Result, None]:
+        assert self._loop, "start() comes first"
+        loaded = self._loaded
+        check_task(work, self._model)
+        check_request(work, vocab_size=len(loaded.input_embeddings), context_tokens=loaded.context_tokens)
+        if isinstance(work, Request):
+            adapter = self._adapters[work.adapter.digest] if work.adapter else None
+            matcher = None if work.grammar is None else await asyncio.to_thread(self._compile, work.grammar)
+            images = await self._encode_images(work) if work.images else None
+            with self._loop.running(EngineSubmission(work, matcher, images, adapter)) as submission:
+                while True:
+                    yield await submission.next_result()
+        elif work.method == "input_mean":
+            yield Vector(await asyncio.to_thread(loaded.input_mean, work.prompt_ids))
+        else:
+            with self._loop.running(EngineSubmission(work)) as submission:
+                yield Vector(await submission.next_result())
 
-    async def _vector(self, request: EmbedRequest) -> AsyncGenerator[Result, None]:
-        loop = self._checked_loop(request)
-        if request.method == "input_mean":
-            yield Vector(await asyncio.to_thread(self._loaded.input_mean, request.prompt_ids))
-            return
-        with loop.running(Submission(request)) as submission:
-            yield Vector(await submission.next_result())
-
-    async def _look(self, request: Request) -> "Sight":
+    async def _encode_images(self, request: Request) -> "ImageInputs":
         if self._loaded.image_encoder is None:
             raise InvalidRequest(f"The model '{self._model.name}' takes only text.", "messages")
-        return await self._loaded.image_encoder.look(request)
+        return await self._loaded.image_encoder.encode(request)
 
-    def _load(self) -> "Loaded":
+    def _load(self) -> "LoadedModel":
         from serve_app.engines.transformers.loading import load
 
         return load(self._model)
-
-    def _checked_loop(self, request: Request | EmbedRequest) -> StepLoop:
-        assert self._loop, "start() comes first"
-        check_task(request, self._model)
-        vocab_size = len(self._loaded.input_embeddings)
-        check_request(request, vocab_size=vocab_size, context_tokens=self._loaded.context_tokens)
-        return self._loop
 
     @cached_property
     def _matchers(self) -> Matchers:

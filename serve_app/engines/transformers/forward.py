@@ -1,6 +1,7 @@
 """Running one step's chunks through a language model."""
 
 import logging
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -9,18 +10,18 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from serve_app.engines.transformers.generation import Chunk, Forward
+from serve_app.engines.transformers.generation import Forward, StepChunk
 from serve_app.engines.transformers.sampler import Logits
 
 logger = logging.getLogger("forebay")
 
 _PACKED_ATTENTION = "forebay_packed"
-_SPARE_TOKENS = 64
+_HEADROOM_TOKENS = 64
 
 
 def choose_forward(network: Any, context_tokens: int) -> Forward:
     """Pack requests into one pass if the model then answers as it does by itself."""
-    separate, packed = SeparateForward(network), PackedForward(network)
+    separate, packed = partial(_separate_forward, network), partial(_packed_forward, network)
     own_attention = network.config.get_text_config()._attn_implementation
     expected = _probe(separate)
     try:
@@ -28,7 +29,7 @@ def choose_forward(network: Any, context_tokens: int) -> Forward:
         _set_attention(network, _PACKED_ATTENTION)
         tolerance = max(1e-3, 8 * torch.finfo(network.dtype).eps) * np.abs(expected).max()
         if np.abs(_probe(packed) - expected).max() <= tolerance:
-            return MixedForward(packed, separate, network, own_attention)
+            return partial(_mixed_forward, network, own_attention)
         reason = "its output differs in a batch"
     except Exception as error:  # a model's own code may fail in any way
         reason = str(error)
@@ -46,8 +47,8 @@ def _set_attention(network: Any, name: str) -> None:
 def _probe(forward: Forward) -> Logits:
     first: dict[Any, Any] = {}
     second: dict[Any, Any] = {}
-    forward([Chunk([11, 12, 13], 0, first), Chunk([21, 22], 0, second)])
-    return np.concatenate(forward([Chunk([14], 3, first), Chunk([23, 24], 2, second)]))
+    forward([StepChunk([11, 12, 13], 0, first), StepChunk([21, 22], 0, second)])
+    return np.concatenate(forward([StepChunk([14], 3, first), StepChunk([23, 24], 2, second)]))
 
 
 def _check_rope(config: Any, context_tokens: int) -> None:
@@ -57,71 +58,56 @@ def _check_rope(config: Any, context_tokens: int) -> None:
         raise NotImplementedError("one long request would change the position encoding of the others")
 
 
-class MixedForward:
+def _mixed_forward(network: Any, own_attention: str, chunks: list[StepChunk]) -> list[Logits]:
     """Text is packed. A request with images needs the model's own masks and positions, so it goes alone."""
 
-    def __init__(self, packed: Forward, separate: Forward, network: Any, own_attention: str) -> None:
-        self._packed, self._separate = packed, separate
-        self._config, self._own_attention = network.config.get_text_config(), own_attention
-
-    def __call__(self, chunks: list[Chunk], /) -> list[Logits]:
-        plain = [chunk for chunk in chunks if chunk.image_arguments is None]
-        packed = iter(self._packed(plain) if plain else ())
-        return [next(packed) if chunk.image_arguments is None else self._alone(chunk) for chunk in chunks]
-
-    def _alone(self, chunk: Chunk) -> Logits:
-        self._config._attn_implementation = self._own_attention
+    def alone(chunk: StepChunk) -> Logits:
+        config = network.config.get_text_config()
+        config._attn_implementation = own_attention
         try:
-            return self._separate([chunk])[0]
+            return _forward_one(network, chunk)
         finally:
-            self._config._attn_implementation = _PACKED_ATTENTION
+            config._attn_implementation = _PACKED_ATTENTION
+
+    plain = [chunk for chunk in chunks if chunk.image_arguments is None]
+    packed = iter(_packed_forward(network, plain) if plain else ())
+    return [next(packed) if chunk.image_arguments is None else alone(chunk) for chunk in chunks]
 
 
-class PackedForward:
+def _packed_forward(network: Any, chunks: list[StepChunk]) -> list[Logits]:
     """All chunks as one row with no padding. Only attention tells the sequences apart."""
-
-    def __init__(self, network: Any) -> None:
-        self._network = network
-
-    def __call__(self, chunks: list[Chunk], /) -> list[Logits]:
-        ends = accumulate(len(chunk.token_ids) for chunk in chunks)
-        rows = [
-            row for chunk, end in zip(chunks, ends, strict=True) for row in range(end - chunk.logit_rows, end)
-        ]
-        positions = [chunk.start + offset for chunk in chunks for offset in range(len(chunk.token_ids))]
-        with torch.inference_mode():
-            output = self._network(
-                input_ids=torch.tensor([[token_id for chunk in chunks for token_id in chunk.token_ids]]),
-                position_ids=torch.tensor([positions]),
-                logits_to_keep=torch.tensor(rows),
-                use_cache=False,
-                packed_chunks=chunks,
-            )
-            return [part.numpy() for part in output.logits[0].float().split([c.logit_rows for c in chunks])]
-
-
-class SeparateForward:
-    """One pass for each chunk, with the model's own cache: for recurrent layers and custom attention."""
-
-    def __init__(self, network: Any) -> None:
-        self._network = network
-
-    def __call__(self, chunks: list[Chunk], /) -> list[Logits]:
-        return [self._run(chunk) for chunk in chunks]
-
-    def _run(self, chunk: Chunk) -> Logits:
-        given = chunk.cache
-        if chunk.image_arguments is not None:
-            given = given | chunk.image_arguments | {"logits_to_keep": chunk.logit_rows}
-        with torch.inference_mode():
-            output = self._network(input_ids=torch.tensor([chunk.token_ids]), use_cache=True, **given)
-        chunk.cache.update(
-            {name: output[name] for name in ("past_key_values", "cache_params") if name in output}
+    ends = accumulate(len(chunk.token_ids) for chunk in chunks)
+    rows = [
+        row for chunk, end in zip(chunks, ends, strict=True) for row in range(end - chunk.logit_rows, end)
+    ]
+    positions = [chunk.start + offset for chunk in chunks for offset in range(len(chunk.token_ids))]
+    with torch.inference_mode():
+        output = network(
+            input_ids=torch.tensor([[token_id for chunk in chunks for token_id in chunk.token_ids]]),
+            position_ids=torch.tensor([positions]),
+            logits_to_keep=torch.tensor(rows),
+            use_cache=False,
+            packed_chunks=chunks,
         )
-        if not chunk.cache:
-            raise NotImplementedError("it keeps no cache between tokens. For an encoder, set 'task: embed'.")
-        logits: Logits = output.logits[0, -chunk.logit_rows :].float().numpy()
-        return logits
+        return [part.numpy() for part in output.logits[0].float().split([c.logit_rows for c in chunks])]
+
+
+def _separate_forward(network: Any, chunks: list[StepChunk]) -> list[Logits]:
+    """One pass for each chunk, with the model's own cache: for recurrent layers and custom attention."""
+    return [_forward_one(network, chunk) for chunk in chunks]
+
+
+def _forward_one(network: Any, chunk: StepChunk) -> Logits:
+    given = chunk.cache
+    if chunk.image_arguments is not None:
+        given = given | chunk.image_arguments | {"logits_to_keep": chunk.logit_rows}
+    with torch.inference_mode():
+        output = network(input_ids=torch.tensor([chunk.token_ids]), use_cache=True, **given)
+    chunk.cache.update({name: output[name] for name in ("past_key_values", "cache_params") if name in output})
+    if not chunk.cache:
+        raise NotImplementedError("it keeps no cache between tokens. For an encoder, set 'task: embed'.")
+    logits: Logits = output.logits[0, -chunk.logit_rows :].float().numpy()
+    return logits
 
 
 def _packed_attention(
@@ -131,7 +117,7 @@ def _packed_attention(
     value: Any,
     attention_mask: Any,
     *,
-    packed_chunks: list[Chunk],
+    packed_chunks: list[StepChunk],
     scaling: float | None = None,
     sliding_window: int | None = None,
     **options: Any,
@@ -151,12 +137,12 @@ def _packed_attention(
     return torch.cat(outputs, 2).transpose(1, 2), None
 
 
-def _extend(chunk: Chunk, layer: Any, new: Any) -> Any:
+def _extend(chunk: StepChunk, layer: Any, new: Any) -> Any:
     """Append a layer's keys and values, and return all that the sequence has."""
     end = chunk.start + len(chunk.token_ids)
     held = chunk.cache.get(layer)
     if held is None or held.shape[2] < end:
-        grown = new.new_empty(2, new.shape[1], end + end // 8 + _SPARE_TOKENS, new.shape[3])
+        grown = new.new_empty(2, new.shape[1], end + end // 8 + _HEADROOM_TOKENS, new.shape[3])
         if held is not None:
             grown[:, :, : chunk.start] = held[:, :, : chunk.start]
         held = chunk.cache[layer] = grown
@@ -164,7 +150,7 @@ def _extend(chunk: Chunk, layer: Any, new: Any) -> Any:
     return held.narrow(2, 0, end)
 
 
-def _causal_mask(chunk: Chunk, window: int | None) -> Any:
+def _causal_mask(chunk: StepChunk, window: int | None) -> Any:
     end = chunk.start + len(chunk.token_ids)
     window = window or end
     if len(chunk.token_ids) == 1 and end <= window:

@@ -1,20 +1,21 @@
 """Continuous batching: which tokens each step computes, and what comes of them."""
 
 from collections import deque
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from serve_app.core.engine import Capacity
 from serve_app.core.errors import ForebayError, GenerationFailed
 from serve_app.core.events import Event, Logprob
 from serve_app.core.request import Request
-from serve_app.engines.transformers.loop import Results, Submission
+from serve_app.engines.transformers.loop import EngineSubmission, Results
 from serve_app.engines.transformers.sampler import Logits, Sampler, logprob_of
 
 
 @dataclass
-class Chunk:
+class StepChunk:
     """One sequence's part of a step."""
 
     token_ids: list[int]
@@ -25,14 +26,13 @@ class Chunk:
     image_arguments: dict[str, Any] | None = None
 
 
-class Forward(Protocol):
-    def __call__(self, chunks: list[Chunk], /) -> list[Logits]:
-        """Extend each chunk's cache, and return its rows of logits."""
+Forward = Callable[[list[StepChunk]], list[Logits]]
+"""Extends each chunk's cache, and returns its rows of logits."""
 
 
 @dataclass(eq=False)
 class _Sequence:
-    submission: Submission
+    submission: EngineSubmission
     request: Request
     sampler: Sampler
     token_ids: list[int]
@@ -45,7 +45,7 @@ class _Sequence:
         return len(self.token_ids) - self.computed
 
 
-class GenerationBatch:
+class GenerationBatcher:
     """Each step gives every decoding request a token, and spends a fixed budget on prompts."""
 
     def __init__(self, forward: Forward, capacity: Capacity, eos_ids: frozenset[int]) -> None:
@@ -61,7 +61,7 @@ class GenerationBatch:
     def idle(self) -> bool:
         return not (self._waiting or self._running or self._refused)
 
-    def add(self, submission: Submission) -> None:
+    def add(self, submission: EngineSubmission) -> None:
         request = submission.request
         assert isinstance(request, Request)
         try:
@@ -75,8 +75,8 @@ class GenerationBatch:
 
     def step(self) -> Results:
         results, self._refused = self._refused, []
-        self._seat()
-        passes: dict[Any, list[tuple[_Sequence, Chunk]]] = {}  # one for each adapter, and one for none
+        self._schedule()
+        passes: dict[Any, list[tuple[_Sequence, StepChunk]]] = {}  # one for each adapter, and one for none
         for sequence, chunk in self._plan():
             passes.setdefault(sequence.submission.adapter, []).append((sequence, chunk))
         for adapter, plan in passes.items():
@@ -91,7 +91,7 @@ class GenerationBatch:
         self.kv_used_tokens = sum(sequence.computed for sequence in self._running)
         return results
 
-    def _seat(self) -> None:
+    def _schedule(self) -> None:
         """Drop the cancelled, evict the newest while the cache is over its size, then admit in order."""
         self._waiting = deque(sequence for sequence in self._waiting if not sequence.submission.cancelled)
         self._running = [sequence for sequence in self._running if not sequence.submission.cancelled]
@@ -109,7 +109,7 @@ class GenerationBatch:
                 break
             self._running.append(self._waiting.popleft())
 
-    def _plan(self) -> list[tuple[_Sequence, Chunk]]:
+    def _plan(self) -> list[tuple[_Sequence, StepChunk]]:
         plan = []
         budget = self._capacity.prefill_tokens
         wanted = (each.request.prefill_step_tokens or budget for each in self._running if each.pending > 1)
@@ -118,19 +118,21 @@ class GenerationBatch:
             count = sequence.pending
             if count > 1:
                 count = min(count, budget)
-            start, sight = sequence.computed, sequence.submission.sight
-            if sight:
-                count = sight.chunk_tokens(start, count)
+            start, images = sequence.computed, sequence.submission.images
+            if images:
+                count = images.chunk_tokens(start, count)
             if sequence.pending > 1:
                 budget = max(0, budget - count)
             if count:
                 rows = 1 if sequence.prompt_logprobs is None else count
-                chunk = Chunk(sequence.token_ids[start : start + count], start, sequence.cache, rows)
-                chunk.image_arguments = sight.arguments(start, start + count) if sight else None
+                chunk = StepChunk(sequence.token_ids[start : start + count], start, sequence.cache, rows)
+                chunk.image_arguments = images.arguments(start, start + count) if images else None
                 plan.append((sequence, chunk))
         return plan
 
-    def _advance(self, sequence: _Sequence, chunk: Chunk, logits: Logits) -> Event | GenerationFailed | None:
+    def _advance(
+        self, sequence: _Sequence, chunk: StepChunk, logits: Logits
+    ) -> Event | GenerationFailed | None:
         sequence.computed += len(chunk.token_ids)
         if sequence.prompt_logprobs is not None:
             alternatives = sequence.request.sampling.prompt_logprobs or 0

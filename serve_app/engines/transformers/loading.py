@@ -23,11 +23,10 @@ from transformers.utils.logging import disable_progress_bar
 from serve_app.config.model import ModelSettings
 from serve_app.core.engine import Capacity
 from serve_app.engines.transformers.adapters import LoraWeights
-from serve_app.engines.transformers.embedding import EmbeddingBatch
+from serve_app.engines.transformers.embedding import EmbeddingBatcher, read_stages
 from serve_app.engines.transformers.forward import choose_forward
-from serve_app.engines.transformers.generation import GenerationBatch
-from serve_app.engines.transformers.loop import Batch
-from serve_app.engines.transformers.pooling import read_stages
+from serve_app.engines.transformers.generation import GenerationBatcher
+from serve_app.engines.transformers.loop import Batcher
 from serve_app.engines.transformers.vision import ImageEncoder
 from serve_app.media.vision import describe_vision
 from serve_app.models.description import Config, describe_model
@@ -45,8 +44,8 @@ _EMBED_STEP_TOKENS = 4096
 
 
 @dataclass(frozen=True)
-class Loaded:
-    batch: Batch
+class LoadedModel:
+    batch: Batcher
     capacity: Capacity
     context_tokens: int
     input_embeddings: Any  # [vocabulary, width]
@@ -61,7 +60,7 @@ class Loaded:
         return list(self.input_embeddings[token_ids].float().mean(0).tolist())
 
 
-def load(model: ModelSettings) -> Loaded:
+def load(model: ModelSettings) -> LoadedModel:
     disable_progress_bar()  # in a log, each redraw is a line
     # One core is left for the gateway and the event loop.
     torch.set_num_threads(model.transformers.threads or max(1, _cores() - 1))
@@ -83,7 +82,7 @@ def load(model: ModelSettings) -> Loaded:
         capacity = Capacity(slots, slots * context_tokens, model.prefill_tokens or _EMBED_STEP_TOKENS)
         causal = any(name.endswith("ForCausalLM") for name in network.config.architectures or ())
         stages = read_stages(model, causal=causal) if model.task == "embed" else None
-        return Loaded(EmbeddingBatch(network, stages, capacity), capacity, context_tokens, rows)
+        return LoadedModel(EmbeddingBatcher(network, stages, capacity), capacity, context_tokens, rows)
 
     kv_tokens = model.transformers.kv_tokens or 2 * context_tokens
     if kv_tokens < context_tokens:
@@ -99,12 +98,12 @@ def load(model: ModelSettings) -> Loaded:
         mistral_format=False,  # llguidance reads only Hugging Face's kind of tokenizer
     )
     eos_ids = [each for each in description.token_ids("eos", tokenizer.eos_token_id) if each < len(rows)]
-    generation = GenerationBatch(choose_forward(network, context_tokens), capacity, frozenset(eos_ids))
+    generation = GenerationBatcher(choose_forward(network, context_tokens), capacity, frozenset(eos_ids))
     grammar_tokenizer = None
     if tokenizer.is_fast and eos_ids:
         grammar_tokenizer = from_tokenizer(tokenizer, max(len(rows), len(tokenizer)), eos_ids)
     encoder = ImageEncoder(network, model, layout) if layout else None
-    return Loaded(generation, capacity, context_tokens, rows, grammar_tokenizer, encoder, network)
+    return LoadedModel(generation, capacity, context_tokens, rows, grammar_tokenizer, encoder, network)
 
 
 def _class_of(model: ModelSettings, config: Config, *, sees: bool) -> Any:

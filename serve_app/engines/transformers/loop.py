@@ -14,18 +14,18 @@ from serve_app.core.request import EmbedRequest, Request
 
 if TYPE_CHECKING:
     from serve_app.engines.transformers.adapters import LoraWeights
-    from serve_app.engines.transformers.vision import Sight
+    from serve_app.engines.transformers.vision import ImageInputs
 
 logger = logging.getLogger("forebay")
 
 
 @dataclass(eq=False)
-class Submission:
+class EngineSubmission:
     """One request inside the engine."""
 
     request: Request | EmbedRequest
     matcher: Any = None
-    sight: "Sight | None" = None  # its encoded images
+    images: "ImageInputs | None" = None
     adapter: "LoraWeights | None" = None
     results: asyncio.Queue[Any] = field(default_factory=asyncio.Queue)  # bounded by `max_tokens`
     cancelled: bool = False
@@ -37,11 +37,11 @@ class Submission:
         return result
 
 
-Results = list[tuple[Submission, object]]
+Results = list[tuple[EngineSubmission, object]]
 """For each request that a step advanced: an event, a vector or an error."""
 
 
-class Batch(Protocol):
+class Batcher(Protocol):
     """Only the loop's thread calls these methods."""
 
     kv_used_tokens: int
@@ -49,7 +49,7 @@ class Batch(Protocol):
     @property
     def idle(self) -> bool: ...
 
-    def add(self, submission: Submission) -> None: ...
+    def add(self, submission: EngineSubmission) -> None: ...
 
     def step(self) -> Results: ...
 
@@ -57,18 +57,18 @@ class Batch(Protocol):
 class StepLoop:
     """Steps a batch for as long as it holds work. Requests join and leave between steps."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batcher) -> None:
         self.batch = batch
         self.steps = 0
         self.alive = True
-        self._inbox: SimpleQueue[Submission | None] = SimpleQueue()
-        self._open: set[Submission] = set()
+        self._inbox: SimpleQueue[EngineSubmission | None] = SimpleQueue()
+        self._open: set[EngineSubmission] = set()
         self._event_loop = asyncio.get_running_loop()
         self._thread = threading.Thread(target=self._run, name="forebay-engine", daemon=True)
         self._thread.start()
 
     @contextmanager
-    def running(self, submission: Submission) -> Iterator[Submission]:
+    def running(self, submission: EngineSubmission) -> Iterator[EngineSubmission]:
         if not self.alive:
             raise EngineDied("The engine has stopped.")
         self._open.add(submission)

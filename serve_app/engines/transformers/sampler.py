@@ -19,14 +19,8 @@ _LARGEST = float(np.finfo(np.float32).max)
 # The options of `Sampling` that are applied below. A request that uses any other is refused.
 _APPLIED = {
     *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "allowed_token_ids"),
-    *(
-        "presence_penalty",
-        "frequency_penalty",
-        "repetition_penalty",
-        "min_tokens",
-        "ignore_eos",
-        "stop_token_ids",
-    ),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("min_tokens", "ignore_eos", "stop_token_ids"),
 }
 
 
@@ -43,7 +37,6 @@ class Sampler:
         self._stop_ids = {*sampling.stop_token_ids, *(() if ignore_eos else eos_ids)}
         self._held_back_ids = [*sampling.stop_token_ids, *eos_ids]
         self._counts = Counter(request.delivered_ids)
-        self._made = len(request.delivered_ids)
         self._output_ids = list(request.delivered_ids)
         self._prompt_ids = np.unique(request.prompt_ids)
         self._seed = None if sampling.seed is None else sampling.seed % 2**64
@@ -64,7 +57,6 @@ class Sampler:
         if not np.isfinite(logits[token_id]):
             raise NotANumber
         self._counts[token_id] += 1
-        self._made += 1
         self._output_ids.append(token_id)
         finish = self._finish(token_id)
         if self._matcher and not finish:
@@ -76,7 +68,7 @@ class Sampler:
     def _finish(self, token_id: int) -> Finish | None:
         if token_id in self._stop_ids:
             return "stop"
-        return "length" if self._made >= self._request.max_tokens else None
+        return "length" if len(self._output_ids) >= self._request.max_tokens else None
 
     def _constrain(self, matcher: LLMatcher, logits: Logits) -> None:
         allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(logits)]
@@ -94,7 +86,7 @@ class Sampler:
                 logits[last] = -np.inf
         if sampling.logit_bias:
             logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-        if self._made < sampling.min_tokens:
+        if len(self._output_ids) < sampling.min_tokens:
             held_back = logits[self._held_back_ids]
             logits[self._held_back_ids] = -np.inf
             if logits.max() == -np.inf:  # the grammar is complete, and outranks `min_tokens`
@@ -122,9 +114,9 @@ class Sampler:
             ranked = np.sort(weights)[::-1]
             mass = ranked.cumsum(dtype=np.float64)
             weights[weights < ranked[min(mass.searchsorted(sampling.top_p * mass[-1]), len(mass) - 1)]] = 0
-        # The noise depends on the seed and the position only, so a migrated request draws the same. A race
-        # between tokens, unlike a point in a running sum, survives the rounding of another batch.
-        generator = np.random.default_rng(None if self._seed is None else [self._seed, self._made])
+        # The noise depends only on the seed and the position, so a migrated request draws the same token.
+        # Each token gets its own noise, so the small rounding differences between batches rarely matter.
+        generator = np.random.default_rng(None if self._seed is None else [self._seed, len(self._output_ids)])
         noise = generator.standard_exponential(len(weights), np.float32)
         return int((weights / np.maximum(noise, 1e-20)).argmax())
 

@@ -28,7 +28,7 @@ class _Encoded:
 
 
 @dataclass(frozen=True)
-class Sight:
+class ImageInputs:
     """What a model needs for one request beside its token ids."""
 
     images: list[tuple[Image, _Encoded]]
@@ -72,13 +72,13 @@ class ImageEncoder:
             if isinstance(layer, torch.nn.Linear):
                 layer.register_forward_hook(self._count_step)
 
-    async def look(self, request: Request) -> Sight:
+    async def encode(self, request: Request) -> ImageInputs:
         loop = asyncio.get_running_loop()
         images = []
         for image in request.images:
             features = request.prompt_ids[image.start : image.end].count(request.prompt_ids[image.start])
             images.append((image, await loop.run_in_executor(self._thread, self._encode, image, features)))
-        return await asyncio.to_thread(self._sight, request.prompt_ids, images)
+        return await asyncio.to_thread(self._inputs, request.prompt_ids, images)
 
     def _count_step(self, *_: Any) -> None:
         self.steps += 1
@@ -118,13 +118,13 @@ class ImageEncoder:
             self._cache[image.digest] = encoded
         return encoded
 
-    def _sight(self, prompt_ids: list[int], images: list[tuple[Image, _Encoded]]) -> Sight:
+    def _inputs(self, prompt_ids: list[int], images: list[tuple[Image, _Encoded]]) -> ImageInputs:
         ids = torch.tensor([prompt_ids])
         types = torch.zeros_like(ids)
         for image, _ in images:
             types[:, image.start : image.end] = ids[:, image.start : image.end] == prompt_ids[image.start]
         if not self._counts_grids:
-            return Sight(images, self._type_argument, types, None)
+            return ImageInputs(images, self._type_argument, types, None)
         grids = torch.cat([encoded.grid for _, encoded in images])
         positions, _ = self._core.get_rope_index(ids, mm_token_type_ids=types, image_grid_thw=grids)
-        return Sight(images, None, types, positions)
+        return ImageInputs(images, None, types, positions)
