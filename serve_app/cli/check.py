@@ -27,7 +27,7 @@ def check(config: Annotated[Path, typer.Argument(help="A Ray Serve config file."
     for model in file.settings.models:
         try:
             skipped = check_fit(model, download=False)
-            skipped += check_settings(model, GPU_TYPES[model.gpu or "H100"])  # it runs every number format
+            skipped += check_settings(model, GPU_TYPES[model.gpu or "H100"])  # an H100 runs every format
             family = _family(model, skipped)
         except ConfigError as error:
             raise ConfigError(f"{config}, model '{model.name}': {error}") from None
@@ -39,7 +39,7 @@ def check(config: Annotated[Path, typer.Argument(help="A Ray Serve config file."
             print(f"  skipped: {name}")
         for name, adapter in file.live.adapters.items():
             if adapter.model in model.names:
-                print(f"  adapter {name}: {_verdict(adapter, model)}")
+                print(f"  adapter {name}: {_adapter_verdict(adapter, model)}")
     for warning in _access_warnings(file):
         print(f"warning: {warning}")
     print("The config is valid.")
@@ -63,7 +63,7 @@ def _access_warnings(file: ConfigFile) -> list[str]:
     return warnings
 
 
-def _verdict(adapter: AdapterSettings, model: ModelSettings) -> str:
+def _adapter_verdict(adapter: AdapterSettings, model: ModelSettings) -> str:
     """A refused adapter harms no other, and so does not make the config invalid."""
     from serve_app.models.adapter_checks import check_base, check_kind
     from serve_app.models.adapter_files import read_adapter

@@ -17,7 +17,7 @@ from serve_app.cli.serve.command_line import merged, parse_words, read_command_l
 from serve_app.cli.serve.flags import flag, known_flags
 from serve_app.cli.serve.run import export, fit_to_machine
 from serve_app.cli.serve.support import REMOVED
-from serve_app.cli.serve.translate import OF_HTTP, SPREADS, Translation, translate
+from serve_app.cli.serve.translate import HTTP_FLAGS, PARALLEL_SIZES, Translation, translate
 from serve_app.config.file import ConfigFile, read_config, validate
 from serve_app.config.live import LiveSettings
 from serve_app.config.settings import Settings
@@ -72,7 +72,7 @@ _IGNORED = {
 }
 
 
-class _Variables(BaseModel):
+class _WorkerVariables(BaseModel):
     GPU_MEMORY_UTILIZATION: float | None = Field(None, gt=0, le=1)
     MAX_CONCURRENCY: PositiveInt = 100
     DEFAULT_BATCH_SIZE: PositiveInt = 10
@@ -91,7 +91,9 @@ def worker_settings(environ: Mapping[str, str], config: Path | None = None) -> W
     """The variables apply to the config's first model, and win over it."""
     # RunPod's templates leave unused variables empty, and write "None" for no quantisation.
     given = {name: text.strip() for name, text in environ.items() if text.strip().lower() not in ("", "none")}
-    own = validate(_Variables, {name: given[name] for name in _Variables.model_fields if name in given}, "")
+    own = validate(
+        _WorkerVariables, {name: given[name] for name in _WorkerVariables.model_fields if name in given}, ""
+    )
     for name in _REFUSED:
         if given.get(name.upper(), "auto") != "auto":
             raise ConfigError(f"{name.upper()}: vLLM no longer has it. {REMOVED[name]}")
@@ -157,7 +159,7 @@ def _translate(words: list[str], file: ConfigFile | None, notes: list[str]) -> t
     first = file.settings.models[0] if file else None
     defaults = [f"--model={first.model}", f"--served-model-name={first.name}"] if first else []
     flags = read_command_line([*defaults, *words])
-    for name in [name for name in flags if name in OF_HTTP]:
+    for name in [name for name in flags if name in HTTP_FLAGS]:
         notes.append(f"Ignoring {flag(name)}: {_NO_LISTENER}.")
         del flags[name]
     for name in ("data_parallel_size", "min_replicas", "max_replicas"):
@@ -177,11 +179,9 @@ def _translate(words: list[str], file: ConfigFile | None, notes: list[str]) -> t
 
 def _over_config(file: ConfigFile, line: Translation, flags: dict[str, Any]) -> tuple[Settings, LiveSettings]:
     line.config()  # so that what is wrong with a variable is told by the variable's name
-    # A command line has its own defaults for these, and they must not replace the config's.
-    if not flags.keys() & SPREADS:
+    # A command line has its own default for this, which must not replace the config's.
+    if not flags.keys() & PARALLEL_SIZES:
         line.model.pop("gpus_per_replica", None)
-    if "generation_config" not in flags:
-        line.model.pop("generation_config", None)
     first, *others = (model.model_dump() for model in file.settings.models)
     settings = validate(Settings, {"models": [merged(first, line.model), *others]}, "")
     live = merged(file.live.model_dump(exclude_unset=True), line.live)

@@ -77,6 +77,23 @@ def read_yaml(path: Path | str) -> Any:
         raise ConfigError(f"{path}: a date or number is not valid: {error}. Put text in quotes.") from None
 
 
+def document_of(
+    model: dict[str, Any], live: dict[str, Any], gateway: dict[str, Any] | None = None, **application: Any
+) -> dict[str, Any]:
+    """A Serve config for one model. `gateway` and `application` add Ray's own keys to those entries."""
+    entry = {"name": "forebay", "import_path": IMPORT_PATHS[0], **application, "args": {"models": [model]}}
+    entry["deployments"] = [{"name": GATEWAY, **(gateway or {}), "user_config": live}]
+    return {"applications": [entry]}
+
+
+def variables_of(entry: Any) -> dict[str, str]:
+    """The environment variables that an application, or a deployment's `ray_actor_options`, sets."""
+    try:
+        return {str(name): str(value) for name, value in entry["runtime_env"]["env_vars"].items()}
+    except (KeyError, TypeError, AttributeError):  # if the block is malformed, Ray says so
+        return {}
+
+
 def parse_config(document: Any) -> ConfigFile:
     applications = document.get("applications") if isinstance(document, dict) else None
     if not isinstance(applications, list):

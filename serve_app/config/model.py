@@ -9,6 +9,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     PrivateAttr,
+    create_model,
     field_validator,
     model_validator,
 )
@@ -17,8 +18,8 @@ from serve_app.config.base import Section, any_case, suggest
 from serve_app.config.formats import ReasoningFormatSetting, ToolFormatSetting
 from serve_app.config.gpus import GPU_TYPES
 from serve_app.config.live import Scaling
-from serve_app.config.sampling import SamplingDefaults
 from serve_app.core.engine import TASKS, EngineSpec
+from serve_app.core.request import OPTION_TYPES, OPTIONS
 
 _MAX_LORAS = 8
 
@@ -65,6 +66,27 @@ SHARED_WITH_VLLM = {
     "max_cpu_loras": "max_cpu_loras",
     "max_lora_rank": "max_lora_rank",
 }
+
+
+_SAMPLING_FIELDS: dict[str, Any] = {
+    name: (OPTION_TYPES[name] | None, Field(None, ge=option.low, le=option.high, description=option.meaning))
+    for name, option in OPTIONS.items()
+    if option.model_default
+}
+
+
+class SamplingDefaults(create_model("OptionDefaults", __base__=Section, **_SAMPLING_FIELDS)):  # type: ignore[misc]
+    """What a request gets for a field that it leaves out. These win over `generation_config`."""
+
+    max_tokens: PositiveInt | None = None
+    """The length of a reply that would otherwise run to the end of the context. Also `max_new_tokens`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _transformers_spelling(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {"max_tokens" if key == "max_new_tokens" else key: value for key, value in data.items()}
 
 
 class SimulatedSettings(Section):
@@ -201,7 +223,7 @@ class ModelSettings(Section):
 
     @property
     def commits(self) -> dict[str, str]:
-        """By the name of the setting that each has replaced."""
+        """The commit that each revision was resolved to, by the name of its setting."""
         return self._commits
 
     @property
@@ -288,7 +310,7 @@ class ModelSettings(Section):
         return gpu
 
     @model_validator(mode="after")
-    def _keeps_what_runs(self) -> Self:
+    def _keeps_running_adapters(self) -> Self:
         if self.kept_adapters < self.max_loras:
             raise ValueError(f"max_cpu_loras ({self.max_cpu_loras}) is below max_loras ({self.max_loras}).")
         return self

@@ -14,7 +14,7 @@ class BeyondFormula(ForebayError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Family:
+class Architecture:
     mlp_matrices: int = 3  # a gated MLP has three
     tied: bool = False  # whether the output layer is the embedding table, unless the config says
     encoder: bool = False
@@ -24,34 +24,40 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # what its configs may leave out
 
 
-_ENCODER = Family(mlp_matrices=2, tied=True, encoder=True, learnt_positions=True)
+_ENCODER = Architecture(mlp_matrices=2, tied=True, encoder=True, learnt_positions=True)
 _GEMMA3 = {"vocab_size": 262_208, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 
 FAMILIES = {
-    **dict.fromkeys(["llama", "mistral", "ministral", "ministral3", "mixtral", "phi3", "granite"], Family()),
-    **dict.fromkeys(["qwen2", "qwen2_moe", "qwen2_5_vl", "qwen2_5_vl_text", "qwen3", "qwen3_moe"], Family()),
-    **dict.fromkeys(["qwen3_vl_text", "qwen3_vl_moe_text", "olmo2", "olmoe", "minimax_m2"], Family()),
-    **dict.fromkeys(["glm4", "glm4_moe", "glm4_moe_lite", "deepseek_v2", "deepseek_v3", "kimi_k2"], Family()),
     **dict.fromkeys(
-        ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"], Family(gated_attention=True, full_every=4)
+        ["llama", "mistral", "ministral", "ministral3", "mixtral", "phi3", "granite"], Architecture()
     ),
-    **dict.fromkeys(["gemma", "smollm3"], Family(tied=True)),
-    "gemma2": Family(tied=True, full_every=2),
-    "gemma3_text": Family(tied=True, full_every=6, defaults=_GEMMA3 | {"sliding_window": 4096}),
-    "gemma4_text": Family(tied=True, full_every=6, defaults={"global_head_dim": 512}),
-    "cohere2": Family(tied=True, full_every=4),
-    "olmo3": Family(full_every=4),
-    "gpt_oss": Family(full_every=2),
-    "llama4_text": Family(full_every=4),
-    "granitemoehybrid": Family(),
-    "nemotron_h": Family(mlp_matrices=2, defaults={"mamba_ssm_cache_dtype": "float32"}),
-    **dict.fromkeys(["gpt_neox", "phi"], Family(mlp_matrices=2)),
-    **dict.fromkeys(["gpt2", "opt"], Family(mlp_matrices=2, tied=True, learnt_positions=True)),
-    "starcoder2": Family(mlp_matrices=2, tied=True),
+    **dict.fromkeys(
+        ["qwen2", "qwen2_moe", "qwen2_5_vl", "qwen2_5_vl_text", "qwen3", "qwen3_moe"], Architecture()
+    ),
+    **dict.fromkeys(["qwen3_vl_text", "qwen3_vl_moe_text", "olmo2", "olmoe", "minimax_m2"], Architecture()),
+    **dict.fromkeys(
+        ["glm4", "glm4_moe", "glm4_moe_lite", "deepseek_v2", "deepseek_v3", "kimi_k2"], Architecture()
+    ),
+    **dict.fromkeys(
+        ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"], Architecture(gated_attention=True, full_every=4)
+    ),
+    **dict.fromkeys(["gemma", "smollm3"], Architecture(tied=True)),
+    "gemma2": Architecture(tied=True, full_every=2),
+    "gemma3_text": Architecture(tied=True, full_every=6, defaults=_GEMMA3 | {"sliding_window": 4096}),
+    "gemma4_text": Architecture(tied=True, full_every=6, defaults={"global_head_dim": 512}),
+    "cohere2": Architecture(tied=True, full_every=4),
+    "olmo3": Architecture(full_every=4),
+    "gpt_oss": Architecture(full_every=2),
+    "llama4_text": Architecture(full_every=4),
+    "granitemoehybrid": Architecture(),
+    "nemotron_h": Architecture(mlp_matrices=2, defaults={"mamba_ssm_cache_dtype": "float32"}),
+    **dict.fromkeys(["gpt_neox", "phi"], Architecture(mlp_matrices=2)),
+    **dict.fromkeys(["gpt2", "opt"], Architecture(mlp_matrices=2, tied=True, learnt_positions=True)),
+    "starcoder2": Architecture(mlp_matrices=2, tied=True),
     **dict.fromkeys(["bert", "roberta", "xlm-roberta", "mpnet"], _ENCODER),
 }
 
-_TELLTALES = {
+_UNSIZABLE_FEATURES = {
     "audio_config": "it has an audio tower",
     "is_encoder_decoder": "it is an encoder-decoder",
     "index_head_dim": "its sparse attention keeps an index",
@@ -77,12 +83,12 @@ class Dimensions:
         return default
 
 
-def text_model(config: Mapping[str, Any]) -> tuple[Family, Dimensions]:
+def text_model(config: Mapping[str, Any]) -> tuple[Architecture, Dimensions]:
     """The language model, which may be nested beside a vision tower."""
     nested = config.get("text_config")
     text = {**config, **nested} if isinstance(nested, dict) else config
     name = str(text.get("model_type"))
-    for key, reason in _TELLTALES.items():
+    for key, reason in _UNSIZABLE_FEATURES.items():
         if text.get(key):
             raise BeyondFormula(f"'{name}' is beyond the formula: {reason}")
     if name not in FAMILIES:

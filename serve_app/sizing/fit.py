@@ -1,21 +1,22 @@
 """The planner's rules, applied to a configured model before anything is loaded."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import ValidationError
 
 from serve_app.config.gpus import GPU_TYPES, GpuType
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError, StartFailed
+from serve_app.media.vision import describe_vision, max_images
 from serve_app.models.description import overridden
 from serve_app.models.files import read_json
 from serve_app.models.hub import model_file
 from serve_app.sizing.families import BeyondFormula
-from serve_app.sizing.images import largest_image_tokens
-from serve_app.sizing.memory import Setup
+from serve_app.sizing.memory import Setup, VllmArguments
 from serve_app.sizing.precision import check_gpu_formats
 from serve_app.sizing.rules import fit
 
@@ -23,6 +24,12 @@ from serve_app.sizing.rules import fit
 _BEYOND_FORMULA = ["offload_group_size", "num_gpu_blocks_override", "decode_context_parallel_size"]
 _BEYOND_FORMULA += ["disable_sliding_window", "hf_config_path", "kv_cache_dtype_skip_layers"]
 _BEYOND_FORMULA += ["prefill_context_parallel_size", "fully_sharded_loras", "lora_target_modules"]
+_PROCESSOR_FILES = (
+    "config.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "tokenizer_config.json",
+)
 # Where weights say how they are quantised, if not in config.json.
 _QUANTISATION_FILES = {
     "hf_quant_config.json": "modelopt",
@@ -33,20 +40,6 @@ _QUANTISATION_FILES = {
 
 class NoModelConfig(ConfigError):
     """The model's `config.json` is out of reach."""
-
-
-class _SizingArguments(BaseModel):
-    """The vLLM arguments that bear on memory."""
-
-    dtype: str = Setup.dtype
-    kv_cache_dtype: str = Setup.kv_cache_dtype
-    quantization: str | None = None
-    gpu_memory_utilization: float = Field(Setup.gpu_memory_utilization, gt=0, le=1)
-    pipeline_parallel_size: int = Field(1, gt=0)
-    enforce_eager: bool = False
-    enable_prefix_caching: bool = True
-    cpu_offload_gb: float = Field(0, ge=0, allow_inf_nan=False)
-    kv_cache_memory_bytes: int | None = Field(None, gt=0)
 
 
 def check_fit(model: ModelSettings, *, download: bool, gpu: str | None = None) -> list[str]:
@@ -79,24 +72,24 @@ def check_fit(model: ModelSettings, *, download: bool, gpu: str | None = None) -
 
 
 def setup_of(model: ModelSettings, gpu: GpuType) -> Setup:
+    # vLLM's defaults are larger on an H100 or better.
+    slots, prefill_tokens = (1024, 8192) if gpu.capability >= 9 else (Setup.slots, Setup.prefill_tokens)
+    names = [each.name for each in fields(VllmArguments)]
+    given = {name: model.vllm[name] for name in names if model.vllm.get(name) is not None}
     try:
-        given = _SizingArguments.model_validate({k: v for k, v in model.vllm.items() if v is not None})
+        return Setup(
+            gpu=gpu,
+            gpus=model.gpus,
+            context_tokens=model.context_tokens,
+            slots=model.slots or slots,
+            prefill_tokens=model.prefill_tokens or prefill_tokens,
+            adapter_slots=model.lora * model.max_loras,
+            adapter_rank=model.reserved_rank,
+            **given,
+        )
     except ValidationError as error:
         first = error.errors()[0]
         raise ConfigError(f"'vllm.{first['loc'][0]}' is {first['input']!r}. {first['msg']}.") from None
-    given.dtype, given.kv_cache_dtype = given.dtype.lower(), given.kv_cache_dtype.lower()
-    # vLLM's defaults are larger on an H100 or better.
-    slots, prefill_tokens = (1024, 8192) if gpu.capability >= 9 else (Setup.slots, Setup.prefill_tokens)
-    return Setup(
-        gpu=gpu,
-        gpus=model.gpus,
-        context_tokens=model.context_tokens,
-        slots=model.slots or slots,
-        prefill_tokens=model.prefill_tokens or prefill_tokens,
-        adapter_slots=model.lora * model.max_loras,
-        adapter_rank=model.reserved_rank,
-        **given.model_dump(),
-    )
 
 
 def read_model_config(model: str, revision: str | None, *, download: bool) -> dict[str, Any]:
@@ -118,3 +111,22 @@ def read_model_config(model: str, revision: str | None, *, download: bool) -> di
                 stored = read_json(path)
                 config["quantization_config"] = {"quant_method": method, **stored.get("quantization", stored)}
     return config
+
+
+def largest_image_tokens(model: ModelSettings, config: Mapping[str, Any], *, download: bool) -> int | None:
+    """0 if the model's settings turn images off, and None if its processor's settings do not tell."""
+    if max_images(model) == 0:
+        return 0
+    if not config.get("vision_config"):
+        return None
+    try:
+        path, *_ = [model_file(model, name, download=download) for name in _PROCESSOR_FILES]
+    except StartFailed:
+        return None
+    try:
+        layout = describe_vision(model, path.parent).layout if path else None
+    except StartFailed as error:
+        if download or (path and any(path.parent.glob("*processor_config.json"))):
+            raise ConfigError(str(error)) from None
+        return None
+    return layout.most_features() if layout else None

@@ -16,7 +16,7 @@ class KvLayout:
     token_bytes: Mapping[int, int]  # for each window in tokens, where 0 is none
     state_bytes: int  # for each request
     block_tokens: int
-    in_flight_tokens: int  # scheduled, so not yet let go by a window
+    in_flight_tokens: int  # tokens of unfinished steps, which a sliding window cannot drop yet
 
     @property
     def bytes_per_token(self) -> int:
@@ -26,7 +26,7 @@ class KvLayout:
         total = self.state_bytes
         for window, token_bytes in self.token_bytes.items():
             held = min(tokens, window - 1 + self.in_flight_tokens) if window else tokens
-            blocks = _parts(held, self.block_tokens) + bool(window)  # a window starts inside a block
+            blocks = _ceil_div(held, self.block_tokens) + bool(window)  # a window starts inside a block
             total += blocks * self.block_tokens * token_bytes
         return total
 
@@ -44,11 +44,11 @@ def kv_layout(
     # Layers of one kind form groups, all of one size, and the last group of a kind is padded.
     fewest, most = min(layers.values(), default=1), max(layers.values(), default=1)
     group = most if most < 1.5 * fewest else fewest
-    padded = {layer: _parts(_parts(count, group) * group, stages) for layer, count in layers.items()}
+    padded = {layer: _ceil_div(_ceil_div(count, group) * group, stages) for layer, count in layers.items()}
 
     # With more GPUs than KV heads, each GPU keeps a copy of one.
     one_token = {
-        layer: _parts(layer.kv_heads, tensor_gpus) * layer.head_values * kv_value_bytes
+        layer: _ceil_div(layer.kv_heads, tensor_gpus) * layer.head_values * kv_value_bytes
         for layer in layers
         if isinstance(layer, Attention)
     }
@@ -56,10 +56,10 @@ def kv_layout(
     for layer in layers:
         if isinstance(layer, Recurrence):
             state = layer.state_values * (4 if layer.float32_state else value_bytes)
-            block = _parts(state + layer.convolution_values * value_bytes, tensor_gpus)
+            block = _ceil_div(state + layer.convolution_values * value_bytes, tensor_gpus)
             if token := max(one_token.values(), default=0):
                 # All blocks have one size, so a block of tokens grows until a state fits in it.
-                block_tokens = _BLOCK_TOKENS * _parts(block, _BLOCK_TOKENS * token)
+                block_tokens = _BLOCK_TOKENS * _ceil_div(block, _BLOCK_TOKENS * token)
                 block = block_tokens * token
             state_bytes += padded[layer] * block * (_CACHED_STATE_BLOCKS if prefix_cache else 1)
     token_bytes: dict[int, int] = {}
@@ -73,5 +73,5 @@ def kv_layout(
     )
 
 
-def _parts(whole: int, part: int) -> int:
+def _ceil_div(whole: int, part: int) -> int:
     return -(-whole // part)

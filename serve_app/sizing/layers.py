@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from serve_app.sizing.families import BeyondFormula, Dimensions, Family, text_model
+from serve_app.sizing.families import Architecture, BeyondFormula, Dimensions, text_model
 
 _PATTERN = {"M": "mamba", "*": "full_attention", "-": "mlp", "E": "moe"}
 _SHARED_WIDTH_KEYS = "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"
@@ -34,7 +34,7 @@ class Mlp:
     width: int = 0  # what one token passes through
 
 
-def layer_kinds(family: Family, size: Dimensions) -> list[str]:
+def layer_kinds(family: Architecture, size: Dimensions) -> list[str]:
     config = size.config
     if listed := config.get("layer_types") or config.get("layers_block_type"):
         return [str(kind) for kind in listed]
@@ -55,7 +55,7 @@ def layer_kinds(family: Family, size: Dimensions) -> list[str]:
     return ["full_attention" if is_full else other for is_full in full]
 
 
-def mixer(kind: str, family: Family, size: Dimensions) -> tuple[int, Attention | Recurrence | None]:
+def mixer(kind: str, family: Architecture, size: Dimensions) -> tuple[int, Attention | Recurrence | None]:
     """The parameters of the part of a layer that looks at earlier tokens, and what it keeps of them."""
     if kind in ("mlp", "moe"):
         return 0, None
@@ -66,7 +66,7 @@ def mixer(kind: str, family: Family, size: Dimensions) -> tuple[int, Attention |
     return _latent_attention(size) if size("kv_lora_rank", default=0) else _attention(kind, family, size)
 
 
-def mlp(index: int, kind: str, family: Family, size: Dimensions) -> Mlp:
+def mlp(index: int, kind: str, family: Architecture, size: Dimensions) -> Mlp:
     config, hidden = size.config, size("hidden_size", "n_embd")
     name = config["model_type"]
     if name == "nemotron_h" and kind not in ("mlp", "moe"):  # its layers have one part each
@@ -94,7 +94,7 @@ def mlp(index: int, kind: str, family: Family, size: Dimensions) -> Mlp:
     )
 
 
-def _attention(kind: str, family: Family, size: Dimensions) -> tuple[int, Attention | None]:
+def _attention(kind: str, family: Architecture, size: Dimensions) -> tuple[int, Attention | None]:
     hidden, heads = size("hidden_size", "n_embd"), size("num_attention_heads", "n_head")
     kv_heads = size("num_key_value_heads", default=heads)
     head = size("head_dim", default=hidden // heads)

@@ -3,14 +3,17 @@
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field, PositiveInt
+from pydantic.dataclasses import dataclass as checked_dataclass
+
+from serve_app.config.base import any_case
 from serve_app.config.gpus import GpuType
 from serve_app.sizing import precision
-from serve_app.sizing.images import encoder_values
 from serve_app.sizing.kv_cache import KvLayout, kv_layout
 from serve_app.sizing.layers import adapter_values_per_rank
-from serve_app.sizing.shape import Shape, read_shape
+from serve_app.sizing.shape import Shape, encoder_values, read_shape
 
 GIB = 2**30
 
@@ -20,28 +23,34 @@ _CUDA_GRAPH_BYTES = GIB // 2
 _LOGIT_COPIES = 4
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup:
-    """One replica's settings. The defaults are vLLM's."""
+@checked_dataclass(frozen=True, kw_only=True)
+class VllmArguments:
+    """Those that bear on memory, with vLLM's defaults."""
+
+    dtype: Annotated[str, any_case] = "auto"
+    kv_cache_dtype: Annotated[str, any_case] = "auto"
+    quantization: str | None = None
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.92
+    pipeline_parallel_size: PositiveInt = 1
+    enforce_eager: bool = False
+    enable_prefix_caching: bool = True
+    cpu_offload_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0
+    kv_cache_memory_bytes: PositiveInt | None = None
+
+
+@checked_dataclass(frozen=True, kw_only=True)
+class Setup(VllmArguments):
+    """One replica's settings."""
 
     gpu: GpuType
     gpus: int = 1
-    pipeline_parallel_size: int = 1
     context_tokens: int | None = None
     slots: int = 256
     prefill_tokens: int = 2048
-    dtype: str = "auto"
-    kv_cache_dtype: str = "auto"
-    quantization: str | None = None
-    gpu_memory_utilization: float = 0.92
-    enforce_eager: bool = False
-    enable_prefix_caching: bool = True
-    cpu_offload_gb: float = 0
-    kv_cache_memory_bytes: int | None = None
     adapter_slots: int = 0
     adapter_rank: int = 16
     image_tokens: int | None = None  # of the largest image, if that is known; 0 leaves the vision encoder out
-    allow_working_memory: bool = True  # without it, what does not fit is sure not to
+    allow_working_memory: bool = True  # False refuses only what is sure not to fit
 
     @property
     def tensor_gpus(self) -> int:
@@ -49,7 +58,7 @@ class Setup:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Budget:
+class MemoryBudget:
     """Bytes are for each GPU of the replica, and tokens for the whole replica."""
 
     shape: Shape
@@ -76,7 +85,7 @@ class Budget:
 
     @property
     def longest_context_tokens(self) -> int:
-        """That the cache holds, up to the model's own."""
+        """The longest context that the cache holds, up to the model's own."""
         lengths = range(1, self.shape.longest_context_tokens + 1)
         return bisect_right(lengths, self.cache_bytes, key=self.layout.request_bytes)
 
@@ -85,7 +94,7 @@ class Budget:
         return self.cache_bytes / self.layout.request_bytes(tokens)
 
 
-def budget(config: Mapping[str, Any], setup: Setup) -> Budget:
+def budget(config: Mapping[str, Any], setup: Setup) -> MemoryBudget:
     """Raises `BeyondFormula` for a model that it cannot size."""
     if setup.image_tokens == 0:
         config = {key: value for key, value in config.items() if key != "vision_config"}
@@ -109,9 +118,8 @@ def budget(config: Mapping[str, Any], setup: Setup) -> Budget:
     # A step encodes as many tokens of images as it prefills, or one image if that has more.
     image_tokens = max(setup.prefill_tokens, setup.image_tokens or 0)
     images = value_bytes * encoder_values(config, image_tokens, shape.hidden, setup.tensor_gpus)
-    working = (
-        _RUNTIME_BYTES + step_values * value_bytes + logits + graphs + images
-    ) * setup.allow_working_memory
+    allowance = _RUNTIME_BYTES + step_values * value_bytes + logits + graphs + images
+    working = allowance if setup.allow_working_memory else 0
 
     usable = int(setup.gpu.memory_gib * GIB * setup.gpu_memory_utilization)
     cache = max(0, usable - weights - adapters - working)
@@ -127,7 +135,7 @@ def budget(config: Mapping[str, Any], setup: Setup) -> Budget:
         prefill_tokens=setup.prefill_tokens,
         prefix_cache=setup.enable_prefix_caching,
     )
-    return Budget(
+    return MemoryBudget(
         shape=shape,
         layout=layout,
         usable_bytes=usable,

@@ -7,14 +7,14 @@ from typing import Any
 from serve_app.config.gpus import GPU_TYPES
 from serve_app.core.errors import ConfigError
 from serve_app.sizing import precision
-from serve_app.sizing.memory import GIB, Budget, Setup, budget
+from serve_app.sizing.memory import GIB, MemoryBudget, Setup, budget
 from serve_app.sizing.shape import Shape
 
 _USEFUL_CONTEXT_TOKENS = 4096
 _FOUR_BIT = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
 
 
-def fit(config: Mapping[str, Any], setup: Setup) -> Budget:
+def fit(config: Mapping[str, Any], setup: Setup) -> MemoryBudget:
     """Raises `ConfigError`, or `BeyondFormula` once the rules that need no sizes have passed."""
     precision.check_gpu_formats(setup.gpu, setup.dtype, setup.kv_cache_dtype)
     precision.check_model_formats(config, setup.gpu, setup.dtype, setup.quantization)

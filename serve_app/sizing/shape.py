@@ -9,6 +9,9 @@ from serve_app.models.description import context_lengths
 from serve_app.sizing.families import BeyondFormula, Dimensions, text_model
 from serve_app.sizing.layers import Attention, Recurrence, layer_kinds, mixer, mlp
 
+# Each says how many patches, along one side, become one token.
+_MERGE_KEYS = ("spatial_merge_size", "pooling_kernel_size", "scale_factor")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
@@ -79,3 +82,16 @@ def _vision_parameters(config: Any) -> int:
     merged = hidden * size("spatial_merge_size", default=0) ** 2
     mergers = 1 + len(config.get("deepstack_visual_indexes") or ())
     return layers + mergers * merged * (merged + size("out_hidden_size", default=0))
+
+
+def encoder_values(config: Mapping[str, Any], tokens: int, text_hidden: int, tensor_gpus: int) -> int:
+    """On each GPU: the features of so many tokens of images, and one layer's activations for them."""
+    if not isinstance(vision := config.get("vision_config"), dict):
+        return 0
+    size = Dimensions(vision)
+    merge = next((each[key] for key in _MERGE_KEYS for each in (vision, config) if each.get(key)), 1)
+    patches = tokens * merge**2
+    if pooled := config.get("mm_tokens_per_image"):
+        patches = tokens * (size("image_size") // size("patch_size")) ** 2 // pooled
+    activations = patches * (4 * size("hidden_size") + 3 * size("intermediate_size") // tensor_gpus)
+    return int(activations + tokens * text_hidden * (1 + len(vision.get("deepstack_visual_indexes") or ())))

@@ -47,7 +47,7 @@ def plan(
 ) -> None:
     """Work out whether a model fits a GPU type, and write a config for it."""
     from serve_app.cli.plan.kuberay import ray_service
-    from serve_app.cli.plan.proposal import Wishes, propose
+    from serve_app.cli.plan.proposal import PlanOptions, propose
     from serve_app.cli.plan.report import as_yaml, describe
     from serve_app.core.errors import ConfigError
 
@@ -57,27 +57,35 @@ def plan(
         "quantization": quantization,
         "gpu_memory_utilization": gpu_memory_utilization,
     }
-    sizes = {"max_loras": max_loras, "max_lora_rank": max_lora_rank}
-    sizes = {name: size for name, size in sizes.items() if size}
-    wishes = Wishes(
-        model=model,
-        revision=revision,
-        gpu=gpu,
+    entry = {  # in the order in which the config shows them
+        "model": model,
+        "name": None,
+        "revision": revision,
+        "engine": "vllm",
+        "task": None,
+        "gpu": gpu,
+        "gpus_per_replica": gpus_per_replica if gpus_per_replica > 1 else None,
+        "context_tokens": context_tokens,
+        "slots": slots,
+        "prefill_tokens": None,
+        "max_images": 0 if text_only else None,
+        "image_processor": None if image_processor is None else _processor_settings(image_processor),
+        "lora": True if lora or max_loras or max_lora_rank else None,
+        "max_loras": max_loras,
+        "max_lora_rank": max_lora_rank,
+        "vllm": {k: v.lower() if isinstance(v, str) else v for k, v in arguments.items() if v is not None},
+    }
+    options = PlanOptions(
+        entry=entry,
         memory_gib=memory_gib,
-        gpus_per_replica=gpus_per_replica,
-        context_tokens=context_tokens,
         request_tokens=request_tokens,
-        slots=slots,
-        images=_image_settings(text_only, image_processor),
-        lora={"lora": True, **sizes} if lora or sizes else {},
-        vllm={k: v.lower() if isinstance(v, str) else v for k, v in arguments.items() if v is not None},
         tokens_per_second=tokens_per_second,
         min_replicas=min_replicas,
         max_replicas=max_replicas or max(4, min_replicas),
     )
     try:
-        proposal = propose(wishes)
-        figures = describe(proposal, request_tokens)
+        proposal = propose(options)
+        figures = describe(model, proposal, request_tokens)
         document = proposal.document
         if kuberay:
             document = ray_service(document, proposal.setup.gpu.memory_gib)
@@ -93,11 +101,8 @@ def plan(
     typer.echo(text, nl=False)
 
 
-def _image_settings(text_only: bool, processor: str | None) -> dict[str, Any]:
-    settings: dict[str, Any] = {"max_images": 0} if text_only else {}
-    if processor is None:
-        return settings
+def _processor_settings(text: str) -> dict[str, Any]:
     with suppress(ValueError):
-        if isinstance(given := json.loads(processor), dict):
-            return settings | {"image_processor": given}
+        if isinstance(given := json.loads(text), dict):
+            return given
     raise typer.BadParameter("expected a JSON object.", param_hint="--image-processor")

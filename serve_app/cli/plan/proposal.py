@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from serve_app.config.base import suggest
+from serve_app.config.file import document_of
 from serve_app.config.gpus import GPU_TYPES, GpuType
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError
 from serve_app.policy.gateways import gateways_for_traffic
 from serve_app.sizing.families import BeyondFormula
-from serve_app.sizing.fit import read_model_config, setup_of
-from serve_app.sizing.images import largest_image_tokens
-from serve_app.sizing.memory import Budget, Setup, budget
+from serve_app.sizing.fit import largest_image_tokens, read_model_config, setup_of
+from serve_app.sizing.memory import MemoryBudget, Setup, budget
 from serve_app.sizing.precision import best_dtype, check_gpu_formats
 from serve_app.sizing.rules import fit
 
@@ -21,31 +21,11 @@ _STREAM_TOKENS_PER_S = 40
 _REPLY_SHARE = 0.25  # of a request's tokens
 
 
-@dataclass(frozen=True)
-class GatewayPlan:
-    replica_tokens_per_s: int
-    least: int  # for the fewest replicas, all of them full
-    most: int
-
-    @property
-    def bound(self) -> int:
-        """The sizing rests on guesses, and a gateway that is never needed is never started."""
-        return 2 * self.most
-
-
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
-    model: str
-    revision: str | None
-    gpu: str
+class PlanOptions:
+    entry: dict[str, Any]  # for `args.models`, with None for what the user left open
     memory_gib: float | None
-    gpus_per_replica: int
-    context_tokens: int | None
     request_tokens: int
-    slots: int | None
-    images: dict[str, Any]  # the model's settings for images
-    lora: dict[str, Any]  # the model's settings for adapters
-    vllm: dict[str, Any]
     tokens_per_second: int | None
     min_replicas: int
     max_replicas: int
@@ -53,87 +33,72 @@ class Wishes:
 
 @dataclass(frozen=True)
 class Proposal:
-    model: str
     setup: Setup
-    budget: Budget | BeyondFormula
-    gateways: GatewayPlan
+    budget: MemoryBudget | BeyondFormula
+    replica_tokens_per_s: int
+    gateways: int  # for the most replicas, all of them full
     document: dict[str, Any]  # a Serve config
 
 
-def propose(wishes: Wishes) -> Proposal:
-    if not wishes.model.strip():
+def propose(options: PlanOptions) -> Proposal:
+    entry = dict(options.entry)
+    if not entry["model"].strip():
         raise ConfigError("Name a model: a Hugging Face id or a folder.")
-    if wishes.min_replicas > wishes.max_replicas:
+    if options.min_replicas > options.max_replicas:
         raise ConfigError(
-            f"--min-replicas ({wishes.min_replicas}) is above --max-replicas ({wishes.max_replicas})."
+            f"--min-replicas ({options.min_replicas}) is above --max-replicas ({options.max_replicas})."
         )
-    gpu = _gpu_type(wishes)
-    check_gpu_formats(gpu, wishes.vllm.get("dtype", "auto"), wishes.vllm.get("kv_cache_dtype", "auto"))
-    config = read_model_config(wishes.model, wishes.revision, download=True)
-    entry = _entry(wishes, gpu, config)
+    gpu = _gpu_type(entry["gpu"], options.memory_gib)
+    check_gpu_formats(gpu, entry["vllm"].get("dtype", "auto"), entry["vllm"].get("kv_cache_dtype", "auto"))
+    config = read_model_config(entry["model"], entry["revision"], download=True)
+    if (folder := Path(entry["model"]).expanduser()).is_dir():
+        # Replicas do not start in the folder that this command ran in.
+        entry.update(model=str(folder.resolve()), name=folder.resolve().name)
+    entry.update(gpu=gpu.name, prefill_tokens=8192 if gpu.capability >= 9 else 2048)
+    if not gpu.has_bfloat16:
+        # Memory is short, and a long prefill on so slow a GPU would stall the other streams.
+        lean = {"dtype": best_dtype(config, gpu), "enforce_eager": True, "gpu_memory_utilization": 0.85}
+        entry.update(vllm=lean | entry["vllm"], prefill_tokens=512)
     image_tokens = largest_image_tokens(ModelSettings.model_validate(entry), config, download=True)
-    if "image_processor" in entry and not image_tokens:
+    if entry["image_processor"] is not None and not image_tokens:
         raise ConfigError("--image-processor needs a model that takes images. Remove it.")
 
     def setup() -> Setup:
         return replace(setup_of(ModelSettings.model_validate(entry), gpu), image_tokens=image_tokens)
 
-    sized: Budget | BeyondFormula
+    sized: MemoryBudget | BeyondFormula
     try:
-        _fill_in(entry, config, setup(), wishes.request_tokens)
+        _fill_in(entry, config, setup(), options.request_tokens)
     except BeyondFormula:
         entry["slots"] = entry["slots"] or _MIN_SLOTS
     try:
         sized = fit(config, setup())
     except BeyondFormula as reason:
         sized = reason
-    gateways = _plan_gateways(
-        wishes.min_replicas,
-        wishes.max_replicas,
-        entry["slots"] or _MIN_SLOTS,
-        wishes.request_tokens,
-        wishes.tokens_per_second,
-    )
-    return Proposal(wishes.model, setup(), sized, gateways, _document(entry, wishes, gateways))
+    rate = options.tokens_per_second or (entry["slots"] or _MIN_SLOTS) * _STREAM_TOKENS_PER_S
+    reply_tokens = max(_REPLY_SHARE * options.request_tokens, 1)
+    bounds = {"min_replicas": options.min_replicas, "max_replicas": options.max_replicas}
+    least, most = (gateways_for_traffic(replicas * rate, reply_tokens) for replicas in bounds.values())
+    model = {key: value for key, value in entry.items() if value not in (None, {})}
+    live = {"scaling": {entry["name"] or entry["model"]: bounds}}
+    document: dict[str, Any] = {"http_options": {"host": "127.0.0.1", "port": 8000}}
+    # The bound is doubled: the sizing rests on guesses, and a gateway that is not needed is never started.
+    document |= document_of(model, live, scaling_keys(least, 2 * most))
+    return Proposal(setup(), sized, rate, most, document)
 
 
-def _gpu_type(wishes: Wishes) -> GpuType:
-    name = wishes.gpu.strip().upper()
+def _gpu_type(given: str, memory_gib: float | None) -> GpuType:
+    name = given.strip().upper()
     if name not in GPU_TYPES:
-        raise ConfigError(f"The GPU type '{wishes.gpu}' is unknown. {suggest(name, list(GPU_TYPES))}")
+        raise ConfigError(f"The GPU type '{given}' is unknown. {suggest(name, list(GPU_TYPES))}")
     gpu = GPU_TYPES[name]
-    if wishes.memory_gib is None:
+    if memory_gib is None:
         return gpu
     # The figure on the box, up to a tenth more than CUDA can use, is taken to mean that GPU.
     for usable_gib in (gpu.memory_gib, gpu.largest_gib):
-        if wishes.memory_gib <= 1.1 * usable_gib:
-            return replace(gpu, memory_gib=min(wishes.memory_gib, usable_gib))
+        if memory_gib <= 1.1 * usable_gib:
+            return replace(gpu, memory_gib=min(memory_gib, usable_gib))
     raise ConfigError(f"No {name} has more than {gpu.largest_gib} GiB to use. Lower --memory-gib.")
-
-
-def _entry(wishes: Wishes, gpu: GpuType, config: dict[str, Any]) -> dict[str, Any]:
-    vllm, prefill_tokens = wishes.vllm, 8192 if gpu.capability >= 9 else 2048
-    if not gpu.has_bfloat16:
-        # Memory is short, and a long prefill on so slow a GPU would stall the other streams.
-        lean = {"dtype": best_dtype(config, gpu), "enforce_eager": True, "gpu_memory_utilization": 0.85}
-        vllm, prefill_tokens = lean | vllm, 512
-    folder = Path(wishes.model).expanduser()
-    return {
-        # Replicas do not start in the folder that this command ran in.
-        "model": str(folder.resolve()) if folder.is_dir() else wishes.model,
-        "name": folder.resolve().name if folder.is_dir() else None,
-        "revision": wishes.revision,
-        "engine": "vllm",
-        "task": None,
-        "gpu": gpu.name,
-        "gpus_per_replica": wishes.gpus_per_replica if wishes.gpus_per_replica > 1 else None,
-        "context_tokens": wishes.context_tokens,
-        "slots": wishes.slots,
-        "prefill_tokens": prefill_tokens,
-        **wishes.images,
-        **wishes.lora,
-        "vllm": vllm or None,
-    }
 
 
 def _fill_in(entry: dict[str, Any], config: dict[str, Any], setup: Setup, request_tokens: int) -> None:
@@ -159,34 +124,6 @@ def _fill_in(entry: dict[str, Any], config: dict[str, Any], setup: Setup, reques
             entry["context_tokens"] = sized.shape.context_tokens
         elif longest:
             entry["context_tokens"] = 1 << (longest.bit_length() - 1)
-
-
-def _document(entry: dict[str, Any], wishes: Wishes, gateways: GatewayPlan) -> dict[str, Any]:
-    bounds = {"min_replicas": wishes.min_replicas, "max_replicas": wishes.max_replicas}
-    scaling = {entry["name"] or entry["model"]: bounds}
-    application = {
-        "name": "forebay",
-        "import_path": "serve_app:build",
-        "args": {"models": [{key: value for key, value in entry.items() if value is not None}]},
-        "deployments": [
-            {
-                "name": "Gateway",
-                **scaling_keys(gateways.least, gateways.bound),
-                "user_config": {"scaling": scaling},
-            }
-        ],
-    }
-    return {"http_options": {"host": "127.0.0.1", "port": 8000}, "applications": [application]}
-
-
-def _plan_gateways(
-    min_replicas: int, max_replicas: int, slots: int, request_tokens: int, replica_tokens_per_s: int | None
-) -> GatewayPlan:
-    rate, reply_tokens = replica_tokens_per_s or slots * _STREAM_TOKENS_PER_S, _REPLY_SHARE * request_tokens
-    least, most = (
-        gateways_for_traffic(each * rate, max(reply_tokens, 1)) for each in (min_replicas, max_replicas)
-    )
-    return GatewayPlan(rate, least, most)
 
 
 def scaling_keys(least: int, most: int) -> dict[str, Any]:

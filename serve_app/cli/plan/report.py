@@ -9,9 +9,9 @@ from serve_app.sizing.families import BeyondFormula
 from serve_app.sizing.memory import GIB
 
 
-def describe(proposal: Proposal, request_tokens: int) -> list[str]:
+def describe(model: str, proposal: Proposal, request_tokens: int) -> list[str]:
     setup, sized = proposal.setup, proposal.budget
-    title = f"{proposal.model} on {setup.gpus} x {setup.gpu.name} ({setup.gpu.memory_gib:g} GiB)"
+    title = f"{model} on {setup.gpus} x {setup.gpu.name} ({setup.gpu.memory_gib:g} GiB)"
     if isinstance(sized, BeyondFormula):
         return [
             title,
@@ -48,11 +48,8 @@ def describe(proposal: Proposal, request_tokens: int) -> list[str]:
             if 0 < window < context:
                 share = token_bytes / sized.kv_bytes_per_token
                 rows["Sliding window"] = f"{window:,} tokens, for {share:.0%} of a token's cache"
-    if sized.shape.cached_layers:
-        gateways = proposal.gateways
-        rows["Gateways"] = (
-            f"{gateways.most} for all replicas at {gateways.replica_tokens_per_s:,} tokens/s each (assumed)"
-        )
+        rate = proposal.replica_tokens_per_s
+        rows["Gateways"] = f"{proposal.gateways} for all replicas at {rate:,} tokens/s each (assumed)"
     return [f"{title}, calculated:", *(f"  {name:<19}{value}" for name, value in rows.items())]
 
 

@@ -60,7 +60,7 @@ def _convert(entry: dict[str, Any], text: str) -> Any:
         value = convert(text)
     except (ValueError, RecursionError):
         raise argparse.ArgumentTypeError(f"expected {expected}, not {text[:80]!r}") from None
-    if value not in (choices := entry.get("choices", [value])) and "choices" in entry:
+    if (choices := entry.get("choices")) and value not in choices:
         raise argparse.ArgumentTypeError(f"expected one of {', '.join(map(str, choices))}, not {text!r}")
     return value
 

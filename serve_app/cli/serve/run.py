@@ -8,7 +8,7 @@ import yaml
 
 from serve_app.cli.serve.command_line import read_command_line
 from serve_app.cli.serve.translate import Translation, translate
-from serve_app.cli.up.machine import has_cpu_vllm, nvidia_gpus
+from serve_app.cli.up.machine import installed_vllm, nvidia_gpus
 from serve_app.config.file import ConfigFile
 from serve_app.config.keys import KEYS_VARIABLE
 from serve_app.config.model import ENGINE_FOR_CPUS, ENGINE_FOR_GPUS, ENGINES, ModelSettings
@@ -26,9 +26,9 @@ def run(words: list[str]) -> None:
     config = fit_to_machine(line, engine, printing)
     if "host" not in flags:
         line.notes.append("Listening on 127.0.0.1 alone. For other machines, add --host 0.0.0.0 and a key.")
-    if printing and Path(template := line.model.get("chat_template", "")).suffix in (".jinja", ".j2"):
-        line.notes.append(f"The cluster's nodes need the file {template}.")
     if printing:
+        if Path(template := line.model.get("chat_template", "")).suffix in (".jinja", ".j2"):
+            line.notes.append(f"The cluster's nodes need the file {template}.")
         line.notes += [f"No config holds a secret. Set {name} on the cluster." for name in line.secrets]
     for note in line.notes:
         print(note, file=sys.stderr)
@@ -56,7 +56,9 @@ def fit_to_machine(line: Translation, chosen: str | None, printing: bool = False
     # A config is often printed on one machine for another.
     for_gpus = has_gpu or (printing and line.needing_vllm)
     engine = chosen or (ENGINE_FOR_GPUS if for_gpus else ENGINE_FOR_CPUS)
-    on_cpu = bool(chosen) and not has_gpu and line.gpus == 1 and has_cpu_vllm()
+    on_cpu = (
+        bool(chosen) and not has_gpu and line.gpus == 1 and any("cpu" in part for part in installed_vllm())
+    )
     if not (chosen or for_gpus):
         line.notes.append("No GPU is in sight, so the engine is Transformers, on the CPU.")
     line.use_engine(engine, on_cpu=on_cpu)
@@ -66,8 +68,7 @@ def fit_to_machine(line: Translation, chosen: str | None, printing: bool = False
 
 
 def _task(line: Translation, engine: str, printing: bool) -> str:
-    from serve_app.cli.up.one_model import detect_task
-    from serve_app.cli.up.preflight import notice_if_offline
+    from serve_app.cli.up.preflight import detect_task
 
     flags = line.engine_flags
     converted = {"embed": "embed", "classify": "rerank"}.get(flags.get("convert", ""))
@@ -77,7 +78,6 @@ def _task(line: Translation, engine: str, printing: bool) -> str:
     overrides = {"hf_overrides": flags.get("hf_overrides")}
     model = ModelSettings(model=line.model["model"], revision=line.model.get("revision"), vllm=overrides)
     try:
-        notice_if_offline([model])
         task = detect_task(model)
     except StartFailed as error:
         if not printing:

@@ -57,10 +57,7 @@ IGNORED = {
         "Forebay has a log of its own",
     ),
     **each("disable_fastapi_docs enable_offline_docs", "there is no /docs page, only /openapi.json"),
-    **each(
-        "disable_frontend_multiprocessing enable_reasoning swap_space",
-        "vLLM no longer has it",
-    ),
+    **each("disable_frontend_multiprocessing enable_reasoning swap_space", "vLLM no longer has it"),
     "enable_flash_late_interaction": "Forebay serves no late-interaction models",
     "endpoint_plugin_stop_timeout": "Forebay loads no endpoint plugins",
     "shutdown_timeout": "a stop lets open requests finish, for up to 600 s",

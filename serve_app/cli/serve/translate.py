@@ -1,6 +1,7 @@
 """From the flags of `vllm serve` to a Serve config. Each flag is taken by exactly one step."""
 
 import hashlib
+import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from serve_app.cli.serve.flags import flag, known_flags
 from serve_app.cli.serve.support import ALWAYS, AS_IT_IS, IGNORED, REFUSED, TUNING
 from serve_app.cli.serve.values import read_lora_modules
-from serve_app.config.file import ConfigFile, parse_config
+from serve_app.config.file import ConfigFile, document_of, parse_config
 from serve_app.config.keys import KEYS_VARIABLE, is_guessable, name_for
 from serve_app.config.live import Limits
 from serve_app.config.model import ENGINES, SHARED_WITH_VLLM
@@ -39,8 +40,8 @@ _OF_LIVE = {
     "max_num_queued_tokens": ("limits", "queue_tokens"),
 }
 _OF_LISTENER = ("host", "port", "ssl_keyfile", "ssl_certfile", "root_path")
-OF_HTTP = {*_OF_LISTENER, *_OF_LIVE, "api_server_count", "api_key", "print_config"}
-SPREADS = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size")
+HTTP_FLAGS = {*_OF_LISTENER, *_OF_LIVE, "api_server_count", "api_key", "print_config"}
+PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size")
 _CPU_DTYPES = {"half": "float16", "float": "float32"}
 _LIMITING_IMAGES = {"language_model_only", "limit_mm_per_prompt"}
 _DEFAULTS = ("auto", "hf")
@@ -71,25 +72,25 @@ class Translation:
 
     @property
     def gpus(self) -> int:
-        count = 1
-        for name in SPREADS:
-            count *= self.engine_flags.get(name, 1)
-        return count
+        return math.prod(int(self.engine_flags.get(name, 1)) for name in PARALLEL_SIZES)
+
+    @property
+    def model_name(self) -> str:
+        return str(self.model.get("name", self.model["model"]))
 
     def use_engine(self, engine: str, *, on_cpu: bool = False) -> None:
         settings = self._for_vllm(on_cpu) if ENGINES[engine].takes_vllm_arguments else self._for_other(engine)
         self.model = {"model": self.model["model"], "engine": engine, **self.model, **settings}
 
     def config(self) -> ConfigFile:
-        # These import the hub's client, which must wait until `variables` are in the environment.
-        from serve_app.cli.up.one_model import document_of
+        # This imports the hub's client, which must wait until `variables` are in the environment.
         from serve_app.engines.vllm.arguments import engine_arguments
 
-        variables = {"runtime_env": {"env_vars": self.variables}} if self.variables else {}
+        runtime_env = {"env_vars": self.variables} if self.variables else None  # parsing drops what is None
         document: dict[str, Any] = {"proxy_location": "HeadOnly", "http_options": self.http_options}
-        document |= document_of(self.model, self.live, **variables)
-        if self.gateways:
-            document["applications"][0]["deployments"][0]["num_replicas"] = self.gateways
+        document |= document_of(
+            self.model, self.live, {"num_replicas": self.gateways}, runtime_env=runtime_env
+        )
         try:
             config = parse_config(document)
             if (model := config.settings.models[0]).spec.takes_vllm_arguments:
@@ -116,16 +117,9 @@ class Translation:
 
 def translate(given: Flags) -> Translation:
     flags, result = dict(given), Translation()
-    for step in (
-        _refuse,
-        _pass_over,
-        _take_secrets,
-        _take_model,
-        _take_adapters,
-        _take_images,
-        _take_scaling,
-        _take_server,
-    ):
+    _refuse(flags)
+    _pass_over(flags, result)
+    for step in (_take_secrets, _take_model, _take_adapters, _take_images, _take_scaling, _take_server):
         step(flags, result)
     if left := [name for name in flags if known_flags()[name].get("server")]:
         raise ConfigError(f"{', '.join(map(flag, left))}: Forebay has no such setting. Remove it.")
@@ -147,7 +141,7 @@ def _in_flags(message: str) -> str:
     return re.sub(r"(?:args\.models\[0\]|user_config\.(?:http|limits)|\bvllm)\.(\w+)", spell, message)
 
 
-def _refuse(flags: Flags, result: Translation) -> None:
+def _refuse(flags: Flags) -> None:
     refused: dict[str, list[str]] = {}
     for name, value in list(flags.items()):
         if name in REFUSED and (value is False or value in AS_IT_IS.get(name, ())):
@@ -187,7 +181,7 @@ def _key_entry(key: str | None) -> str:
             "--api-key: a key cannot be empty, lack a letter or digit, hold a space or a comma, "
             "or begin or end with a colon or a quote."
         )
-    # Stored work belongs to the name, so that of such a key must stay as it always was.
+    # Stored work belongs to a key's name. Earlier releases named these keys by their hash, so that stays.
     is_odd = ":" in key or key.startswith("#")
     name = f"key-{hashlib.sha256(key.encode()).hexdigest()[:8]}" if is_odd else name_for(key)
     return f'{name}:"{key}"'
@@ -214,7 +208,7 @@ def _take_model(flags: Flags, result: Translation) -> None:
         result.notes.append(
             "--tokenizer-mode reaches vLLM alone: the gateway reads the Hugging Face tokenizer."
         )
-    for name in SPREADS:
+    for name in PARALLEL_SIZES:
         if flags.get(name, 1) < 1:
             raise ConfigError(f"{flag(name)}: expected 1 or more, not {flags[name]}.")
 
@@ -223,8 +217,7 @@ def _take_adapters(flags: Flags, result: Translation) -> None:
     if entries := flags.pop("lora_modules", None):
         if not result.model.get("lora"):
             raise ConfigError("--lora-modules needs --enable-lora.")
-        name = result.model.get("name", result.model["model"])
-        result.live["adapters"] = read_lora_modules(entries, name, result.notes)
+        result.live["adapters"] = read_lora_modules(entries, result.model_name, result.notes)
 
 
 def _take_images(flags: Flags, result: Translation) -> None:
@@ -261,8 +254,7 @@ def _take_scaling(flags: Flags, result: Translation) -> None:
         raise ConfigError(
             f"--min-replicas ({least}) must be from 0 to --max-replicas ({most}), which must be 1 or more."
         )
-    name = result.model.get("name", result.model["model"])
-    result.live["scaling"] = {name: {"min_replicas": least, "max_replicas": most}}
+    result.live["scaling"] = {result.model_name: {"min_replicas": least, "max_replicas": most}}
 
 
 def _take_server(flags: Flags, result: Translation) -> None:

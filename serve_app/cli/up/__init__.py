@@ -4,12 +4,14 @@ Runs in the command line. May import every package.
 """
 
 import os
-from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from serve_app.cli.up.machine import nvidia_gpus
+from serve_app.config.file import ConfigFile, document_of, parse_config, read_config, variables_of
+from serve_app.config.model import ENGINE_FOR_CPUS, ENGINE_FOR_GPUS, ModelSettings
 from serve_app.core.errors import ConfigError
 
 
@@ -29,15 +31,14 @@ def up(
     ] = False,
 ) -> None:
     """Serve a config or a model on this machine. Ctrl-C drains; SIGHUP applies the config file again."""
-    from serve_app.config.file import read_config
-
     if config is not None and model is None:
         file = read_config(config)
-        _use_hub_variables(file.application)
+        # Download where the replicas will look, and as whom. The hub's client reads these when imported.
+        for name, value in variables_of(file.application).items():
+            if name.startswith(("HF_", "HUGGING")):
+                os.environ[name] = value
     elif model is not None and config is None:
-        from serve_app.cli.up.one_model import config_for_model
-
-        file = config_for_model(model)
+        file = _config_for(model)
     else:
         raise ConfigError(
             "Give either a config file or --model, such as: forebay up --model openai-community/gpt2"
@@ -52,8 +53,10 @@ def up(
     serve_in_foreground(file, config, http_options, allow_anonymous=allow_anonymous)
 
 
-def _use_hub_variables(application: dict[str, Any]) -> None:
-    """Download where the replicas will look, and as whom. The hub's client reads these when imported."""
-    with suppress(KeyError, TypeError, AttributeError):  # Ray names what is wrong with the block
-        variables = application["runtime_env"]["env_vars"].items()
-        os.environ.update({name: value for name, value in variables if name.startswith(("HF_", "HUGGING"))})
+def _config_for(model: str) -> ConfigFile:
+    from serve_app.cli.up.preflight import detect_task
+
+    gpus = len(nvidia_gpus().names)
+    engine = ENGINE_FOR_GPUS if gpus else ENGINE_FOR_CPUS
+    entry = {"model": model, "engine": engine, "task": detect_task(ModelSettings(model=model))}
+    return parse_config(document_of(entry, {"scaling": {model: {"max_replicas": gpus or 1}}}))

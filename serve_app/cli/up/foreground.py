@@ -23,6 +23,11 @@ _FAILURE_EVERY_POLLS = 5  # asking Serve takes CPU from the replicas that are st
 _PROGRESS_EVERY_S = 15
 _DRAIN_TIMEOUT_S = 600
 _OUTPUTS = (1, 2)
+_EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
+    "generate": ("completions", {"prompt": "A forebay is", "max_tokens": 32, "stream": True}),
+    "embed": ("embeddings", {"input": "A forebay"}),
+    "rerank": ("rerank", {"query": "A forebay", "documents": ["A pool", "A cat"]}),
+}
 
 
 class Terminal:
@@ -34,13 +39,13 @@ class Terminal:
     def __init__(self) -> None:
         self.stops = self.reloads = 0
         self._screens = list(filter(os.isatty, _OUTPUTS))
-        self._unheard = False
+        self._output_closed = False
         self.listen()
 
     @property
     def wants_stop(self) -> bool:
         # A terminal that closes sends SIGHUP, like a reload. Unlike a reload, it stops being a terminal.
-        return bool(self.stops) or self._unheard or not all(map(os.isatty, self._screens))
+        return bool(self.stops) or self._output_closed or not all(map(os.isatty, self._screens))
 
     def listen(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -50,7 +55,7 @@ class Terminal:
         try:
             print(text, end=end, flush=True)
         except OSError:
-            self._unheard = True
+            self._output_closed = True
             # Python would fail again when it flushes at exit, and change the exit status.
             with suppress(OSError):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -174,14 +179,8 @@ def _healthy(url: str) -> bool:
 
 def _announcement(config: ConfigFile, url: str, *, needs_key: bool) -> str:
     model = config.settings.models[0]
-    route, body = (
-        "completions",
-        {"model": model.name, "prompt": "A forebay is", "max_tokens": 32, "stream": True},
-    )
-    if model.task == "embed":
-        route, body = "embeddings", {"model": model.name, "input": "A forebay"}
-    elif model.task == "rerank":
-        route, body = "rerank", {"model": model.name, "query": "A forebay", "documents": ["A pool", "A cat"]}
+    route, fields = _EXAMPLES[model.task]
+    body = {"model": model.name, **fields}
     key = ' -H "Authorization: Bearer $YOUR_KEY"' if needs_key else ""
     return (
         f"\nForebay is ready at {url}\n\n"

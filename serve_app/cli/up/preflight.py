@@ -8,18 +8,18 @@ import ssl
 import sys
 import warnings
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from serve_app.cli.up.machine import memory_bytes, nvidia_gpus
-from serve_app.config.file import ConfigFile
+from serve_app.config.file import ConfigFile, variables_of
 from serve_app.config.keys import Keys, check_keys
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError, StartFailed
 from serve_app.engines import check_memory, require_installed
 from serve_app.gateway.text.chat.template import template_source
-from serve_app.models.hub import download_weights, go_offline_if_unreachable
+from serve_app.models.files import read_json
+from serve_app.models.hub import download_weights, go_offline_if_unreachable, model_file, small_files
 from serve_app.sizing.fit import check_fit
 
 _LOGICAL_GPUS = 64
@@ -32,7 +32,7 @@ def prepare(config: ConfigFile, http_options: dict[str, Any]) -> dict[str, Any]:
     resources = check_machine(config)
     _check_disk()
     warnings.filterwarnings("ignore", "Not enough free disk space")  # the download's failure says it better
-    notice_if_offline(real := [model for model in config.settings.models if model.spec.loads_weights])
+    _notice_if_offline(real := [model for model in config.settings.models if model.spec.loads_weights])
     for model in real:
         check_memory(model, memory_bytes())
         check_fit(model, download=True)
@@ -47,10 +47,7 @@ def check_access(config: ConfigFile, host: str) -> Keys:
     variables = dict(os.environ)
     gateway = (config.application.get("deployments") or [{}])[0]
     for holder in (config.application, gateway.get("ray_actor_options")):
-        with suppress(KeyError, TypeError, ValueError):  # Ray names what is wrong with the block
-            variables.update(
-                {name: str(value) for name, value in dict(holder["runtime_env"]["env_vars"]).items()}
-            )
+        variables |= variables_of(holder)
     return check_keys(config.live, host, variables)
 
 
@@ -64,7 +61,22 @@ def check_machine(config: ConfigFile) -> dict[str, Any]:
     return resources
 
 
-def notice_if_offline(models: Iterable[ModelSettings]) -> None:
+def detect_task(model: ModelSettings) -> str:
+    """For a model that is named on the command line, where nothing says what it is for."""
+    _notice_if_offline([model])
+    config = read_json(path) if (path := model_file(model, "config.json")) else {}
+    if isinstance(overrides := model.vllm.get("hf_overrides"), dict):
+        config |= overrides
+    if any(str(name).endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
+        return "rerank"
+    # The file in which sentence-transformers keeps its pooling marks an embedding model.
+    if model_file(model, "modules.json", download=False):
+        return "embed"
+    folder = small_files(model, model.model, model.revision)
+    return "embed" if (folder / "modules.json").exists() else "generate"
+
+
+def _notice_if_offline(models: Iterable[ModelSettings]) -> None:
     if go_offline_if_unreachable(models):
         print("The model hub is out of reach, so only cached models can be used.", file=sys.stderr)
 

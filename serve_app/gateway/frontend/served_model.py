@@ -7,8 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from serve_app.config.model import ModelSettings
-from serve_app.config.sampling import SamplingDefaults
+from serve_app.config.model import ModelSettings, SamplingDefaults
 from serve_app.core.errors import StartFailed
 from serve_app.gateway.frontend.input_template import InputTemplate
 from serve_app.gateway.frontend.reranking import Reranker

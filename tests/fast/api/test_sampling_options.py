@@ -2,7 +2,7 @@
 
 import pytest
 
-from serve_app.config.sampling import SamplingDefaults
+from serve_app.config.model import SamplingDefaults
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.request import OPTIONS, Sampling
 from serve_app.engines.checks import check_options

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from serve_app.cli.main import app
 from serve_app.cli.up import foreground
-from serve_app.cli.up.one_model import document_of
+from serve_app.config.file import document_of
 from serve_app.core.errors import ConfigError
 
 SECRET = "3f9a1c7e5b2d80461a2b"

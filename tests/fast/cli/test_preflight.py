@@ -5,12 +5,11 @@ import shutil
 
 import pytest
 
-from serve_app.cli.up.one_model import document_of
 from serve_app.cli.up.preflight import prepare
 from serve_app.cluster.launch.connections import connection_limits
 from serve_app.cluster.launch.ports import reserve_port
 from serve_app.cluster.launch.progress import failure_of, waiting_for
-from serve_app.config.file import parse_config
+from serve_app.config.file import document_of, parse_config
 from serve_app.core.errors import ConfigError, StartFailed
 
 
