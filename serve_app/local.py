@@ -11,8 +11,8 @@ from serve_app.config.live import LiveSettings
 from serve_app.config.model import ModelSettings
 from serve_app.config.settings import Settings
 from serve_app.controller.controller import Controller
+from serve_app.core.background import every
 from serve_app.core.engine import Engine
-from serve_app.core.periodic import every
 from serve_app.core.status import ReplicaStatus, Status
 from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.scheduler.scheduler import Scheduler

@@ -12,8 +12,8 @@ from serve_app.cluster.logs import start_logging
 from serve_app.cluster.rollout.code import NAMESPACE, controller_name
 from serve_app.cluster.rollout.watch import WATCH_EVERY_S, RolloutWatch
 from serve_app.controller.controller import Controller
+from serve_app.core.background import every
 from serve_app.core.fleet_events import take_events
-from serve_app.core.periodic import every
 from serve_app.protocol.heartbeats import POST_EVERY_S
 from serve_app.protocol.version import VERSION
 

@@ -28,9 +28,9 @@ from serve_app.cluster.rollout.gateways import first_live_settings, wait_for_tur
 from serve_app.config.file import GATEWAY, parse_live
 from serve_app.config.keys import check_keys, is_loopback
 from serve_app.config.settings import Settings
+from serve_app.core.background import every
 from serve_app.core.errors import ConfigError, ForebayError
 from serve_app.core.fleet_events import record_event
-from serve_app.core.periodic import every
 from serve_app.core.status import ReplicaStatus
 from serve_app.gateway.api.app import create_app
 from serve_app.gateway.api.http import handover

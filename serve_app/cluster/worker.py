@@ -17,8 +17,8 @@ from serve_app.cluster.logs import start_logging
 from serve_app.cluster.precedence import give_way_to_engines, stop_giving_way
 from serve_app.cluster.rollout.code import require_protocol
 from serve_app.config.model import ModelSettings
+from serve_app.core.background import every
 from serve_app.core.errors import ConfigError, ForebayError, StartFailed
-from serve_app.core.periodic import every
 from serve_app.core.status import ReplicaStatus
 from serve_app.engines import create_engine
 from serve_app.models.versions import check_files

@@ -16,7 +16,7 @@ _PLACE_WAIT_S = 120
 
 
 @dataclass(frozen=True, kw_only=True)
-class Progress:
+class ReplicaCounts:
     """One deployment's replicas."""
 
     target: int = 1
@@ -35,7 +35,7 @@ class Deployed:
     """The application as Serve has it."""
 
     release: Release
-    progress: Mapping[str, Progress] = field(default_factory=dict)  # by model; empty until it is built
+    progress: Mapping[str, ReplicaCounts] = field(default_factory=dict)  # by model; empty until it is built
     build_failure: str | None = None
     applied_s: float = 0.0  # Unix time
 
@@ -186,8 +186,8 @@ class Rollout:
         upgraded = self._to.code != self.working.code
         return old is not None and (new is None or new.fingerprint != old.fingerprint or upgraded)
 
-    def _progress(self, name: str) -> Progress:
-        return (self._deployed.progress if self._deployed else {}).get(name, Progress())
+    def _progress(self, name: str) -> ReplicaCounts:
+        return (self._deployed.progress if self._deployed else {}).get(name, ReplicaCounts())
 
 
 def _counts(deployed: Deployed) -> tuple[Release, list[tuple[str, int, int]]]:

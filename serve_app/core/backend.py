@@ -27,7 +27,7 @@ Urgency = Literal["live", "due", "preemptible"]
 """
 
 current_urgency: ContextVar[Urgency] = ContextVar("urgency", default="live")
-"""That of the requests which this task makes. A batch sets it, so that no API format need know of it."""
+"""The urgency of the requests that this task makes. A batch sets it, so no API format need know of it."""
 
 
 @dataclass(slots=True)
@@ -37,9 +37,8 @@ class Ticket:
     key_name: str
     prompt_tokens: int  # as `usage` counts them: each prompt once
     reply_tokens: int = 0  # the most that all its choices may make
-    stepwise: bool = (
-        False  # like a beam search, it comes in steps that each wait their turn in the fair queue
-    )
+    # Like a beam search, it comes in steps that each wait their turn in the fair queue.
+    stepwise: bool = False
     urgency: Urgency = field(default_factory=current_urgency.get)
     trail: Trail | None = field(default_factory=current_trail.get)
     # What its key is charged. The scheduler adds up the work done, and a complete reply sets it to its usage.

@@ -10,9 +10,9 @@ from typing import Protocol, cast
 
 from msgspec import Struct
 
+from serve_app.core.background import in_background
 from serve_app.core.errors import AdapterRefused
 from serve_app.core.events import Events, Result, Vector
-from serve_app.core.periodic import in_background
 from serve_app.core.request import EmbedRequest, Request, Work
 
 TASKS = ("generate", "embed", "rerank")
@@ -38,7 +38,7 @@ class EngineSpec:
     # and a replica's GPUs are only counted.
     loads_weights: bool = True
     uses_gpus: bool = False
-    own_process: bool = False  # the model runs in a child process, which the replica's own gives way to
+    own_process: bool = False  # the model runs in a child process, which gets the higher CPU priority
     usual_slots: int = 16  # what the autoscaler assumes until a replica has started
     takes_vllm_arguments: bool = False  # the `vllm` block applies, and so does the formula of `sizing`
     check_settings: str | None = None  # a function like `engines.check_settings`

@@ -12,8 +12,6 @@ ANONYMOUS = "anonymous"
 NO_SEED = -1
 # Dividing logits by less overflows 16-bit floats, and the likeliest token wins anyway.
 GREEDY_BELOW = 1e-4
-
-
 _INT32_MAX = 2**31 - 1
 
 
@@ -85,7 +83,7 @@ class Image(Struct, frozen=True, kw_only=True):
 
     data: bytes  # the file, which the gateway has decoded once
     size: tuple[int, int]  # the width and height to show it at, once it is upright
-    digest: str  # of both, in hexadecimal
+    digest: str  # of the file and the size, in hexadecimal
     marker_id: int  # the one token that the model's processor expands
     # `prompt_ids[start:end]` runs from its first feature to its last, and all features have the same id.
     start: int
@@ -98,18 +96,17 @@ class _Work(Struct, frozen=True, kw_only=True, tag=True):
     prompt_ids: list[int]
     cache_salt: str | None = None  # only work with the same salt shares a cached prefix
     images: tuple[Image, ...] = ()
+    adapter: Adapter | None = None  # only for a generation; its digest is also in the salt
 
     @property
     def prefix_ids(self) -> list[int]:
-        """The prompt as a key of cached prefixes. Two images have the same tokens, and here they differ."""
+        """The prompt as a cache key. All images have the same tokens, but here they differ."""
         if not self.images:
             return self.prompt_ids
         ids = self.prompt_ids.copy()
         for image in self.images:
             ids[image.start : image.end] = [int(image.digest[:8], 16) >> 1] * (image.end - image.start)
         return ids
-
-    adapter: Adapter | None = None  # only for a generation; its digest is also in the salt
 
 
 class Request(_Work, frozen=True, kw_only=True):

@@ -17,7 +17,7 @@ class Demand(Struct, kw_only=True):
     running: int = 0
     kv_tokens: int = 0  # what the queued and the running would hold, with their headroom
     queued_prompt_tokens: int = 0
-    preemptible: int = 0  # waiting or running, and in none of the other figures; it asks for one replica
+    preemptible: int = 0  # queued or running, and left out of the other figures; keeps one replica up
     # The rest only ever rises.
     arrived: int = 0
     arrived_prompt_tokens: int = 0

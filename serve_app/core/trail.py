@@ -53,4 +53,4 @@ class FinishedRequest(Struct):
 
 
 current_trail: ContextVar[Trail | None] = ContextVar("trail", default=None)
-"""That of the HTTP request being served, while the access log or tracing is on."""
+"""The trail of the HTTP request being served, while the access log or tracing is on."""

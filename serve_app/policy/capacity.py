@@ -12,9 +12,10 @@ PREFILL_STEPS = 2
 """How many steps of prefill a replica may have pending, so that it never waits for work."""
 
 PATIENCE = 12
-"""The pending prefill that a request waits for, for each cached token that most replicas lack.
+"""The tokens of pending prefill that a request will wait behind, for each cached token that it gains.
 
-It is far above 1 because a prefix that is computed again delays other requests too, and evicts theirs.
+A token that most replicas cache is no gain. The figure is far above 1 because a prefix that is computed
+again delays other requests too, and evicts theirs.
 """
 
 PATIENCE_STEPS = 8

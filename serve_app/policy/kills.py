@@ -13,7 +13,7 @@ class KillBudget:
         self._condemned_s: dict[str, float] = {}
 
     def condemn(self, unresponsive: Sequence[str], healthy: int, window_s: float, now_s: float) -> list[str]:
-        """At most half of the fleet in one window, or its only replica."""
+        """Return those to kill: at most half of the fleet in one window, or its only replica."""
         ages_s = {id: now_s - at_s for id, at_s in self._condemned_s.items()}
         for id in [id for id, age_s in ages_s.items() if age_s > window_s + _REMEMBER_S]:
             del self._condemned_s[id]

@@ -70,6 +70,7 @@ class SharedPrefixes:
         self.repeated_tokens = 0
 
     def count(self, keys: Sequence[int], sign: int) -> None:
+        """Add a prompt with 1, or remove it with -1."""
         users, own = self.keys, 0
         for key in keys:
             if (before := users.get(key, 0)) + sign:

@@ -35,8 +35,8 @@ class ModelHeartbeat(Struct):
     demand: Demand
     bounds: Bounds
     capacity: Capacity  # a guess until a replica has reported
-    ready: list[str]
-    silent: list[str]  # for `kill_after_s`
+    ready: list[str]  # replica ids
+    silent: list[str]  # those that have not reported for `kill_after_s`
     stalled: list[str]
     kill_after_s: float = 15
 
@@ -72,6 +72,8 @@ class ModelSummary(Struct):
 
 
 class Summary(Struct):
+    """The controller's answer to a gateway's heartbeat."""
+
     models: dict[str, ModelSummary] = {}
     samples: Samples | None = {}  # None asks for the gateway's `totals`
     gateway_pids: list[int] = []

@@ -28,7 +28,7 @@ _SECRET_BYTES, _LENGTH_BYTES = 32, 4
 _MAX_MESSAGE_BYTES = 2**30
 _MAX_UNSENT_BYTES = 64 * 2**20  # of reports; assignments are bounded by what the worker says it can hold
 _PATIENCE_S = 30  # for the other end's greeting, or its goodbye
-_GATEWAY_GONE_POSTS = 20
+_GATEWAY_GONE_POSTS = 20  # a gateway that the controller leaves out so many times in a row is gone
 
 _encode = Encoder().encode
 _decode_report = Decoder(Report).decode
@@ -49,7 +49,7 @@ class _Link(asyncio.Protocol):
     def connection_made(self, transport: Any) -> None:
         self.transport: asyncio.Transport = transport
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        # Or uvloop would hold a report until the end of the turn, which a crash may not let it reach.
+        # Otherwise uvloop buffers a report until the loop's turn ends, and a crash would lose it.
         transport.set_write_buffer_limits(0)
         self._timer = asyncio.get_running_loop().call_later(_PATIENCE_S, transport.abort)
 
@@ -122,8 +122,9 @@ class GatewayLinks:
 
     async def open(self, gateway_id: str, host: str) -> Contact:
         self._server = await asyncio.get_running_loop().create_server(self._accept, host, 0, backlog=4096)
-        port, both = self._server.sockets[0].getsockname()[1], map(secrets.token_bytes, [_SECRET_BYTES] * 2)
-        self._contact = Contact(gateway_id, host, port, *both)
+        port = self._server.sockets[0].getsockname()[1]
+        worker_secret, gateway_secret = secrets.token_bytes(_SECRET_BYTES), secrets.token_bytes(_SECRET_BYTES)
+        self._contact = Contact(gateway_id, host, port, worker_secret, gateway_secret)
         return self._contact
 
     def listen(self, hear: Callable[[Report], None], lose: Callable[[str], None]) -> None:

@@ -17,9 +17,9 @@ from cachetools import LRUCache
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.adapters import Adapter, AdapterCapacity
+from serve_app.core.background import in_background
 from serve_app.core.engine import Cancel, Engine, Listener
 from serve_app.core.errors import AdapterRefused, GenerationFailed, TransientFailure, Unavailable
-from serve_app.core.periodic import in_background
 from serve_app.core.request import Work
 from serve_app.core.status import ReplicaStatus
 from serve_app.models.adapter_files import copy_adapter

@@ -17,7 +17,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from serve_app.config.file import GATEWAY, IMPORT_PATHS
 from serve_app.controller.release import Release
-from serve_app.controller.rollout import GATEWAYS, Deployed, Progress
+from serve_app.controller.rollout import GATEWAYS, Deployed, ReplicaCounts
 
 _KV_NAMESPACE = "forebay"
 _Kept = Literal["working", "first", "failed"]
@@ -205,11 +205,11 @@ def _policy_of(deployment: dict[str, Any]) -> dict[str, Any]:
     return dict((scaling.get("policy") or {}).get("policy_kwargs") or {})
 
 
-def _progress(deployment: dict[str, Any]) -> Progress:
+def _progress(deployment: dict[str, Any]) -> ReplicaCounts:
     serving = ("RUNNING", "UPDATING", "PENDING_MIGRATION")
     versions = [replica.get("version") for replica in deployment["replicas"] if replica["state"] in serving]
     current, message = versions.count(deployment["target_version"]), deployment["message"]
-    return Progress(
+    return ReplicaCounts(
         target=deployment["target_num_replicas"],
         current=current,
         outdated=len(versions) - current,

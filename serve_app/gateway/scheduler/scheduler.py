@@ -140,6 +140,7 @@ class Scheduler:
         for name, pool in self._pools.items():
             about = self._about(name)
             pool.tick(self._live, about)
+            # Only where other gateways compete for the same replicas.
             if claim and about.queued_elsewhere + about.running_elsewhere:
                 pool.dispatcher.claim_capacity()
 

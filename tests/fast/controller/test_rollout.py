@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 
 from serve_app.controller.release import Release
-from serve_app.controller.rollout import GATEWAYS, Deployed, Progress, Rollout
+from serve_app.controller.rollout import GATEWAYS, Deployed, ReplicaCounts, Rollout
 from serve_app.core.fleet_events import take_events
 
-SETTLED = Progress(current=1)
-UNTOUCHED = Progress(outdated=1)
+SETTLED = ReplicaCounts(current=1)
+UNTOUCHED = ReplicaCounts(outdated=1)
 
 
 def release(*models, live=None, **application):
@@ -56,11 +56,11 @@ def test_only_what_a_replica_reads_restarts_it(changed, restarted):
 
 
 def test_the_old_gateways_serve_until_every_replica_is_new(rollout):
-    steps = [Deployed(RETUNED), deployed(RETUNED, b=Progress(target=2, current=1, outdated=1))]
+    steps = [Deployed(RETUNED), deployed(RETUNED, b=ReplicaCounts(target=2, current=1, outdated=1))]
     for step in steps:
         assert rollout.observe(step, 1) is None
         assert not rollout.gateway_may_start()
-    rollout.observe(deployed(RETUNED, b=Progress(target=2, current=2)), 2)
+    rollout.observe(deployed(RETUNED, b=ReplicaCounts(target=2, current=2)), 2)
     assert rollout.gateway_may_start()
     assert rollout.working == WORKING
     rollout.observe(deployed(RETUNED, SETTLED, b=SETTLED), 3)
@@ -91,9 +91,9 @@ def test_after_an_upgrade_a_new_replica_waits_for_the_new_controller_and_the_new
 @pytest.mark.parametrize(
     "state",
     [
-        deployed(REPLACED, b=Progress()),
-        deployed(release("a", "c"), c=Progress()),
-        deployed(RETUNED, Progress(), b=UNTOUCHED),
+        deployed(REPLACED, b=ReplicaCounts()),
+        deployed(release("a", "c"), c=ReplicaCounts()),
+        deployed(RETUNED, ReplicaCounts(), b=UNTOUCHED),
     ],
     ids=["the old replica gave up its GPU", "so did a removed model's", "the old gateway died"],
 )
@@ -105,7 +105,7 @@ def test_a_new_gateway_does_not_wait_when_the_old_cannot_serve(rollout, state):
 def test_the_first_failed_start_brings_the_working_config_back(rollout, start_failures):
     rollout.observe(Deployed(RETUNED), 1)
     start_failures["b"] = "Out of memory."
-    restored = rollout.observe(deployed(RETUNED, b=Progress(outdated=1, failure="a traceback")), 2)
+    restored = rollout.observe(deployed(RETUNED, b=ReplicaCounts(outdated=1, failure="a traceback")), 2)
     assert not restored.needs_rollout_from(WORKING)
     assert not rollout.gateway_may_start()
     for state in (Deployed(restored), deployed(restored, SETTLED, b=SETTLED)):
@@ -117,7 +117,7 @@ def test_the_first_failed_start_brings_the_working_config_back(rollout, start_fa
 
 
 def test_another_models_trouble_does_not_stop_a_rollout(rollout):
-    assert rollout.observe(deployed(RETUNED, a=Progress(failure="lost"), b=UNTOUCHED), 1) is None
+    assert rollout.observe(deployed(RETUNED, a=ReplicaCounts(failure="lost"), b=UNTOUCHED), 1) is None
 
 
 def test_a_config_that_cannot_be_built_is_taken_back_once(rollout):
@@ -131,8 +131,8 @@ def test_a_config_that_cannot_be_built_is_taken_back_once(rollout):
 
 
 def test_a_rollout_times_out_only_while_nothing_moves(rollout):
-    assert rollout.observe(deployed(RETUNED, b=Progress(outdated=2)), 0) is None
-    halfway = deployed(RETUNED, b=Progress(current=1, outdated=1))
+    assert rollout.observe(deployed(RETUNED, b=ReplicaCounts(outdated=2)), 0) is None
+    halfway = deployed(RETUNED, b=ReplicaCounts(current=1, outdated=1))
     assert rollout.observe(halfway, 1700) is None
     assert rollout.observe(halfway, 3400) is None
     assert "rollout_timeout_s" in rollout.observe(halfway, 3600).stopped
@@ -147,7 +147,7 @@ def test_a_changing_model_keeps_one_replica_and_obeys_its_new_maximum(rollout):
 def test_a_rollout_goes_on_without_replicas_that_find_no_gpu(rollout):
     wide = release("a", {"model": "b", "slots": 4}, live={"scaling": {"b": {"max_replicas": 8}}})
     for now_s, target in ((1, 8), (200, 4)):
-        rollout.observe(deployed(wide, b=Progress(target=8, outdated=4, placed=4)), now_s)
+        rollout.observe(deployed(wide, b=ReplicaCounts(target=8, outdated=4, placed=4)), now_s)
         assert rollout.bound("b", 8, 8) == target
 
 
