@@ -2,6 +2,7 @@
 
 import os
 
+import httpx
 import pytest
 import yaml
 from typer.testing import CliRunner
@@ -10,6 +11,8 @@ from serve_app.cli.main import app
 from serve_app.cli.up import foreground
 from serve_app.config.file import document_of
 from serve_app.core.errors import ConfigError
+from serve_app.gateway.api.app import create_app
+from tests.support.local import serve_http, simulated_service
 
 SECRET = "3f9a1c7e5b2d80461a2b"
 SERVE = ["serve", "sim", "--engine", "simulated"]
@@ -53,6 +56,19 @@ def test_with_no_keys_it_listens_beyond_loopback_only_when_told_that_anyone_may_
         with pytest.raises(WouldStart) as start:
             forebay(*command, *EVERYWHERE, "--allow-anonymous")
         assert start.value.args[0].live.http.allow_anonymous
+
+
+@pytest.mark.parametrize(("flags", "status"), [([], 403), (["--allow-anonymous"], 200)])
+async def test_a_server_that_others_can_reach_answers_without_a_key_only_by_the_flag(config, flags, status):
+    with pytest.raises(WouldStart) as start:
+        forebay("up", config({}), *flags)
+    async with simulated_service() as service, serve_http(create_app(service)) as url:
+        service.backend.configure(start.value.args[0].live)
+        service.keys.exposed = True  # as a gateway does beyond loopback
+        async with httpx.AsyncClient(base_url=url, verify=False) as http:
+            for headers in ({}, {"host": "llm.example"}):
+                reply = await http.post("/v1/completions", json={"prompt": "a"}, headers=headers)
+                assert reply.status_code == status
 
 
 def test_keys_in_the_configs_own_variables_count(config):
