@@ -12,14 +12,15 @@ from contextlib import suppress
 from functools import partial
 
 from serve_app.core.errors import TryLater
+from serve_app.core.request import ANONYMOUS
 from serve_app.gateway.frontend.names import base_name
 from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.jobs.attempt import Handler, Run, unattended
 from serve_app.gateway.jobs.deployment import Index
 from serve_app.gateway.jobs.job import MAX_CRASHES, Job, parts_of
-from serve_app.gateway.jobs.retention import Retention, Timing
+from serve_app.gateway.jobs.retention import Timing
 from serve_app.gateway.jobs.room import Room
-from serve_app.gateway.jobs.store import Store, StoreUnavailable, change, change_all
+from serve_app.gateway.jobs.store import StoreUnavailable, change, change_all
 
 logger = logging.getLogger("forebay")
 
@@ -34,23 +35,18 @@ class Claims:
 
     def __init__(
         self,
-        store: Store,
         index: Index,
         room: Room,
         service: Service,
         handler: Handler | None,
-        retention: Retention,
         timing: Timing,
         suspects: set[Run],
         on_change: Callable[[str], None],
     ) -> None:
-        self._store = store
-        self._service = service
-        self._index, self._room = index, room
-        self._handler = handler
+        self._store, self._index = index.store, index
+        self._room, self._retention = room, room.retention
+        self._service, self._handler, self._timing = service, handler, timing
         self._suspects = suspects  # of every kind: the runs that are on their last try
-        self._timing = timing
-        self._retention = retention
         self._on_change = on_change
         self.runs: dict[str, Run] = {}
         self._id = uuid.uuid4().hex
@@ -58,8 +54,8 @@ class Claims:
         self._jobs: Counter[str] = Counter()  # held, by lane
         self._generations: Counter[str] = Counter()
         self._paused_until: dict[str, float] = {}  # by lane, or for a batch by id
-        self._doubted_since: dict[str, float] = {}  # by key
-        self._renewed_at = self._tended_at = float("-inf")
+        self._doubted_since: dict[str, float] = {}  # by id: since when its key has not been valid
+        self._renewed_at = self._tended_at = -math.inf
         self._wanted = asyncio.Event()
         self._stopping = False
 
@@ -95,13 +91,12 @@ class Claims:
                             exc_info=not isinstance(error, StoreUnavailable),
                         )
                     failing = True
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(self._timing.poll_s):
-                        await self._wanted.wait()
+                await wait_for_event(self._wanted, self._timing.poll_s)
         finally:
             await self._hand_back()
 
     async def _tend(self) -> None:
+        """Remove what has expired, keep the lease, and free the work of gateways that have died."""
         due = time.monotonic() - self._tended_at >= self._timing.poll_s
         if due:
             # First, since a full store takes no lease until something has left it.
@@ -130,21 +125,25 @@ class Claims:
 
     async def _stop_without_key(self) -> None:
         """Work whose key is only in doubt runs on for a lease's time, and then waits in the store."""
-        now, jobs = time.monotonic(), [run.job for run in self.runs.values() if not run.job.winding_up]
-        standings = {name: self._service.keys.standing(name) for name in {job.key_name for job in jobs}}
-        self._doubted_since = {
-            name: self._doubted_since.get(name, now) for name in standings if standings[name] != "valid"
-        }
-        for job in jobs:
-            if now - self._doubted_since.get(job.key_name, now) > self._timing.lease_s:
-                self.drop(job.id)
-        revoked = [job.id for job in jobs if standings[job.key_name] == "revoked"]
+        now, doubted, revoked = time.monotonic(), {}, []
+        for job in (run.job for run in self.runs.values() if not run.job.winding_up):
+            if (standing := self._standing(job.key_name, bool(job.deployment))) == "revoked":
+                revoked.append(job.id)
+            elif standing == "paused":
+                doubted[job.id] = self._doubted_since.get(job.id, now)
+                if now - doubted[job.id] > self._timing.lease_s:
+                    self.drop(job.id)
+        self._doubted_since = doubted
         await change_all(self._store, revoked, self._revoked)
 
+    def _standing(self, key_name: str, has_deployment: bool) -> str:
+        standing = self._service.keys.standing(key_name) if key_name else "valid"
+        # Switching keys on revokes no one, and work with no deployment may be that of another server's key.
+        if standing == "revoked" and (key_name == ANONYMOUS or not has_deployment):
+            return "paused"
+        return standing
+
     def _revoked(self, job: Job) -> Job:
-        # With no deployment, it may be the work of another server's key. It is left to wait for that server.
-        if not job.deployment:
-            return job.held_by(None) if job.runner == self._id else job
         return job.cancelled(self._timing.clock(), self._retention.keep_s, _REVOKED)
 
     async def _claim(self, handler: Handler) -> None:
@@ -152,16 +151,13 @@ class Claims:
         self._paused_until = {name: until for name, until in self._paused_until.items() if until > now}
         waiting = await self._index.labels("waiting")
         lanes_of = Counter(base_name(parts_of(lane)[1]) for lane in {*waiting, *self._generations})
-        served = {model.name for model in self._service.settings.models}
         for lane in waiting:
             _, model, key_name = parts_of(lane)
-            standing = self._service.keys.standing(key_name) if key_name else "valid"
-            if standing == "revoked":
-                await change_all(
-                    self._store, await self._store.ids(lane, _REVOCATIONS_AT_ONCE), self._revoked
-                )
+            if (standing := self._standing(key_name, lane.startswith("@"))) == "revoked":
+                job_ids = await self._store.ids(lane, _REVOCATIONS_AT_ONCE)
+                await change_all(self._store, job_ids, self._revoked)
             # The next version of this deployment may have the model.
-            if standing != "valid" or (model and base_name(model) not in served):
+            if standing != "valid" or not self._serves(model):
                 continue
             if (share := self._retention.queue_share) is None:
                 await self._fill(handler, lane, await self._store.ids(lane), sys.maxsize, sys.maxsize)
@@ -173,9 +169,15 @@ class Claims:
             if allowed := live.share_of(key_name).max_concurrent_requests:
                 jobs = math.ceil(allowed / max(1, self._service.backend.status().gateways))
             if self._has_capacity(lane, jobs, generations) and await self._room.may_grow(key_name):
-                await self._fill(
-                    handler, lane, await self._store.ids(lane, _CLAIMS_AT_ONCE), jobs, generations
-                )
+                job_ids = await self._store.ids(lane, _CLAIMS_AT_ONCE)
+                await self._fill(handler, lane, job_ids, jobs, generations)
+
+    def _serves(self, stored_name: str) -> bool:
+        """A renamed model that keeps its old name as an alias goes on with its own work, but no adapter's."""
+        return not stored_name or any(
+            stored_name in model.names or base_name(stored_name) == model.name
+            for model in self._service.settings.models
+        )
 
     def _has_capacity(self, lane: str, jobs: int, generations: int) -> bool:
         below = self._jobs[lane] < jobs and self._generations[lane] < generations
@@ -253,6 +255,13 @@ class Claims:
         with suppress(StoreUnavailable):
             await self._release(await self._index.ids("held", self._id))
             await self._store.renew(self._id, 0)
+
+
+async def wait_for_event(event: asyncio.Event, poll_s: float) -> None:
+    """No longer than `poll_s`, since nothing sets the event when another gateway changes the store."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(poll_s):
+            await event.wait()
 
 
 def _on_last_try(job: Job) -> bool:

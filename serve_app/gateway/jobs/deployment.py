@@ -1,7 +1,8 @@
-"""Which deployment a gateway belongs to. Deployments may share a store, and each sees only its own part.
+"""Which deployment a gateway belongs to. Deployments may share a store, and each runs only its own work.
 
 No one fact names a deployment: a restart changes its cluster and may change its port, and an edit changes its
-models. So the store keeps a list of deployments, and a starting gateway looks for itself there.
+models. So the store keeps a list of deployments, and a starting gateway looks for itself there. Since that is
+a guess, what has finished does not depend on it: its owner can still ask for it by its id.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ import itertools
 import logging
 import re
 from collections.abc import Callable
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -18,7 +19,7 @@ from msgspec.structs import replace
 
 from serve_app.core.request import ANONYMOUS
 from serve_app.gateway.frontend.service import Service
-from serve_app.gateway.jobs.job import Job, Kind, label, label_in
+from serve_app.gateway.jobs.job import Job, label, label_in
 from serve_app.gateway.jobs.store import Store, StoreUnavailable
 
 logger = logging.getLogger("forebay")
@@ -42,20 +43,28 @@ class Listing(Struct, frozen=True, kw_only=True):
     models: frozenset[tuple[str, str]]  # each one's name and weights
     key_names: frozenset[str]  # empty if they could not be read
 
+    def shares_model(self, other: "Listing") -> bool:
+        """Under one name, or with the same weights."""
+        return any(a[0] == b[0] or a[1] == b[1] for a in self.models for b in other.models)
 
-def is_same_deployment(earlier: Listing, now: Listing, *, running: bool | None, has_work: bool) -> bool:
+    def shares_port(self, other: "Listing") -> bool:
+        return self.address.rpartition(":")[2] == other.address.rpartition(":")[2]
+
+
+def is_same_deployment(earlier: Listing, now: Listing, *, running: bool | None) -> bool:
     """`running` is None on a store that spans machines, where an upgrade runs two clusters at once."""
     if earlier.cluster == now.cluster:
         return True
     if earlier.application != now.application or running:
         return False
-    other_keys = earlier.key_names and now.key_names and earlier.key_names.isdisjoint(now.key_names)
-    if earlier.address != now.address:
-        return earlier.models <= now.models and not other_keys
-    if running is None:
-        return not earlier.models.isdisjoint(now.models) and not other_keys
-    # To its clients this is the same server, so they keep their files. But it takes on no other model's work.
-    return not has_work or not dict(earlier.models).keys().isdisjoint(dict(now.models))
+    if running is False and earlier.shares_port(now):
+        return earlier.shares_model(now)
+    same_keys = earlier.key_names == now.key_names or not (earlier.key_names and now.key_names)
+    if earlier.address == now.address:
+        return bool(earlier.models & now.models and (same_keys or earlier.key_names & now.key_names))
+    # This may be a second server. Within one deployment, each would cancel the work of keys that it lacks.
+    keys_kept = same_keys or (running is False and earlier.key_names <= now.key_names)
+    return keys_kept and earlier.models <= now.models
 
 
 class Deployment:
@@ -64,6 +73,7 @@ class Deployment:
     def __init__(self, store: Store, service: Service, site: Site) -> None:
         self._store, self._service, self._site = store, service, site
         self._name = service.settings.jobs.deployment
+        self._listing: Listing | None = None  # a deployment that the settings name has none
         self._finding: asyncio.Task[str] | None = None
         self._leave: Callable[[], None] | None = None
 
@@ -75,6 +85,27 @@ class Deployment:
             self._name = await asyncio.shield(self._finding)
         return self._name
 
+    async def may_read(self, name: str) -> bool:
+        """Whether that deployment's finished items may be this server's, from before a change."""
+        if (own := self._listing) is not None:
+            for other in _decoded(await self._store.deployments()):
+                if other.name == name:
+                    return other.shares_model(own) or not await self._store.attended(other.cluster)
+        return False
+
+    async def predecessors(self) -> list[str]:
+        """The stopped deployments that had this port. To their clients, this is the same server."""
+        name = await self.name()
+        if (own := self._listing) is None:
+            return []
+        return [
+            other.name
+            for other in _decoded(await self._store.deployments())
+            if other.name != name
+            and other.shares_port(own)
+            and await self._store.attended(other.cluster) is False
+        ]
+
     def close(self) -> None:
         if self._finding is not None:
             self._finding.cancel()
@@ -84,17 +115,17 @@ class Deployment:
     async def _find_name(self) -> str:
         site, keys = self._site, self._service.keys
         models = sorted((model.name, model.model) for model in self._service.settings.models)
+        cluster = repr((site.application, site.cluster or models))
         now = Listing(
             application=site.application,
-            cluster=_digest(site.application, site.cluster or models),
+            cluster=hashlib.sha256(cluster.encode()).hexdigest()[:16],
             address=site.address,
             models=frozenset(models),
             key_names=frozenset(keys.names if keys.required else [ANONYMOUS]),
         )
         self._leave = self._leave or await self._store.attend(now.cluster)
         while True:
-            stored = await self._store.deployments()
-            listed = msgspec.json.decode(stored or b"[]", type=list[Listing])
+            listed = _decoded(stored := await self._store.deployments())
             earlier = await self._earlier(listed, now)
             now = replace(now, name=earlier.name if earlier else _new_name(now, listed))
             others = [each for each in listed if each is not earlier]
@@ -109,29 +140,28 @@ class Deployment:
                 break  # a store that is read-only can still be read
         if others and not earlier:
             logger.warning(
-                "This is a new deployment, '%s'. The store also holds the work, responses and files of %s. "
+                "This is a new deployment, '%s'. It does not run the work that the store holds for %s. "
                 "To take one's place, set jobs.deployment to its name.",
                 now.name,
                 ", ".join(f"'{each.name}'" for each in others[:10]),
             )
+        self._listing = now
         return now.name
 
     async def _earlier(self, listed: list[Listing], now: Listing) -> Listing | None:
-        def likeness(each: Listing) -> tuple[bool, bool, int, bool]:
+        def likeness(each: Listing) -> tuple[bool, bool, bool, int]:
             shared = len(each.models & now.models)
-            return each.cluster == now.cluster, each.models == now.models, shared, each.address == now.address
+            return each.cluster == now.cluster, each.shares_port(now), each.models == now.models, shared
 
         # Of equals, the list has the latest first.
         for each in sorted(listed, key=likeness, reverse=True):
-            work = [
-                await self._store.of(kind).labels(label_in(each.name, state))
-                for kind in get_args(Kind)
-                for state in ("waiting", "held")
-            ]
-            running = await self._store.attended(each.cluster)
-            if is_same_deployment(each, now, running=running, has_work=any(work)):
+            if is_same_deployment(each, now, running=await self._store.attended(each.cluster)):
                 return each
         return None
+
+
+def _decoded(stored: bytes) -> list[Listing]:
+    return msgspec.json.decode(stored or b"[]", type=list[Listing])
 
 
 def _new_name(new: Listing, listed: list[Listing]) -> str:
@@ -140,31 +170,33 @@ def _new_name(new: Listing, listed: list[Listing]) -> str:
     return next(name for number in itertools.count(1) if (name := f"{stem}-{number}") not in taken)
 
 
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
-
-
 class Index:
     """One kind's labels as a deployment sees them: its own items, and those that belong to no deployment."""
 
     def __init__(self, store: Store, deployment: Deployment) -> None:
-        self._store = store
-        self.deployment = deployment
+        self.store, self.deployment = store, deployment
 
     async def has(self, job: Job) -> bool:
         return job.deployment in ("", await self.deployment.name())
 
     async def labels(self, *parts: str) -> list[str]:
         """The labels in use that begin with these parts."""
-        older, own = await asyncio.gather(*map(self._store.labels, await self._both(parts)))
+        older, own = await asyncio.gather(*map(self.store.labels, await self._both(parts)))
         return older + own
 
     async def ids(self, *parts: str, limit: int | None = None) -> list[str]:
-        older, own = await asyncio.gather(*(self._store.ids(name, limit) for name in await self._both(parts)))
+        older, own = await asyncio.gather(*(self.store.ids(name, limit) for name in await self._both(parts)))
         return (older + own)[:limit]
 
+    async def listed(self, key_name: str) -> list[str]:
+        """A key's files or batches: those of this deployment, and those that its predecessors finished."""
+        ids = await self.ids("owned", key_name)
+        for name in await self.deployment.predecessors():
+            ids += await self.store.ids(label_in(name, "finished", key_name))
+        return ids
+
     async def count(self, *parts: str) -> int:
-        return sum(await asyncio.gather(*map(self._store.count, await self._both(parts))))
+        return sum(await asyncio.gather(*map(self.store.count, await self._both(parts))))
 
     async def _both(self, parts: tuple[str, ...]) -> tuple[str, str]:
         return label(*parts), label_in(await self.deployment.name(), *parts)

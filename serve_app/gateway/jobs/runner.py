@@ -3,14 +3,14 @@
 import asyncio
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
 from serve_app.core.errors import NotFound, Unavailable
 from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.jobs.attempt import Handler, Run
-from serve_app.gateway.jobs.claims import Claims
+from serve_app.gateway.jobs.claims import Claims, wait_for_event
 from serve_app.gateway.jobs.deployment import Deployment, Index
 from serve_app.gateway.jobs.job import Job, Kind, parts_of
 from serve_app.gateway.jobs.retention import Timing, retention_of
@@ -34,18 +34,8 @@ class Jobs:
         self.store, self.timing, self.now = store, timing, timing.clock
         self.retention = retention_of(kind, service.settings.jobs)
         self.index = Index(store, deployment)
-        self.room = Room(store, self.index, self.retention, service.keys)
-        self.claims = Claims(
-            store,
-            self.index,
-            self.room,
-            service,
-            handler,
-            self.retention,
-            timing,
-            suspects,
-            self._tell_waiters,
-        )
+        self.room = Room(self.index, self.retention, service.keys)
+        self.claims = Claims(self.index, self.room, service, handler, timing, suspects, self._tell_waiters)
         self._waiters: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
         self._claiming: asyncio.Task[None] | None = None
         self._closing = False
@@ -81,7 +71,17 @@ class Jobs:
         return await self._add(job_input, events, self.retention.keep_s, {**fields, "status": "COMPLETED"})
 
     async def get(self, job_id: str, key_name: str) -> Job:
-        return self._visible(await self.find(job_id), key_name)
+        job = self._visible(await self.store.get(job_id), key_name)
+        if await self.index.has(job):
+            return job
+        if not await self.index.deployment.may_read(job.deployment):
+            raise self.not_found()
+        if not job.finished:
+            raise NotFound(
+                f"This {job.kind} waits for the deployment that took it, '{job.deployment}'. "
+                "Ask that server, or start one with its models, or with jobs.deployment set to that name."
+            )
+        return job
 
     async def find(self, job_id: str) -> Job | None:
         """Any key's, of this deployment."""
@@ -124,7 +124,8 @@ class Jobs:
                     f"This gateway is closing. The {job.kind} is stored: ask for the rest again."
                 )
             start += len(events)
-            await _until(changed, self.timing.follow_s if job.runner and not run else self.timing.poll_s)
+            runs_elsewhere = job.runner and not run
+            await wait_for_event(changed, self.timing.follow_s if runs_elsewhere else self.timing.poll_s)
 
     async def wait(self, job_id: str, key_name: str, timeout_s: float) -> Job:
         """The job once it has finished, or as it is after `timeout_s` or when the gateway closes."""
@@ -133,10 +134,10 @@ class Jobs:
         while True:
             changed = self._waiters.setdefault(job_id, asyncio.Event())
             run = self.claims.runs.get(job_id)
-            job = self._visible(run.job if run else await self.find(job_id), key_name)
+            job = self._visible(run.job, key_name) if run else await self.get(job_id, key_name)
             if job.finished or self._closing or loop.time() >= deadline:
                 return job
-            await _until(changed, min(deadline - loop.time(), self.timing.poll_s))
+            await wait_for_event(changed, min(deadline - loop.time(), self.timing.poll_s))
 
     async def cancel(self, job_id: str, key_name: str) -> Job:
         """What has already finished stays as it is."""
@@ -181,10 +182,3 @@ class Jobs:
     def _tell_waiters(self, job_id: str) -> None:
         if changed := self._waiters.pop(job_id, None):
             changed.set()
-
-
-async def _until(changed: asyncio.Event, timeout_s: float) -> None:
-    # Another gateway may be running the job, and then nothing sets the event.
-    with suppress(TimeoutError):
-        async with asyncio.timeout(timeout_s):
-            await changed.wait()

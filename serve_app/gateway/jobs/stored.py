@@ -63,19 +63,13 @@ class Stored:
         site: Site | None = None,
     ) -> AsyncIterator[None]:
         deployment, suspects = Deployment(store, service, site or Site()), set[Run]()
+        timing = timing or Timing()
         async with AsyncExitStack() as exits:
             exits.callback(deployment.close)
             for kind in get_args(Kind):
-                self._kinds[kind] = Jobs(
-                    kind,
-                    store.of(kind),
-                    service,
-                    deployment,
-                    handlers.get(kind),
-                    timing or Timing(),
-                    suspects,
-                )
-                await exits.enter_async_context(self._kinds[kind].running())
+                jobs = Jobs(kind, store.of(kind), service, deployment, handlers.get(kind), timing, suspects)
+                await exits.enter_async_context(jobs.running())
+                self._kinds[kind] = jobs
             exits.push_async_callback(self.hand_back)
             yield
 

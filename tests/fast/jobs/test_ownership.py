@@ -7,46 +7,14 @@ import pytest
 
 from serve_app.gateway.frontend import keys
 from serve_app.gateway.jobs.deployment import Listing, Site, is_same_deployment
-from serve_app.gateway.jobs.job import MAX_CRASHES
+from serve_app.gateway.jobs.job import MAX_CRASHES, Job
 from serve_app.gateway.jobs.room import room_for
 from serve_app.gateway.jobs.store import change
-from tests.support.jobs import QUICK, batch_line, eventually, job_input, stored_api
+from tests.support.jobs import batch_line, eventually, job_input, stored_api
 from tests.support.local import until
+from tests.support.stored_work import INSTANT, STEADY, Valve, endings, one_of_each
 
-STEADY = replace(QUICK, write_events=1024)
-INSTANT = {"context_tokens": 4096, "simulated": {"step_ms": 0}}
 TWO_KEYS = "alice:a-secret,bob:b-secret"
-
-
-class Valve:
-    """Holds every generation of a gateway back until it is opened."""
-
-    def __init__(self, api):
-        self.open, self.waiting, run = asyncio.Event(), 0, api.service.backend.run
-
-        async def held(*request):
-            self.waiting += 1
-            try:
-                await self.open.wait()
-            finally:
-                self.waiting -= 1
-            await run(*request)
-
-        api.service.backend.run = held
-
-
-async def one_of_each(api):
-    response = (await api.respond(background=True)).json()["id"]
-    return await api.jobs.run(job_input(2)), response, await api.start([batch_line("a", 2)])
-
-
-async def endings(api, job, response, batch):
-    async def ended(path):
-        status = (await api.http.get(path)).json()["status"].lower()
-        return status in ("completed", "incomplete", "cancelled", "failed") and status
-
-    paths = f"/v2/e/status/{job}", f"/v1/responses/{response}", f"/v1/batches/{batch}"
-    return [await eventually(lambda path=path: ended(path)) for path in paths]
 
 
 async def accepted(send):
@@ -113,6 +81,27 @@ async def test_one_keys_results_do_not_stop_another_keys_batch(store, monkeypatc
         api.use("b-secret")
 
         _, output, errors = await api.finish(await api.start([batch_line("a", 1)]))
+        assert (len(output), errors) == (1, [])
+
+
+async def test_with_three_keys_one_keys_results_do_not_stop_an_accepted_batch(sqlite, monkeypatch):
+    monkeypatch.setenv("FOREBAY_API_KEYS", f"{TWO_KEYS},carol:c-secret")
+    bounds = {"files_bytes": 40_000, "batch_output_bytes": 5000}
+    async with stored_api(sqlite, STEADY, key="a-secret", model=INSTANT, jobs=bounds) as api:
+        (await api.upload(bytes(14_000))).raise_for_status()
+        valve = Valve(api)
+        batch = await api.start([batch_line("a", 1)])
+        await until(lambda: valve.waiting)
+        await api.stored.files.store.add(
+            Job(id="big", key_name="bob", input_bytes=30_000, ttl_s=1, queued_at=0, expires_at=2**40),
+            b"",
+            max_jobs=1,
+            max_bytes=30_000,
+        )
+        await asyncio.sleep(5 * STEADY.poll_s)
+        valve.open.set()
+
+        _, output, errors = await api.finish(batch)
         assert (len(output), errors) == (1, [])
 
 
@@ -244,22 +233,25 @@ def listing(cluster="old", address=":1", models="a", key_names="k", application=
 
 
 @pytest.mark.parametrize(
-    ("now", "running", "has_work", "same"),
+    ("now", "running", "same"),
     [
-        pytest.param(listing(models="b"), True, True, True, id="a rollout of another model"),
-        pytest.param(listing("new", models="ab"), None, True, True, id="an upgrade to a new cluster"),
-        pytest.param(listing("new", models="A"), False, True, True, id="a restart with other weights"),
-        pytest.param(listing("new", models="b"), False, False, True, id="a restart with another model"),
-        pytest.param(listing("new", ":2", key_names=""), False, True, True, id="keys that cannot be read"),
-        pytest.param(listing("new", models="A"), None, False, False, id="another machine's weights"),
-        pytest.param(listing("new", key_names="x"), None, True, False, id="another machine's keys"),
-        pytest.param(listing("new"), True, False, False, id="a second container"),
-        pytest.param(listing("new", ":2", key_names="x"), False, True, False, id="another port and keys"),
-        pytest.param(listing("new", application="other"), None, True, False, id="another application"),
+        pytest.param(listing(models="b"), True, True, id="a rollout of another model"),
+        pytest.param(listing("new", models="ab"), None, True, id="an upgrade to a new cluster"),
+        pytest.param(listing("new", models="A"), False, True, id="a restart with other weights"),
+        pytest.param(listing("new", "::1", key_names="x"), False, True, id="a restart on another host"),
+        pytest.param(listing("new", models="b"), False, False, id="a restart with another model"),
+        pytest.param(listing("new", ":2", key_names=""), False, True, id="keys that cannot be read"),
+        pytest.param(listing("new", ":2", key_names="kx"), False, True, id="another port and one more key"),
+        pytest.param(listing("new", ":2", key_names="kx"), None, False, id="the same, if the first may run"),
+        pytest.param(listing("new", models="A"), None, False, id="another machine's weights"),
+        pytest.param(listing("new", key_names="x"), None, False, id="another machine's keys"),
+        pytest.param(listing("new"), True, False, id="a second container"),
+        pytest.param(listing("new", ":2", key_names="x"), False, False, id="another port and keys"),
+        pytest.param(listing("new", application="other"), None, False, id="another application"),
     ],
 )
-def test_what_makes_a_deployment_the_same(now, running, has_work, same):
-    assert is_same_deployment(listing(), now, running=running, has_work=has_work) == same
+def test_what_makes_a_deployment_the_same(now, running, same):
+    assert is_same_deployment(listing(), now, running=running) == same
 
 
 async def test_a_batchs_lines_wait_for_a_model_that_a_rollout_has_taken_away(sqlite):

@@ -123,6 +123,39 @@ async def test_responses_push_out_the_oldest_of_their_own_key_and_never_a_job(st
         assert await responses.store.usage() == {"sim-1/alice": (5, 9 * KIB), "sim-1/bob": (1, KIB)}
 
 
+@pytest.mark.parametrize("background", [False, True])
+async def test_results_that_outgrow_one_keys_room_take_nothing_from_a_third(sqlite, monkeypatch, background):
+    async def work(run):
+        await run.append(bytes(int(run.input) * KIB))
+
+    async def respond(key_name, result_kib):
+        job = await responses.submit(b"%d" % result_kib, key_name=key_name)
+        await responses.wait(job.id, key_name, 60)
+
+    monkeypatch.setenv("FOREBAY_API_KEYS", "alice:a-secret,bob:b-secret,carol:c-secret")
+    async with running(sqlite, work, responses_bytes=42 * KIB) as stored:
+        responses = stored.responses
+        for _ in range(10):
+            await responses.keep(bytes(KIB), key_name="alice")
+        await respond("bob", 30)
+        for _ in range(4):
+            await (respond("alice", 1) if background else responses.keep(bytes(KIB), key_name="alice"))
+
+        # Her new ones take the places of her oldest, since there is no room to grow.
+        assert await responses.index.count("finished", "alice") == 10
+
+
+async def test_background_results_do_not_take_a_key_ever_further_past_its_room(sqlite):
+    async with running(sqlite, lambda run: run.append(bytes(3 * KIB)), responses_bytes=10 * KIB) as stored:
+        for _ in range(6):
+            await stored.responses.keep(b"", key_name="alice")
+        for _ in range(8):
+            await stored.responses.wait(
+                (await stored.responses.submit(b"", key_name="alice")).id, "alice", 60
+            )
+            assert (await sqlite.of("response").usage())["sim-1/alice"].size_bytes <= 13 * KIB
+
+
 async def test_unfinished_responses_are_never_pushed_out(sqlite):
     async with running(sqlite, responses_bytes=KIB) as stored:
         await stored.responses.submit(b"", key_name="alice")

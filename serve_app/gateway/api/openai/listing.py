@@ -63,7 +63,7 @@ async def page_of(
     newest_first: bool = True,
 ) -> Page[T]:
     """Ids rise with time, so a page can follow one that has since been deleted."""
-    ids = sorted(await jobs.index.ids("owned", key_name), reverse=newest_first)
+    ids = sorted(await jobs.index.listed(key_name), reverse=newest_first)
     if after:
         ids = [one for one in ids if (one < after if newest_first else one > after)]
     found: list[tuple[str, T]] = []

@@ -80,7 +80,9 @@ class BatchHandler:
 
     async def _lines(self, run: Run) -> AsyncIterator[tuple[int, str]]:
         files = self._stored.files
-        file = await files.get(run.job.details["input_file_id"], run.job.key_name)
+        # Whose file it is was checked when the batch was made, and it may be another deployment's.
+        if (file := await files.store.get(run.job.details["input_file_id"])) is None:
+            raise files.not_found()
         return numbered_lines(read_file(files, file), self._service.live().limits.body_bytes)
 
     async def _count(self, run: Run) -> int:
@@ -152,27 +154,26 @@ class BatchHandler:
                 await self._look(run, feed, results, began)
 
     async def _look(self, run: Run, feed: Feed, results: Results, began: float) -> None:
-        batches, settings = self._stored.batches, self._service.settings.jobs
-        files, key_name = self._stored.files, run.job.key_name
-        job, (in_batches, _), (in_files, room) = await asyncio.gather(
+        """Stop the batch if it must end, hurry it if it is late, and fit it to the replicas."""
+        batches, files, key_name = self._stored.batches, self._stored.files, run.job.key_name
+        job, (in_batches, _), (in_files, _) = await asyncio.gather(
             batches.store.get(run.job.id), batches.room.of(key_name), files.room.of(key_name)
         )
+        if not results.remaining:
+            return
         job, now = job or run.job, batches.now()
         left_s = job.details["expires_at"] - now
         # Results are stored twice while their files are written.
-        output_bytes = min(settings.batch_output_bytes, batches.store.memory_bytes() / 8)
-        # A key's results may pass its room by the same part of that as its room is of the whole.
-        stored_bytes = in_batches.size_bytes + in_files.size_bytes
-        most_bytes = room.size_bytes * (1 + output_bytes / files.room.max_bytes)
-        if not results.remaining:
-            return
+        output_bytes = min(self._service.settings.jobs.batch_output_bytes, batches.store.memory_bytes() / 8)
+        # A key that may hold half of the files gets half of that on top, whatever other keys hold.
+        most_bytes = files.room.ceiling_bytes(key_name) * (1 + output_bytes / files.room.max_bytes)
         if "cancelling_at" in job.details:
             feed.stop(_Cancelled("The batch was cancelled before this request had finished."))
         elif left_s <= 0:
             feed.stop(_Expired("The batch's completion window ended before this request had finished."))
         elif job.crashes >= MAX_CRASHES:
             feed.stop(_GivenUp(job.crash_message))
-        elif job.step_bytes > output_bytes or stored_bytes > most_bytes:
+        elif job.step_bytes > output_bytes or in_batches.size_bytes + in_files.size_bytes > most_bytes:
             feed.stop(
                 _OutOfSpace(
                     "There was no space for this request's result. Delete files and send it in a new batch, "
