@@ -86,14 +86,26 @@ def _router(api, service, stored):
     return api.router(service, stored) if api.__name__.endswith((".routes", ".work")) else api.router(service)
 
 
+_PATHS = {}  # of each API whose routes have been built once
+
+
 @asynccontextmanager
 async def gateway(apis, store, timing=QUICK, site=None, **service_options):
-    """One gateway. It has only these APIs' routes, which spares each test the building of the rest."""
+    """One gateway. Building routes is half of a test's time, so an API's are built at its first request."""
     async with simulated_service(**service_options) as service:
-        stored, records = Stored(), Records(service.live, service.recorder)
-        app = FastAPI(routes=[route for api in apis for route in _router(api, service, stored).routes])
+        stored, records, unbuilt = Stored(), Records(service.live, service.recorder), list(apis)
+        app = FastAPI()
         app.add_middleware(Gate, service=service, records=records, error_forms={})
+
+        async def build_routes(request):
+            for api in list(unbuilt):
+                if api not in _PATHS or any(path.match(request.url.path) for path in _PATHS[api]):
+                    unbuilt.remove(api)
+                    app.router.routes += (routes := _router(api, service, stored).routes)
+                    _PATHS[api] = [route.path_regex for route in routes]
+
         http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
+        http.event_hooks["request"].append(build_routes)
         async with stored.running(store, service, handlers(service, stored), timing, site), http:
             yield service, stored, http
 

@@ -150,9 +150,8 @@ async def test_background_results_do_not_take_a_key_ever_further_past_its_room(s
         for _ in range(6):
             await stored.responses.keep(b"", key_name="alice")
         for _ in range(8):
-            await stored.responses.wait(
-                (await stored.responses.submit(b"", key_name="alice")).id, "alice", 60
-            )
+            job = await stored.responses.submit(b"", key_name="alice")
+            await stored.responses.wait(job.id, "alice", 60)
             assert (await sqlite.of("response").usage())["sim-1/alice"].size_bytes <= 13 * KIB
 
 

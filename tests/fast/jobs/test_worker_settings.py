@@ -1,5 +1,7 @@
 """What `forebay runpod-worker` makes of its environment."""
 
+import socket
+
 import pytest
 
 from serve_app.cli.runpod_settings import worker_settings
@@ -14,7 +16,8 @@ def programs(tmp_path, monkeypatch):
     """The only folder on PATH, so that the machine's own GPUs make no difference."""
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    # "org/model" is then a folder, so that no hub is asked.
+    # "org/model" is then a folder, so that no hub is asked. A test that asks one anyway fails.
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_, **__: pytest.fail(f"It called {host}."))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "org/model").mkdir(parents=True)
     (tmp_path / "org/model/config.json").write_text("{}")
