@@ -33,8 +33,12 @@ _GEMMA_TOKENS = ("image_token", "boi_token", "eoi_token")
 @dataclass(frozen=True)
 class Vision:
     layout: Layout | None = None
-    refusal: str = "takes only text"  # with no layout; it follows the model's name
+    refusal: str = "takes only text"  # why there is no layout, to follow the model's name in a sentence
     max_images: int | None = None
+
+
+class _TextOnly(Exception):
+    """Its message is the `refusal`."""
 
 
 def describe_vision(model: ModelSettings, folder: Path | None) -> Vision:
@@ -44,11 +48,12 @@ def describe_vision(model: ModelSettings, folder: Path | None) -> Vision:
     most = max_images(model)
     if most == 0:
         return Vision(refusal="is served for text only, by its settings")
-    kind, stored = _kind_of(model, folder)
-    if isinstance(kind, str):
+    try:
+        kind, stored = _kind_of(model, folder)
+    except _TextOnly as reason:
         if model.image_processor:
-            raise StartFailed(f"'{model.name}' {kind}. Remove its 'image_processor'.")
-        return Vision(refusal=kind)
+            raise StartFailed(f"'{model.name}' {reason}. Remove its 'image_processor'.") from None
+        return Vision(refusal=str(reason))
     if unknown := set(model.image_processor) - set(kind.tunable):
         raise StartFailed(
             f"The image_processor of '{model.name}' has no setting '{min(unknown)}'. "
@@ -58,10 +63,10 @@ def describe_vision(model: ModelSettings, folder: Path | None) -> Vision:
         layout = kind.model_validate(_as_fields(stored, kind) | _as_fields(_given(model), kind))
     except ValidationError as error:
         problem = error.errors()[0]
-        reason = f"{'.'.join(map(str, problem['loc'])) or 'its sizes'}: {problem['msg']}"
+        why = f"{'.'.join(map(str, problem['loc'])) or 'its sizes'}: {problem['msg']}"
         if model.image_processor:
-            raise StartFailed(f"The image_processor of '{model.name}' cannot work ({reason}).") from None
-        return Vision(refusal=f"takes only text here, because of its image processor's settings ({reason})")
+            raise StartFailed(f"The image_processor of '{model.name}' cannot work ({why}).") from None
+        return Vision(refusal=f"takes only text here, because of its image processor's settings ({why})")
     return Vision(layout, max_images=most)
 
 
@@ -76,33 +81,25 @@ def max_images(model: ModelSettings) -> int | None:
     return min((count for count in counts if isinstance(count, int)), default=None)
 
 
-def _kind_of(model: ModelSettings, folder: Path | None) -> tuple[type[Layout] | str, dict[str, Any]]:
-    """The layout with its stored settings, or the reason why there is none."""
-    if folder is None or model.task != "generate":
-        return layouts.Simulated if folder is None and model.simulated.takes_images else Vision.refusal, {}
-    kind, stored = _stored(folder)
-    own_format = [key for key in _FORMAT_KEYS if model.vllm_arguments.get(key) == "mistral"]
-    if own_format and not isinstance(kind, str):
-        return f"takes only text in Mistral's own format. For images, remove vllm.{', '.join(own_format)}", {}
-    return kind, stored
-
-
-def _stored(folder: Path) -> tuple[type[Layout] | str, dict[str, Any]]:
-    config = read_config(folder)
-    if not (config.get("vision_config") or config.get("vision_encoder")):
-        return Vision.refusal, {}
+def _kind_of(model: ModelSettings, folder: Path | None) -> tuple[type[Layout], dict[str, Any]]:
+    """The layout with its stored settings. Raises `_TextOnly`."""
+    if folder is None and model.simulated.takes_images:
+        return layouts.Simulated, {}
+    config = read_config(folder) if folder and model.task == "generate" else {}
+    if folder is None or not (config.get("vision_config") or config.get("vision_encoder")):
+        raise _TextOnly(Vision.refusal)
     processor, tokens = (read_json(folder / f"{name}_config.json") for name in ("processor", "tokenizer"))
-    images = processor.get("image_processor") or read_json(folder / "preprocessor_config.json")
-    if not images:
-        return "takes only text here, because it has no preprocessor_config.json or processor_config.json", {}
-    name = next(
-        (each["processor_class"] for each in (processor, images, tokens) if each.get("processor_class")), ""
-    )
-    if (kind := _BY_PROCESSOR.get(name)) is None:
-        return (
-            f"takes only text here. Images work with {_FAMILIES}, and not yet with {name or 'its family'}",
-            {},
+    if not (images := processor.get("image_processor") or read_json(folder / "preprocessor_config.json")):
+        raise _TextOnly(
+            "takes only text here, because it has no preprocessor_config.json or processor_config.json"
         )
+    name = processor.get("processor_class") or images.get("processor_class") or tokens.get("processor_class")
+    if (kind := _BY_PROCESSOR.get(str(name))) is None:
+        raise _TextOnly(
+            f"takes only text here. Images work with {_FAMILIES}, and not yet with {name or 'its family'}"
+        )
+    if own := [key for key in _FORMAT_KEYS if model.vllm_arguments.get(key) == "mistral"]:
+        raise _TextOnly(f"takes only text in Mistral's own format. For images, remove vllm.{', '.join(own)}")
     if issubclass(kind, layouts.Gemma3):  # its processor overrides these, unless a call sets them
         images = {key: value for key, value in images.items() if "pan_and_scan" not in key}
     if issubclass(kind, layouts.Gemma3 | layouts.Gemma4):

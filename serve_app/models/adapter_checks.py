@@ -1,7 +1,6 @@
 """Whether an adapter is plain LoRA, and made for its model, as far as that shows without the weights."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -79,11 +78,8 @@ def check_kind(files: AdapterFiles, model: ModelSettings) -> int:
     patterns = [config.get(name) or {} for name in ("rank_pattern", "alpha_pattern")]
     if not all(isinstance(each, dict) for each in patterns):
         raise AdapterRefused(f"rank_pattern and alpha_pattern in {CONFIG} must be objects.")
-    ranks: list[Any]
-    ranks, alphas = (
-        [config.get("r"), *patterns[0].values()],
-        [config.get("lora_alpha"), *patterns[1].values()],
-    )
+    ranks: list[Any] = [config.get("r"), *patterns[0].values()]
+    alphas = [config.get("lora_alpha"), *patterns[1].values()]
     if not all(type(r) is int and r > 0 for r in ranks) or not all(type(a) in (int, float) for a in alphas):
         raise AdapterRefused(f"{CONFIG} needs a whole number above 0 for 'r', and a number for 'lora_alpha'.")
     # The weights of fused experts hold one update for each expert.
@@ -101,7 +97,7 @@ def check_kind(files: AdapterFiles, model: ModelSettings) -> int:
 def check_base(files: AdapterFiles, model: ModelSettings, config: Config) -> None:
     """`config` is the text model's. A model of the same shape can only be told by its name."""
     trained_on = str(files.config.get("base_model_name_or_path") or "")
-    if _tells_another(trained_on, model, config):
+    if _names_another_model(trained_on, model, config):
         raise AdapterRefused(
             f"it was trained on '{trained_on[:200]}', and '{model.name}' is '{model.model}'. "
             "If those are the same weights, set 'check_base_model: false' for the adapter."
@@ -110,31 +106,31 @@ def check_base(files: AdapterFiles, model: ModelSettings, config: Config) -> Non
         raise AdapterRefused(f"it was made for another base model than '{model.name}': {difference}.")
 
 
-def _tells_another(trained_on: str, model: ModelSettings, config: Config) -> bool:
+def _names_another_model(trained_on: str, model: ModelSettings, config: Config) -> bool:
     # A simulated model stands for a real one only if it has a hub id. A trainer's own folder tells nothing.
     if not model.spec.loads_weights and "/" not in model.model:
         return False
-    if not trained_on or (trained_on.startswith(("/", ".", "~")) and not _may_tell(trained_on)):
+    if not trained_on or (trained_on.startswith(("/", ".", "~")) and not _holds_a_model(trained_on)):
         return False
     ours = [model.model, *model.names, str(config.get("_name_or_path") or "")]
-    return _family(trained_on) not in map(_family, ours)
+    return _plain_name(trained_on) not in map(_plain_name, ours)
 
 
-def _may_tell(folder: str) -> bool:
+def _holds_a_model(folder: str) -> bool:
     try:
         return "models--" in folder or (Path(folder).expanduser() / "config.json").is_file()
     except (OSError, RuntimeError, ValueError):
         return False
 
 
-def _family(source: str) -> str:
+def _plain_name(source: str) -> str:
     """The same for a model's mirrors, quantised copies, folders and snapshots in the hub's cache."""
     cached = re.search(r"models--[^/]+?--([^/]+)", source)
     name = cached[1] if cached else re.split(r"/|--", source.rstrip("/"))[-1]
     return re.sub(r"[\W_]", "", _PACKAGING.sub("", name.lower()))
 
 
-def _difference(files: AdapterFiles, config: Mapping[str, Any]) -> str | None:
+def _difference(files: AdapterFiles, config: Config) -> str | None:
     width, layers, words = map(config.get, ("hidden_size", "num_hidden_layers", "vocab_size"))
     for module, update in updates_of(files).items():
         if OUTSIDE_TEXT.search(module):

@@ -71,7 +71,7 @@ def stamp_of(folder: Path) -> Stamp:
 
 
 def _kind(error: OSError) -> type[ForebayError]:
-    """A full disk or a network folder's fault may pass."""
+    """A full disk or a network folder's fault may be temporary."""
     return AdapterRefused if isinstance(error, PermissionError | FileNotFoundError) else Unavailable
 
 

@@ -139,7 +139,9 @@ def tokenizer_revision(model: ModelSettings) -> str | None:
 
 def _resolve(source: str, revision: str | None) -> str:
     try:
-        return hub.resolve_revision(source, revision=revision).resolved
+        return hub.resolve_revision(
+            source, revision=revision, local_files_only=constants.HF_HUB_OFFLINE
+        ).resolved
     except errors.RevisionNotFoundError:
         raise
     except errors.HfHubHTTPError:  # such as a 429, or no token for a model that is in the cache

@@ -90,23 +90,23 @@ async def test_a_real_model_calls_a_strict_tool_and_then_answers_in_the_response
     assert (json.loads(call.arguments), json.loads(answer.text)) == ({"city": "OSL"}, {"celsius": 7})
 
 
-def conversation(calls, habits=None):
-    """As a client sends it or, given a template's habits, as Transformers must be given it."""
+def conversation(calls, features=None):
+    """As a client sends it or, given a template's features, as Transformers must be given it."""
     listed = []
     for at, (name, arguments) in enumerate(calls):
         given = (
             arguments
-            if habits and not habits.arguments_as_text
+            if features and not features.arguments_as_text
             else json.dumps(arguments, ensure_ascii=False)
         )
         listed.append(
             {"id": f"call0000{at}", "type": "function", "function": {"name": name, "arguments": given}}
         )
     turn = {"role": "assistant", "content": SAID, "reasoning_content": THOUGHT, "tool_calls": listed}
-    if habits and habits.refuses_text_beside_reasoning:
-        turn |= {"content": "", habits.reasoning_in: f"{THOUGHT}\n\n{SAID}"}
-    elif habits and habits.reasoning_in:
-        turn[habits.reasoning_in] = THOUGHT
+    if features and features.refuses_text_beside_reasoning:
+        turn |= {"content": "", features.reasoning_in: f"{THOUGHT}\n\n{SAID}"}
+    elif features and features.reasoning_in:
+        turn[features.reasoning_in] = THOUGHT
     results = [{"role": "tool", "tool_call_id": call["id"], "content": "Done"} for call in listed]
     return [QUESTION, turn, *results]
 
@@ -119,14 +119,14 @@ def reference(source, messages, prompt):
 def round_trip(source, family):
     """Returns the model's turn, the end of the prompt before it, and the message that it holds."""
     template = family.templates["default"]
-    habits, calls = template.habits, CALLS[:1] if template.habits.one_call_a_turn else CALLS
-    if habits.tools_in == "variable":
+    features, calls = template.features, CALLS[:1] if template.features.one_call_a_turn else CALLS
+    if features.tools_in == "variable":
         ours = template.render(
             Chat(conversation(calls), TOOLS, {"enable_thinking": True}), family.tool_format
         )
-        assert ours == reference(source, conversation(calls, habits), True)
+        assert ours == reference(source, conversation(calls, features), True)
     prompt = reference(source, [QUESTION], True)
-    whole = reference(source, conversation(calls, habits)[:2], False)
+    whole = reference(source, conversation(calls, features)[:2], False)
     prompt, whole = (text.partition(QUESTION["content"])[2] for text in (prompt, whole))
     # A prompt may close an empty reasoning, where a turn with reasoning goes on.
     shared = "".join(
@@ -135,7 +135,7 @@ def round_trip(source, family):
     shared = shared[: shared.rfind("<")] if shared.count("<") > shared.count(">") else shared
     turn = ENDS_TURN.sub("", whole[len(shared) :])
     thought, said = (text if text in turn else "" for text in (THOUGHT, SAID))
-    if habits.refuses_text_beside_reasoning:
+    if features.refuses_text_beside_reasoning:
         thought, said = f"{THOUGHT}\n\n{SAID}", ""
     return turn, shared, (thought, said, calls)
 
@@ -163,15 +163,15 @@ async def test_each_template_with_tools_renders_as_in_transformers_and_parses_ba
     for path in sorted(TEMPLATES.glob("*.jinja")):
         source = path.read_text(encoding="utf-8")
         family = load_family(ModelSettings(model="m"), {"default": source}, TOKENS)
-        habits = family.templates["default"].habits
+        features = family.templates["default"].features
         assert family.warning is None, path.name
-        if not (habits.sample_turn or habits.tools_in):
+        if not (features.sample_turn or features.tools_in):
             continue
         formats = (
             name_of(family.tool_format, families().tools),
             name_of(family.reasoning_format, families().reasoning),
         )
-        if habits.sample_turn:
+        if features.sample_turn:
             try:
                 turn, prompt, message = round_trip(source, family)
                 for size in (1, 2, 3, 5, 8, len(turn)):
@@ -184,9 +184,9 @@ async def test_each_template_with_tools_renders_as_in_transformers_and_parses_ba
         if "training" not in path.stem:
             calls = (
                 "not in its template"
-                if not habits.sample_turn
+                if not features.sample_turn
                 else "one"
-                if habits.one_call_a_turn
+                if features.one_call_a_turn
                 else "several"
             )
             row = (f"`{formats[0]}`", f"`{formats[1]}`" if family.reasons else "", calls)

@@ -14,7 +14,6 @@ from serve_app.gateway.frontend.reranking import Reranker
 from serve_app.gateway.text.constraints.compiler import Constraints
 from serve_app.gateway.text.family import Family, load_family
 from serve_app.gateway.text.model import ModelText, load_model_text
-from serve_app.gateway.text.tokenizer.simulated import simulated_model_text
 from serve_app.media.vision import Vision, describe_vision
 from serve_app.models.files import read_json
 
@@ -35,7 +34,7 @@ class ServedModel:
 
 def load_served_model(settings: ModelSettings) -> ServedModel:
     """Blocks while it downloads the tokenizer. Raises `StartFailed`."""
-    text = simulated_model_text() if settings.has_built_in_tokenizer else load_model_text(settings)
+    text = load_model_text(settings)
     family = load_family(settings, text.templates, text.named_tokens, text.response_template)
     if family.warning:
         logging.getLogger(__name__).warning(family.warning)

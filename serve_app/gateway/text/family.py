@@ -9,7 +9,7 @@ from serve_app.config.formats import SHIPPED, NamedToolFormat, ReasoningFormat, 
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
 from serve_app.core.prompt import Chat
-from serve_app.gateway.text.chat.habits import SAMPLE_CALL, Habits
+from serve_app.gateway.text.chat.features import SAMPLE_CALL, TemplateFeatures
 from serve_app.gateway.text.chat.template import ChatTemplate, template_source
 from serve_app.gateway.text.parsers.patterns import call_syntax
 from serve_app.gateway.text.parsers.shipped import load_shipped
@@ -21,7 +21,7 @@ class Family:
     templates: dict[str, ChatTemplate]  # "default", and for a few models "tool_use"
     tool_format: ToolFormat
     reasoning_format: ReasoningFormat | None
-    reasons: bool  # whether the model is known to, and `<think>` is more than a guess
+    reasons: bool  # whether the model is known to reason. If not, `reasoning_format` is only a guess
     shipped: Any = None  # the model's own response template, where that is what reads its replies
     warning: str | None = None
 
@@ -37,7 +37,7 @@ class Family:
         unread = {
             "documents": "documents" in chat.template_kwargs and "documents" not in template.source,
             # A tool result's name only repeats that of its call.
-            "messages.name": named_roles - {"tool", "function"} - template.habits.roles_with_names,
+            "messages.name": named_roles - {"tool", "function"} - template.features.roles_with_names,
             "messages.audio": any(each.get("audio") for each in messages),
         }
         return [name for name, found in unread.items() if found]
@@ -56,14 +56,17 @@ def load_family(
 ) -> Family:
     if settings.chat_template:
         sources = {"default": template_source(settings.chat_template)}
-    templates = {
-        name: ChatTemplate(sources[name], named_tokens, settings.chat_template_kwargs)
-        for name in ("tool_use", "default")
-        if settings.task == "generate" and name in sources
-    }
+
+    def compiled(*names: str) -> dict[str, ChatTemplate]:
+        defaults = settings.chat_template_kwargs
+        return {
+            name: ChatTemplate(sources[name], named_tokens, defaults) for name in names if name in sources
+        }
+
+    templates = compiled("tool_use", "default") if settings.task == "generate" else {}
     template = next(iter(templates.values()), None)
     source = "".join(one.source for one in templates.values())
-    tools = _tool_format(settings.tool_format, source, template.habits if template else None)
+    tools = _tool_format(settings.tool_format, source, template.features if template else None)
     reasoning = _reasoning_format(settings.reasoning_format, source, tools)
     asked = SHIPPED in (settings.tool_format, settings.reasoning_format)
     if asked and not response_template:
@@ -75,16 +78,14 @@ def load_family(
         load_shipped(response_template, needed=asked) if response_template and (asked or not tools) else None
     )
     warning = None
-    if template and not (tools or shipped) and (template.habits.tools_in or template.habits.sample_turn):
+    if template and not (tools or shipped) and (template.features.tools_in or template.features.sample_turn):
         warning = (
             f"The chat template of '{settings.name}' has tools in a form that Forebay does not know, so its "
             "calls may come back as plain text. Name or declare a 'tool_format' (docs/tools.md)."
         )
-    if settings.task == "embed" and "default" in sources:
+    if settings.task == "embed":
         try:
-            templates = {
-                "default": ChatTemplate(sources["default"], named_tokens, settings.chat_template_kwargs)
-            }
+            templates = compiled("default")
         except StartFailed as error:  # plain texts need no template
             warning = f"'{settings.name}' cannot embed messages. {error}"
     guess = None if settings.reasoning_format == "none" else families().reasoning["think"]
@@ -98,31 +99,34 @@ def load_family(
     )
 
 
-def _tool_format(setting: str | ToolFormat, source: str, habits: Habits | None) -> ToolFormat | None:
+def _tool_format(
+    setting: str | ToolFormat, source: str, features: TemplateFeatures | None
+) -> ToolFormat | None:
     if not isinstance(setting, str):
         return setting
     declared = families().tools
     named = [form for name, form in declared.items() if setting == name or setting in form.names]
     named.sort(key=lambda form: form is not declared.get(setting))
-    best = max(named or declared.values(), key=lambda form: _fit(form, source, habits))
-    return best if named or any(_fit(best, source, habits)) else None
+    best = max(named or declared.values(), key=lambda form: _fit(form, source, features))
+    return best if named or any(_fit(best, source, features)) else None
 
 
-def _fit(form: NamedToolFormat, source: str, habits: Habits | None) -> tuple[int, bool, bool]:
+def _fit(form: NamedToolFormat, source: str, features: TemplateFeatures | None) -> tuple[int, bool, bool]:
     """How much of the template's own call the format explains, whether exactly, and whether by its sign."""
-    sample, opens_turn = (habits.sample_turn, habits.opens_turn) if habits else ("", "")
+    sample, opens_turn = (features.sample_turn, features.opens_turn) if features else ("", "")
     written, signed = write_calls(form, [SAMPLE_CALL]), bool(form.sign) and form.sign in source
-    before, found, _ = _bare(sample).partition(_bare(written))
+    before, found, _ = _loosely(sample).partition(_loosely(written))
     # A format with no tags is part of many that have them, so the turn must begin with it.
-    if found and (signed or not call_syntax(form).bare or before == _bare(opens_turn)):
+    if found and (signed or not call_syntax(form).bare or before == _loosely(opens_turn)):
         return len(found), written in sample, signed
     plausible = not sample or (
-        form.arguments == "json" and _bare(json.dumps(SAMPLE_CALL[1])) in _bare(sample)
+        form.arguments == "json" and _loosely(json.dumps(SAMPLE_CALL[1])) in _loosely(sample)
     )
     return 0, False, signed and plausible
 
 
-def _bare(text: str) -> str:
+def _loosely(text: str) -> str:
+    """For comparing texts whatever their white space and quotes."""
     return "".join(text.split()).replace("'", '"')
 
 

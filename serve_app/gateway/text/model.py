@@ -5,14 +5,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from serve_app.config.model import ModelSettings
+from serve_app.core import simulated
 from serve_app.core.errors import StartFailed
 from serve_app.gateway.text.family import Family, load_family
-from serve_app.gateway.text.tokenizer.tokenizer import Tokenizer
+from serve_app.gateway.text.tokenizer.tokenizer import BYTE_ALPHABET, Tokenizer
 from serve_app.models.description import ModelDescription
 from serve_app.models.files import read_json, read_text
 from serve_app.models.hub import model_file, tokenizer_revision
 from serve_app.models.tokenizer import TEKKEN_FILE, TOKEN_NAMES, named_tokens, read_tokenizer
+
+_SIMULATED_TEMPLATE = (
+    "{% for message in messages %}{{ message.role + ':\\n' + message.content + eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +37,9 @@ class ModelText:
 
 def load_model_text(model: ModelSettings) -> ModelText:
     """Blocks while it downloads."""
-    files, simulated = read_tokenizer(model), not model.spec.loads_weights
+    if model.has_built_in_tokenizer:
+        return simulated_model_text()
+    files = read_tokenizer(model)
     options, tekken = files.options, files.folder / TEKKEN_FILE
     templates = _templates(files.folder, options)
     if not (templates or model.chat_template) and tekken.is_file():
@@ -42,7 +52,27 @@ def load_model_text(model: ModelSettings) -> ModelText:
         named_tokens=files.named_tokens,
         tokenizer_class=str(options.get("tokenizer_class") or ModelText.tokenizer_class),
         response_template=options.get("response_template"),
-        description=None if simulated else files.description,
+        description=files.description if model.spec.loads_weights else None,
+    )
+
+
+def simulated_model_text() -> ModelText:
+    """With the built-in tokenizer: a token for each byte, and one for each of the engine's words."""
+    vocabulary = {
+        "".join(BYTE_ALPHABET[byte] for byte in raw): token_id
+        for token_id, raw in enumerate(simulated.TOKEN_BYTES)
+    }
+    # With no merges, a word is one token if the vocabulary has it, and otherwise its bytes.
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], ignore_merges=True))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens([simulated.EOS_TEXT])
+    return ModelText(
+        tokenizer=Tokenizer(backend, eos_ids=[simulated.EOS_ID], bos_id=None),
+        vocab_size=simulated.VOCAB_SIZE,
+        context_tokens=simulated.CONTEXT_TOKENS,
+        templates={"default": _SIMULATED_TEMPLATE},
+        named_tokens={"eos_token": simulated.EOS_TEXT},
     )
 
 

@@ -11,7 +11,7 @@ from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import Choice, JsonSchema, Regex
 from serve_app.gateway.text.constraints import checker
 from serve_app.gateway.text.constraints.compiler import Constraints
-from serve_app.gateway.text.tokenizer.simulated import simulated_model_text
+from serve_app.gateway.text.model import simulated_model_text
 
 TOKENIZER = simulated_model_text().tokenizer
 LIMITS = {"max_bytes": 256 * 1024, "timeout_s": 2}

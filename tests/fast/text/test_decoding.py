@@ -3,9 +3,8 @@ import random
 import pytest
 
 from serve_app.config.model import ModelSettings
-from serve_app.gateway.text.model import load_model_text
+from serve_app.gateway.text.model import load_model_text, simulated_model_text
 from serve_app.gateway.text.tokenizer.detokenizer import Detokenizer
-from serve_app.gateway.text.tokenizer.simulated import simulated_model_text
 from serve_app.gateway.text.tokenizer.stops import StopMatcher
 from tests.support.text import write_llama_style_model
 

@@ -171,3 +171,11 @@ def test_no_damage_to_a_reply_makes_it_depend_on_its_pieces(name):
     for _ in range(4):
         start, end = sorted(chance.sample(range(len(text)), 2))
         parse(text[:start] + text[end:], name, cut=chance.random() < 0.5, hold=chance.random() < 0.5)
+
+
+@pytest.mark.parametrize("ref", ["#/$defs/post%20code/anyOf/0", "#/$defs/post%20code"])
+def test_an_argument_has_the_type_that_any_json_pointer_leads_to(ref):
+    schema = {"properties": {"code": {"$ref": ref}}, "$defs": {"post code": {"anyOf": [{"type": "string"}]}}}
+    text = write_calls(families().tools["qwen3_coder"], [("weather", {"code": "75001"})])
+
+    assert parse(text, "qwen3_coder", tools={"weather": schema}) == [Call(0, "weather", '{"code": "75001"}')]

@@ -7,38 +7,38 @@ from collections import deque
 from typing import Any
 
 from serve_app.config.formats import ToolFormat
-from serve_app.gateway.text.chat.habits import Habits
+from serve_app.gateway.text.chat.features import TemplateFeatures
 from serve_app.gateway.text.chat.messages import Message
 from serve_app.gateway.text.parsers.tools import write_calls
 from serve_app.gateway.text.tokenizer.controls import ESCAPE
 
 
-def adapt_history(messages: list[Message], habits: Habits, form: ToolFormat) -> list[Message]:
+def adapt_history(messages: list[Message], features: TemplateFeatures, form: ToolFormat) -> list[Message]:
     """It changes the messages, which `normalise` has copied."""
-    if not habits.knows_calls:
+    if not features.knows_calls:
         messages = _with_calls_as_text(messages, form)
     elif form.call_ids != "any":
         _rename_calls(messages, form)
-    if habits.one_call_a_turn:
+    if features.one_call_a_turn:
         messages = _with_calls_in_turn(messages)
     for message in messages:
         if message["role"] != "assistant":
             continue
-        for call in message.get("tool_calls", ()) if habits.arguments_as_text else ():
+        for call in message.get("tool_calls", ()) if features.arguments_as_text else ():
             if not isinstance(arguments := call["function"]["arguments"], str):
                 call["function"]["arguments"] = json.dumps(arguments, ensure_ascii=False)
         reasoning = message.get("reasoning_content") or message.get("reasoning")
-        if habits.reasoning_in and reasoning and isinstance(reasoning, str):
-            _place_reasoning(message, reasoning, habits.reasoning_in, habits)
+        if features.reasoning_in and reasoning and isinstance(reasoning, str):
+            _place_reasoning(message, reasoning, features.reasoning_in, features)
     return messages
 
 
-def _place_reasoning(message: Message, reasoning: str, key: str, habits: Habits) -> None:
+def _place_reasoning(message: Message, reasoning: str, key: str, features: TemplateFeatures) -> None:
     text = message["content"]
     if key == "content":
         parts = [{"type": "text", "text": text}] if text else []
         message["content"] = [{"type": "thinking", "thinking": reasoning}, *parts]
-    elif habits.refuses_text_beside_reasoning and text and "tool_calls" in message:
+    elif features.refuses_text_beside_reasoning and text and "tool_calls" in message:
         message[key], message["content"] = f"{reasoning}\n\n{text}", ""
     else:
         message.setdefault(key, reasoning)

@@ -4,23 +4,27 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from serve_app.config.formats import ToolFormat
 from serve_app.core.errors import InvalidRequest, StartFailed
 from serve_app.core.prompt import Chat
-from serve_app.gateway.text.chat.habits import MARK, find_habits, taking_plain_text
+from serve_app.gateway.text.chat.features import MARK, find_features, taking_plain_text
 from serve_app.gateway.text.chat.history import adapt_history
 from serve_app.gateway.text.chat.images import filling_slots
 from serve_app.gateway.text.chat.messages import Message, normalise, with_instruction
-from serve_app.gateway.text.chat.roles import render_all
 from serve_app.gateway.text.chat.sandbox import Render, compile_template
 from serve_app.gateway.text.parsers.tools import describe, function_of
 from serve_app.gateway.text.tokenizer.controls import ESCAPE, ControlTokens
 from serve_app.models.files import read_text
 
 _RESERVED = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
+_DEFAULT_SYSTEM = "You are a helpful assistant with some tools."
+_ALWAYS_SHOWN = ("user", "assistant", "tool", "function")
+_INSTRUCTIONS = ("system", "developer")
+_REACHED = re.compile(r"forebay_\d+_reached")
 
 
 def template_source(setting: str) -> str:
@@ -41,15 +45,15 @@ class ChatTemplate:
         self._render = taking_plain_text(compile_template(source, named_tokens))
         self._knows_developer = "'developer'" in source or '"developer"' in source
         self._words = frozenset(re.findall(r"""['".](\w+)""", source))  # the keys and values that it knows
-        self.habits = find_habits(self._render, source)
+        self.features = find_features(self._render, source)
 
     def prompt(self, chat: Chat, form: ToolFormat, controls: ControlTokens) -> str:
         """The whole chat, with only those control tokens that the template and the assistant wrote."""
-        escaped = render_all(chat, lambda each: self.render(each, form, controls))
+        escaped = _render_all(chat, lambda each: self.render(each, form, controls))
         if ESCAPE in escaped:
             # Most escapes, as of a `<` that ends a message, turn out to have been needless.
             with suppress(InvalidRequest):
-                plain = render_all(chat, lambda each: self.render(each, form))
+                plain = _render_all(chat, lambda each: self.render(each, form))
                 return escaped if controls.changes_tokens(escaped, plain) else plain
         return escaped
 
@@ -68,18 +72,16 @@ class ChatTemplate:
             )
             variables = {name: _escaped(value, controls.escape) for name, value in variables.items()}
         variables = {**self._defaults, **variables}
-        if not self.habits.knows_system and [each["role"] for each in messages[:2]] == ["system", "user"]:
+        if not self.features.knows_system and [each["role"] for each in messages[:2]] == ["system", "user"]:
             messages = with_instruction(messages[1:], messages[0]["content"], knows_system=False)
-        messages = adapt_history(messages, self.habits, form)
-        if tools and self.habits.tools_in is None:
+        messages = adapt_history(messages, self.features, form)
+        if tools and self.features.tools_in is None:
             messages = with_instruction(
-                messages, describe(form, tools), knows_system=self.habits.knows_system
+                messages, describe(form, tools), knows_system=self.features.knows_system
             )
-        elif tools and self.habits.tools_in == "system_message":
+        elif tools and self.features.tools_in == "system_message":
             if messages[0]["role"] != "system":
-                messages.insert(
-                    0, {"role": "system", "content": "You are a helpful assistant with some tools."}
-                )
+                messages.insert(0, {"role": "system", "content": _DEFAULT_SYSTEM})
             messages[0]["tools"] = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
         render = filling_slots(self._render, chat.image_text) if chat.image_text else self._render
         if chat.continue_final_message:
@@ -124,3 +126,51 @@ def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
         return {_escaped(key, escape): _escaped(item, escape) for key, item in value.items()}
     return [_escaped(item, escape) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _render_all(chat: Chat, render: Callable[[Chat], str]) -> str:
+    """Many templates skip, without a word, a role that they do not know.
+
+    A late instruction that this one skips becomes a user's turn. Any other skipped role is refused.
+    """
+    try:
+        text = render(chat)  # which also checks the messages' form
+    except InvalidRequest:
+        if (joined := _with_remarks_in_results(chat)) is None:
+            raise
+        text = render(chat := joined)
+    roles = [message["role"].strip().lower() for message in chat.messages]
+    marks = {
+        index: f"forebay_{index}_reached"
+        for index, role in enumerate(roles)
+        if role not in _ALWAYS_SHOWN and (index or role not in _INSTRUCTIONS)
+    }
+    if not marks:
+        return text
+    messages: list[Mapping[str, object]] = list(chat.messages)
+    marked = [{**each, "content": marks[at]} if at in marks else each for at, each in enumerate(messages)]
+    shown = set(_REACHED.findall(render(replace(chat, messages=marked))))
+    skipped = [index for index, mark in marks.items() if mark not in shown]
+    for index in skipped:
+        if roles[index] not in _INSTRUCTIONS:
+            raise InvalidRequest(
+                f"messages[{index}] has the role '{roles[index][:40]}', which this model's chat template "
+                "would leave out. Use system, user, assistant or tool.",
+                "messages",
+            )
+        messages[index] = {**messages[index], "role": "user"}
+    return render(replace(chat, messages=messages)) if skipped else text
+
+
+def _with_remarks_in_results(chat: Chat) -> Chat | None:
+    """Agents add text after a tool's result, where a template whose roles must alternate refuses it."""
+    if not isinstance(chat.messages, list):
+        return None
+    messages: list[Mapping[str, object]] = []
+    for message in chat.messages:
+        match messages[-1:], message:
+            case [{"role": "tool", "content": str(result)}], {"role": "user", "content": str(remark)}:
+                messages[-1] = {**messages[-1], "content": f"{result}\n\n{remark}"}
+            case _:
+                messages.append(message)
+    return replace(chat, messages=messages) if len(messages) < len(chat.messages) else None

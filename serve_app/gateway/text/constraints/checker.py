@@ -19,7 +19,7 @@ from serve_app.core.errors import Unavailable
 
 _Child = subprocess.Popen[bytes]
 Rule = tuple[Literal["grammar", "schema", "whole_schema", "regex"], str]
-"""A `whole_schema` has keywords that its grammar does not hold."""
+"""A kind and a text. A `whole_schema` has keywords that its grammar does not enforce; a `schema` has none."""
 
 # A child keeps the memory of its hardest grammar, so one that worked this long is not used again.
 _RETIRE_AFTER_S = 0.5
@@ -39,8 +39,8 @@ class Check(NamedTuple):
 def violates(replies: Sequence[tuple[Rule, bytes]], salt: str | None = None) -> bool:
     """Whether any reply breaks its rule. It blocks.
 
-    When the check of a rule behind a grammar gives no answer, the grammar's word stands only if it held
-    the whole rule. Only checks with the same salt share what the child has compiled.
+    A check that gives no answer counts as a breach, unless a grammar has enforced all of its rule already.
+    Only checks with the same salt share what the child has compiled.
     """
     checks = [Check(rule, reply, _REPLY_CHECK_S[rule[0]]) for rule, reply in replies]
     while checks:

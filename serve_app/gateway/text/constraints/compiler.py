@@ -13,7 +13,7 @@ from cachetools import LRUCache
 from serve_app.core.errors import InvalidRequest, Unavailable
 from serve_app.core.prompt import Constraint, JsonSchema, Regex
 from serve_app.gateway.text.constraints.checker import Rule, find_problem, violates
-from serve_app.gateway.text.constraints.grammar import kind_of, write_grammar
+from serve_app.gateway.text.constraints.grammar import KINDS, write_grammar
 from serve_app.gateway.text.constraints.schema import final_check
 from serve_app.gateway.text.constraints.shape import ReplyShape, parameters_of, write_shape
 from serve_app.gateway.text.parsers.arguments import loads
@@ -29,7 +29,7 @@ _CHECKS_AT_ONCE = 2
 class Grammar:
     for_engine: str
     answer: str | None = None  # the grammar of the answer alone
-    original: Rule | None = None  # what that was made from
+    original: Rule | None = None  # the schema or regex that `answer` was made from
     arguments: Mapping[str, Rule] = field(default_factory=dict)  # for each tool that is held to its schema
     needs_call: bool = False
     salt: str | None = None
@@ -84,7 +84,7 @@ class Constraints:
 
     def _compile(self, constraint: Constraint | ReplyShape, timeout_s: float, salt: str | None) -> Grammar:
         if not isinstance(constraint, ReplyShape):
-            grammar = _checked(partial(write_grammar, constraint), kind_of(constraint), timeout_s, salt)
+            grammar = _checked(partial(write_grammar, constraint), KINDS[type(constraint)], timeout_s, salt)
             return Grammar(grammar, grammar, _original(constraint), salt=salt)
         shape = constraint
         answer = self._compile(shape.answer, timeout_s, salt) if shape.answer else Grammar("", salt=salt)
@@ -166,16 +166,10 @@ def _checked_key(constraint: Constraint | ReplyShape, max_bytes: int) -> bytes:
         kind, shape = "tools", constraint
         value = [[one["name"], one.get("strict"), one.get("parameters")] for one in shape.functions]
         answer = shape.answer and _checked_key(shape.answer, max_bytes)
-        options = [
-            answer,
-            shape.held,
-            shape.place,
-            shape.required,
-            shape.parallel,
-            not shape.reasoning_format,
-        ]
+        may_reason = shape.reasoning_format is not None
+        options = [answer, shape.held, shape.place, shape.required, shape.parallel, may_reason]
     else:
-        kind = kind_of(constraint)
+        kind = KINDS[type(constraint)]
         value, *options = vars(constraint).values()
     try:
         compact = partial(json.dumps, ensure_ascii=False, allow_nan=False, separators=(",", ":"))

@@ -2,13 +2,19 @@
 
 import json
 import re
+from collections.abc import Sequence
+from typing import Any
 
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import LLMatcher, StructTag, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
 
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import Choice, Constraint, Ebnf, JsonSchema, Regex, Tagged
 from serve_app.gateway.text.constraints.lark import literal
-from serve_app.gateway.text.constraints.notations import lark_of, spaced_schema
+from serve_app.gateway.text.constraints.schema import prepare_schema
+
+KINDS = {JsonSchema: "schema", Regex: "regex", Choice: "choice", Ebnf: "grammar", Tagged: "structural_tag"}
+"""What error messages call each constraint."""
 
 # Python's meaning of the escapes that Rust reads otherwise.
 _ESCAPES = {
@@ -24,29 +30,21 @@ _ESCAPES = {
 _TWO_READINGS = re.compile(r"\[:\^?[a-z]{4,6}:\]|\{(?=[^{}\d]{0,9}\d)[\d,]{0,20} [\d, ]{0,20}\}")
 
 
-def kind_of(constraint: Constraint) -> str:
-    """The constraint's name in messages."""
-    return {
-        JsonSchema: "schema",
-        Regex: "regex",
-        Choice: "choice",
-        Ebnf: "grammar",
-        Tagged: "structural_tag",
-    }[type(constraint)]
-
-
 def write_grammar(constraint: Constraint) -> str:
     match constraint:
         case JsonSchema():
-            return json.dumps({"grammars": [{"json_schema": spaced_schema(constraint)}]}, ensure_ascii=False)
+            return json.dumps({"grammars": [{"json_schema": _spaced_schema(constraint)}]}, ensure_ascii=False)
         case Regex(pattern):
             return LLMatcher.grammar_from_lark(f"start: /{rust_regex(pattern)}/")
         case Choice(options):
             if isinstance(options, str) or not options or not all(isinstance(one, str) for one in options):
                 raise InvalidRequest("'choice' must be a list of at least one string.", "choice")
             return LLMatcher.grammar_from_lark(f"start: OPTION\nOPTION: {' | '.join(map(literal, options))}")
-        case Ebnf() | Tagged():
-            return LLMatcher.grammar_from_lark(lark_of(constraint))
+        case Ebnf():
+            return LLMatcher.grammar_from_lark(_converted(constraint.text))
+        case Tagged():
+            tags = [_tag(each, constraint.triggers) for each in constraint.structures]
+            return LLMatcher.grammar_from_lark(StructTag.to_grammar(tags, assume_special=False))
 
 
 def rust_regex(pattern: str) -> str:
@@ -63,3 +61,33 @@ def rust_regex(pattern: str) -> str:
         # Whoever writes \d wants 0 to 9. Narrowing it in a negated class would widen the class.
         pieces[index] = "[0-9]" if piece == r"\d" and not negated else _ESCAPES.get(piece, piece)
     return regex_to_lark("".join(pieces), "")
+
+
+def _spaced_schema(constraint: JsonSchema) -> dict[str, Any]:
+    """With the white space that the client asked for."""
+    schema = prepare_schema(constraint.schema)
+    if (space := constraint.whitespace) is not None:
+        # llguidance's own pattern would repeat without limit, whatever bound the client gave it.
+        separators = {"item_separator": f",({space})", "key_separator": f":({space})"}
+        schema["x-guidance"] |= separators if space else {"item_separator": ",", "key_separator": ":"}
+    return schema
+
+
+def _converted(text: str) -> str:
+    try:
+        return any_to_lark(text)
+    except Exception as error:  # the converter raises nothing narrower
+        raise InvalidRequest(
+            f"The grammar is neither Lark with a 'start' nor GBNF with a 'root': {str(error)[:200]}",
+            "grammar",
+        ) from None
+
+
+def _tag(structure: dict[str, Any], triggers: Sequence[str]) -> StructTag:
+    begin = structure["begin"]
+    if not (trigger := next((each for each in triggers if each and begin.startswith(each)), None)):
+        raise InvalidRequest(
+            "Each 'begin' of a structural tag must start with one of its 'triggers'.", "structural_tag"
+        )
+    schema = json.dumps(prepare_schema(structure["schema"], strict=True))
+    return StructTag(trigger=trigger, begin=begin, grammar=schema, end=structure["end"])

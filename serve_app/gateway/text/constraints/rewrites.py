@@ -1,5 +1,6 @@
-"""Keywords that llguidance lacks: rewritten where it has an equivalent, else left to the final check."""
+"""Keywords that llguidance lacks or gets wrong: rewritten where possible, else left to the final check."""
 
+import math
 import re
 from collections.abc import Iterator
 from copy import deepcopy
@@ -36,6 +37,10 @@ _OTHER_FORMATS: dict[str, Schema] = {
     "uri-template": {"pattern": f"^([:#{_URI_CHARS}]|\\{{[A-Za-z0-9_]+\\}})*$"},
 }
 
+_EXACT_UP_TO = 2**53
+_SIDES = (("minimum", "exclusiveMinimum", 1), ("maximum", "exclusiveMaximum", -1))
+_NUDGE = 1e-6  # of the range
+
 _REGEX_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
 
 
@@ -49,6 +54,7 @@ def fit_to_grammar(node: Schema) -> list[str]:
     deferred = [key for key in _BEYOND_GRAMMARS if key in node]
     for key in deferred:
         del node[key]
+    _tighten_numbers(node)
     return [*deferred, *_rewrite_pattern(node), *_rewrite_format(node)]
 
 
@@ -65,6 +71,7 @@ def _also(node: Schema, restriction: Any) -> None:
 
 
 def _drop_idle(node: Schema) -> None:
+    """Remove the keywords that restrict nothing."""
     idle = {
         "uniqueItems": not node.get("uniqueItems") or node.get("maxItems") in (0, 1),
         "not": node.get("not") is False,
@@ -181,3 +188,48 @@ def _as_pattern(kind: str, body: list[str]) -> str | None:
         return f"^({''.join(body)})"
     one_character = len(body) == 1 and re.fullmatch(r"\\[^A-Za-z0-9]|\w", body[0])
     return rf"^([^{body[0]}][\s\S]*)?$" if kind == "(?!" and one_character else None
+
+
+def unflag_bounds(node: Schema) -> None:
+    """Draft 4 writes an exclusive bound as a flag beside the inclusive one."""
+    for inclusive, exclusive, _ in _SIDES:
+        if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and inclusive in node:
+            node[exclusive] = node.pop(inclusive)
+
+
+def _tighten_numbers(node: Schema) -> None:
+    """Move bounds inwards where llguidance, which reads numbers as 64-bit floats, would overstep them."""
+    for key in ("const", "enum"):
+        _refuse_inexact(node.get(key), key)
+    for inclusive, exclusive, inwards in _SIDES:
+        for key in (inclusive, exclusive):
+            if type(bound := node.get(key)) is int and _EXACT_UP_TO < abs(bound) < 2**1000:
+                # Two steps: the first undoes the rounding to a float, the second that to its digits.
+                far = inwards * math.inf
+                node[key] = int(math.nextafter(math.nextafter(bound, far), far))
+    low, high = (_tightest(node, *side) for side in _SIDES)
+    if low is None or high is None or not 0 < high - low < 1:
+        return
+    # In a range narrower than 1, llguidance allows an exclusive bound that is a whole number.
+    for (inclusive, exclusive, inwards), bound in zip(_SIDES, (low, high), strict=True):
+        if node.get(exclusive) == bound == int(bound):
+            node[inclusive] = bound + inwards * 10.0 ** math.floor(math.log10((high - low) * _NUDGE))
+
+
+def _tightest(node: Schema, inclusive: str, exclusive: str, inwards: int) -> float | None:
+    given = (node.get(key) for key in (inclusive, exclusive))
+    bounds = [bound for bound in given if isinstance(bound, int | float) and abs(bound) <= _EXACT_UP_TO]
+    return max(bounds, key=lambda bound: inwards * bound, default=None)
+
+
+def _refuse_inexact(given: Any, key: str) -> None:
+    pending = [given]
+    while pending:
+        if isinstance(value := pending.pop(), dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, int) and abs(value) > _EXACT_UP_TO:
+            raise InvalidRequest(
+                f"'{key}' holds an integer beyond {_EXACT_UP_TO}, which cannot be enforced exactly. "
+                "Make it a string.",
+                "schema",
+            )

@@ -3,42 +3,26 @@
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import unquote
 
 from serve_app.core.errors import InvalidRequest
 from serve_app.gateway.text.constraints.checker import Rule
-from serve_app.gateway.text.constraints.numbers import tighten_numbers, unflag_bounds
-from serve_app.gateway.text.constraints.rewrites import Schema, fit_to_grammar
+from serve_app.gateway.text.constraints.rewrites import Schema, fit_to_grammar, unflag_bounds
+from serve_app.gateway.text.parsers.tools import referred
 
 Given = Mapping[str, Any] | bool | str
 
 # llguidance repeats its white-space pattern without limit, and a small model can fill its context
 # with it. So the only white space is one optional space after each separator.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_HOLD_SCHEMAS_BY_NAME = (
-    "properties",
-    "patternProperties",
-    "$defs",
-    "definitions",
-    "dependencies",
-    "dependentSchemas",
-)
+# The keywords whose value is a schema or a list of them, and those whose value has one under each name.
 _HOLD_SCHEMAS = (
-    "items",
-    "prefixItems",
-    "additionalItems",
-    "additionalProperties",
-    "allOf",
-    "anyOf",
-    "oneOf",
-    "not",
-    "if",
-    "then",
-    "else",
-    "contains",
-    "propertyNames",
-    "unevaluatedProperties",
-    "unevaluatedItems",
+    *("items", "prefixItems", "additionalItems", "contains", "unevaluatedItems"),
+    *("additionalProperties", "propertyNames", "unevaluatedProperties"),
+    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+)
+_HOLD_SCHEMAS_BY_NAME = (
+    *("properties", "patternProperties", "dependencies", "dependentSchemas"),
+    *("$defs", "definitions"),
 )
 _OPENS_OBJECT = {"additionalProperties", "patternProperties", "minProperties", "unevaluatedProperties"}
 _MERGES = {"allOf", "oneOf", "if", "dependencies", "dependentRequired", "dependentSchemas"}
@@ -95,7 +79,6 @@ def _fitted(given: Given) -> tuple[Schema, list[str]]:
             node["additionalProperties"] = False
     for path, node in _subschemas(schema):
         deferred += (f"{path}/{key}" for key in (*fit_to_grammar(node), *node.keys() & {"oneOf"}))
-        tighten_numbers(node)
     if not _can_end(schema, [node for _, node in _subschemas(schema)]):
         raise InvalidRequest("Nothing satisfies the schema: a '$ref' requires itself without end.", "schema")
     return schema, deferred
@@ -141,8 +124,8 @@ def _can_end(root: Schema, nodes: list[Schema]) -> bool:
 
 def _needs(node: Schema, root: Schema) -> Iterator[list[Any]]:
     """Lists of subschemas. A value of `node` holds a value of one from each list."""
-    if isinstance(ref := node.get("$ref"), str):
-        yield [_target(root, ref)]
+    if "$ref" in node:
+        yield [referred(node, root)]
     for key in ("anyOf", "oneOf", "allOf"):
         if isinstance(options := node.get(key), list) and options:
             yield from ([option] for option in options) if key == "allOf" else [options]
@@ -151,18 +134,6 @@ def _needs(node: Schema, root: Schema) -> Iterator[list[Any]]:
         yield from ([properties.get(name)] for name in required if isinstance(name, str))
     if node.get("type") == "array" and node.get("minItems") and "prefixItems" not in node:
         yield [node.get("items")]
-
-
-def _target(root: Schema, ref: str) -> Any:
-    """What a JSON Pointer within the schema points to, or None."""
-    start, *steps = unquote(ref).split("/")
-    node: Any = root if start == "#" else None
-    for step in steps:
-        children = {str(at): child for at, child in enumerate(node)} if isinstance(node, list) else node
-        node = (
-            children.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(children, dict) else None
-        )
-    return node
 
 
 def _combines(node: Schema) -> bool:

@@ -108,7 +108,7 @@ def _blocks(lark: Lark, shape: ReplyShape, form: ReasoningFormat) -> str:
 
 
 def _calls(lark: Lark, shape: ReplyShape, written: str, *, led: bool = False) -> str:
-    """One call or several, less the start that is `written`. With `led`, they compete with free text."""
+    """One call or several, less the start that is `written`. `led` is for calls with no tag to open them."""
     form = shape.tool_format
     syntax = call_syntax(form)
     firsts, others = [], []
@@ -131,13 +131,8 @@ def _calls(lark: Lark, shape: ReplyShape, written: str, *, led: bool = False) ->
 
 
 def _filled(lark: Lark, pattern: str, name: str) -> str:
-    number = "/[0-9]{1,4}/"
-    values = {
-        "{name}": literal(name),
-        "{json}": literal(literal(name)),
-        "{index}": number,
-        "{number}": number,
-    }
+    values = {"{name}": literal(name), "{json}": literal(literal(name))}
+    values |= dict.fromkeys(("{index}", "{number}"), "/[0-9]{1,4}/")
     pieces = PLACEHOLDER.split(pattern)
     return " ".join(values.get(piece, "") if at % 2 else lark.text(piece) for at, piece in enumerate(pieces))
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from serve_app.config.formats import ReasoningFormat, ToolFormat
 from serve_app.gateway.text.parsers.calls import CallReader
 from serve_app.gateway.text.parsers.parts import Content, Part, Reasoning
-from serve_app.gateway.text.parsers.patterns import SPACE, CallSyntax, call_syntax, expression, marker, tag
+from serve_app.gateway.text.parsers.patterns import SPACE, call_syntax, expression, marker, tag
 from serve_app.gateway.text.parsers.patterns import with_and_without as headed
 from serve_app.gateway.text.parsers.scanner import Found, Marker, Markers, Scanner, Step
 
@@ -32,10 +32,12 @@ class Reading:
     split: bool = False  # if not, reasoning stays in the content, tags and all
     constrained: bool = False  # then the answer is one value, whatever it looks like
     shipped: Any = None  # the model's own response template, to be used in place of the formats
-    prompt: str = ""  # which only that needs
+    prompt: str = ""  # needed only with `shipped`
 
 
 class _Syntax:
+    """The markers to look for at each point of a reply, for one pair of formats."""
+
     def __init__(self, tools: ToolFormat | None, reasoning: ReasoningFormat | None) -> None:
         header = self.header = reasoning.header if reasoning else ""
         patterns = [call_syntax(pattern) for pattern in (tools, *tools.also)] if tools else []
@@ -55,20 +57,17 @@ class _Syntax:
             else:
                 marks += map(tag, reasoning.skip)
                 self.opening = [marker(SPACE + expression(reasoning.open))]
-        self.first = [*(found for one in patterns if not one.bare for found in _spaced(one, header)), *bare]
+        spaced = [marker(SPACE + one.pattern.pattern, "", one.meaning) for one in calls]
+        self.first = [*spaced, *bare]  # what a call can begin with where it opens the reply
         self.bare = bare
         self.marks, self.calls_and_marks = Markers(marks), Markers([*calls, *marks])
-
-
-def _spaced(syntax: CallSyntax, header: str) -> list[Marker]:
-    return [marker(SPACE + one.pattern.pattern, "", one.meaning) for one in syntax.openers(header)]
 
 
 _syntax = cache(_Syntax)
 
 
 class ReplyParser:
-    """Reasoning counts only at the start of a reply, but in a family that marks every block."""
+    """Reasoning counts only at the start of a reply, except in a family that marks every block."""
 
     def __init__(self, reading: Reading) -> None:
         self._reading = reading

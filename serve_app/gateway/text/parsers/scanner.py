@@ -19,8 +19,8 @@ END = "\udfff"  # stands after a reply for patterns to see. No decoded text hold
 class Marker(NamedTuple):
     pattern: regex.Pattern[str]
     starts: str = ""  # the characters that a match can begin with, for `Scanner.until`
-    meaning: Any = None
-    sure_after: int | None = None  # so many characters of it show that the token limit cut it off
+    meaning: Any = None  # for the caller, to tell which marker was found
+    sure_after: int | None = None  # if the token limit cuts it after this many characters, it is not text
 
 
 class Markers:

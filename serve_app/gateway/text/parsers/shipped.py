@@ -9,6 +9,7 @@ from serve_app.gateway.text.parsers.parts import Call, Content, Part, Reasoning
 from serve_app.gateway.text.parsers.reply import Reading
 
 _REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
+_MISFIT = "The reply does not fit the model's response template."
 
 
 def load_shipped(response_template: Mapping[str, Any], *, needed: bool) -> Any:
@@ -48,7 +49,7 @@ class ShippedParser:
         try:
             return self._parts(self._parser.feed(text))
         except (ValueError, KeyError, TypeError):
-            raise GenerationFailed("The reply does not fit the model's response template.") from None
+            raise GenerationFailed(_MISFIT) from None
 
     def finish(self, *, cut: bool = False) -> list[Part]:
         try:
@@ -56,7 +57,7 @@ class ShippedParser:
         except (ValueError, KeyError, TypeError):
             if cut:
                 return []
-            raise GenerationFailed("The reply does not fit the model's response template.") from None
+            raise GenerationFailed(_MISFIT) from None
         return [part for part in parts if not (cut and isinstance(part, Call))]
 
     def _parts(self, events: list[dict[str, Any]]) -> list[Part]:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 from serve_app.config.formats import CallPattern
 from serve_app.core.errors import InvalidRequest
@@ -31,9 +32,11 @@ def function_of(tool: Any) -> Mapping[str, Any]:
 
 def referred(schema: Mapping[str, Any], root: Mapping[str, Any]) -> Any:
     """What a schema's `$ref` points to within the root, or None."""
-    start, *steps = str(schema.get("$ref")).split("/")
+    start, *steps = unquote(str(schema.get("$ref"))).split("/")
     node: Any = root if start == "#" else None
     for step in steps:
+        if isinstance(node, list):
+            node = {str(at): child for at, child in enumerate(node)}
         node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, Mapping) else None
     return node
 

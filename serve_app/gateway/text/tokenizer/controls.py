@@ -43,6 +43,7 @@ class ControlTokens:
         self._stand_ins = {char: f"{ESCAPE}{ESCAPE[::-1]}{index:05}" for index, char in enumerate(singles)}
         self._spelling = re.compile(_pattern(spellings))
         tags = [each for each in spellings if not each[0].isalnum()]
+        # What a text may not end in, and the names that a template could put between angle brackets.
         self._beginnings = {tag[:size] for tag in tags for size in range(1, len(tag))}
         self._bare_names = {tag[1:-1] for tag in tags if tag[0] + tag[-1] == "<>"}
         self._longest = max(map(len, spellings), default=0)

@@ -66,8 +66,6 @@ class Tokenizer:
     """Safe to share between threads. Encoding releases the GIL."""
 
     def __init__(self, backend: tokenizers.Tokenizer, *, eos_ids: Sequence[int], bos_id: int | None) -> None:
-        backend.no_truncation()
-        backend.no_padding()
         self.backend = backend
         self.eos_ids = tuple(eos_ids)  # the tokenizer's own comes first
         self.bos_id = bos_id

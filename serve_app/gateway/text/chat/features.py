@@ -11,7 +11,7 @@ from serve_app.core.errors import InvalidRequest
 from serve_app.gateway.text.chat.messages import Message
 from serve_app.gateway.text.chat.sandbox import Render
 
-MARK = "forebay_4f1c9e_mark"
+MARK = "forebay_4f1c9e_mark"  # given to a template, to see whether and where it comes out
 SAMPLE_CALL = ("forebay_tool", {"forebay_key": "forebay_value"})
 
 _USER = {"role": "user", "content": "Hi"}
@@ -28,7 +28,7 @@ _THINKING_ON = {"enable_thinking": True, "thinking": True}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Habits:
+class TemplateFeatures:
     knows_system: bool
     roles_with_names: frozenset[str]  # those whose messages' `name` it shows
     tools_in: Literal["variable", "system_message"] | None
@@ -60,7 +60,7 @@ def taking_plain_text(render: Render) -> Render:
     return render
 
 
-def find_habits(render: Render, source: str) -> Habits:
+def find_features(render: Render, source: str) -> TemplateFeatures:
     def shown(messages: list[Message], *, tools: bool = True, prompt: bool = False, **extra: Any) -> str:
         try:
             return render(messages, [_TOOL] if tools else None, prompt, extra)
@@ -94,7 +94,7 @@ def find_habits(render: Render, source: str) -> Habits:
     speaker = {"content": "Hi", "name": MARK}
     named = {role: [speaker | {"role": role}, _USER] for role in ("system", "developer")}
     named |= {"user": [speaker | {"role": "user"}], "assistant": [_USER, speaker | {"role": "assistant"}]}
-    return Habits(
+    return TemplateFeatures(
         roles_with_names=frozenset(role for role in named if MARK in shown(named[role], tools=False)),
         knows_system=MARK in shown([{"role": "system", "content": MARK}, _USER], tools=False, prompt=True),
         tools_in=tools_in,
