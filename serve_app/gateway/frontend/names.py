@@ -88,6 +88,13 @@ class Names:
                     return None if _resembles(name, others, 0.8) else Named(model)
         return None
 
+    def singles_out(self, label: str) -> bool:
+        """Whether the label finds something, and not only through the alias `*`, which takes any name."""
+        if (named := self.find(label)) is None:
+            return False
+        own = (name.lower() for name in (named.name, *named.model.aliases) if name.strip("*"))
+        return label in self._exact or any(fnmatchcase(label.strip().lower(), name) for name in own)
+
     def may_be_mistyped(self, label: str) -> bool:
         """Whether a label that need not be a name at all, as a RunPod endpoint's id, was meant as one."""
         return self.has_adapters or (len(self._models) > 1 and _resembles(label, self._exact, 0.6))

@@ -97,3 +97,14 @@ async def test_with_several_models_an_endpoint_may_be_any_id_but_a_mistyped_name
         ):
             reply = await api.at(endpoint).post("run", input=job_input() | {"model": model})
             assert reply.status_code == status
+
+
+async def test_an_alias_for_every_name_does_not_outrank_the_model_in_a_jobs_input(sqlite):
+    short = {"model": "org/short", "aliases": ["brief-*"], "simulated": {"reply_tokens": 2}}
+    async with job_api(sqlite, more_models=[short, {"model": "rest", "aliases": ["*"]}]) as api:
+
+        async def text(endpoint, model=None):
+            return text_of((await api.at(endpoint).runsync(job_input() | {"model": model}))["output"])
+
+        assert await text("x7k2m9q4", "org/short") == await text("org/short") != await text("x7k2m9q4")
+        assert await text("brief-1", "gpt-4o") == await text("org/short")

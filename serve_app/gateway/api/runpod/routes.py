@@ -149,9 +149,8 @@ def _chosen(service: Service, key_name: str, endpoint: str, *hints: object) -> N
     """The first that the endpoint id or the body names. An adapter is never passed over."""
     in_body = [found for hint in hints if (found := served_model(service, hint, key_name))]
     must_be_name = not any(each.adapter for each in in_body) and service.names.may_be_mistyped(endpoint)
-    is_name = must_be_name or service.names.find(endpoint)
-    by_id = require_model(service, endpoint, key_name) if is_name else None
-    named = [by_id, *in_body] if by_id else in_body
+    selects = service.names.singles_out(endpoint) if in_body else service.names.find(endpoint)
+    named = [require_model(service, endpoint, key_name), *in_body] if must_be_name or selects else in_body
     if (adapter := next((each for each in named if each.adapter), None)) is None:
         return named[0] if named else service.named(None)
     if other := next((each for each in named if each.name not in (adapter.name, adapter.model.name)), None):
