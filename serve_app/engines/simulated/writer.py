@@ -164,10 +164,12 @@ class SimulatedReply:
         if not sampling.logit_bias and sampling.allowed_token_ids is None and wanted not in banned:
             return wanted
         likely = sorted({wanted, *sampling.logit_bias, *self._words, *self._vocabulary.char_ids})
-        return max(
-            (id for id in sampling.allowed_token_ids or likely if id not in banned),
-            key=lambda id: sampling.logit_bias.get(id, 0) + (id == wanted) + (id in self._words) / 2,
-        )
+        if not (choices := [id for id in sampling.allowed_token_ids or likely if id not in banned]):
+            raise GenerationFailed(
+                "'allowed_token_ids', 'bad_words' and 'min_tokens' leave no token to write."
+            )
+        bias = sampling.logit_bias
+        return max(choices, key=lambda id: bias.get(id, 0) + (id == wanted) + (id in self._words) / 2)
 
     def _banned(self) -> set[int]:
         runs = self._request.sampling.bad_word_ids

@@ -1,7 +1,10 @@
+import asyncio
+
 import pytest
 import pytest_asyncio
 
 from serve_app.config.model import ModelSettings
+from serve_app.core.errors import GenerationFailed
 from serve_app.core.simulated import EOS_ID, TOKEN_BYTES
 from serve_app.engines import create_engine
 from tests.support.engine_contract import EngineContract, Subject, assert_death_reaches_everyone
@@ -29,3 +32,15 @@ class TestSimulated(EngineContract):
 @pytest.mark.asyncio(loop_scope="module")
 async def test_closing_ends_every_stream(subject):
     await assert_death_reaches_everyone(subject, subject.engine.close)
+
+
+@pytest.mark.asyncio(loop_scope="module")
+async def test_a_request_that_leaves_no_token_fails_alone(subject):
+    impossible = subject.request(allowed_token_ids=[EOS_ID], min_tokens=3)
+
+    async with asyncio.timeout(10):
+        failure, ids = await asyncio.gather(
+            subject.ids(impossible), subject.ids(subject.request()), return_exceptions=True
+        )
+
+    assert isinstance(failure, GenerationFailed) and len(ids) == 6
