@@ -39,7 +39,7 @@ class Scaling(Section):
     target_queue_depth: PositiveFloat | None = None
     """Requests, queued plus running, to aim at for each replica. By default, what one can hold."""
     reserve: bool = True
-    """Keep spare replicas while traffic has been bursty."""
+    """Keep extra replicas while traffic has been bursty."""
     idle_s: NonNegativeFloat = 300
     """How long a model must be idle before its last replica goes."""
     first_token_s: float = Field(3, gt=0, le=86400)
@@ -115,7 +115,7 @@ class Limits(Section):
     queue_requests: PositiveInt = 4096
     """Requests waiting for one model, in each gateway."""
     queue_tokens: PositiveInt = 2**24
-    """Their prompt tokens, which take about 40 bytes each. An empty queue takes any one request."""
+    """Prompt tokens in that queue, at about 40 bytes each. An empty queue takes any one request."""
     queue_wait_s: PositiveFloat = 300
     """How long a request may wait while the model has a replica."""
     startup_wait_s: PositiveFloat = 1800
@@ -132,7 +132,7 @@ class Recovery(Section):
     kill_after_s: float = Field(15, ge=1)
     """A replica that is silent for this long is killed. At most half of a model's go in this time."""
     max_losses: int = Field(8, ge=2)
-    """A request that alone was on each of this many replicas lost in a row is stopped."""
+    """If a request crashes this many replicas in a row, Forebay gives up on it."""
     stall_timeout_s: PositiveFloat = 60
     """An engine that holds work and makes no step for this long is hung."""
     drain_grace_s: NonNegativeFloat = 3
@@ -158,8 +158,16 @@ class Share(Section):
     """Only an `operator` reads `/status`, `/load` and `/metrics`. By default, a server's only key is one."""
     cache_group: str | None = Field(None, min_length=1)
     """Keys in one group share cached prefixes, and so can test guesses at each other's prompts."""
-    own_prefix_cache: bool = True
-    """False puts a key with no `cache_group` in one group with all other such keys."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _own_cache_is_the_rule(cls, data: Any) -> Any:
+        """The released manual's example has `own_prefix_cache: true`, which asks for what every key gets."""
+        if not isinstance(data, dict):
+            return data
+        if data.get("own_prefix_cache") not in (None, True):
+            raise ValueError("'own_prefix_cache' is gone. To share a cache, give keys one 'cache_group'.")
+        return {key: value for key, value in data.items() if key != "own_prefix_cache"}
 
 
 class Http(Section):

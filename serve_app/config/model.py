@@ -165,7 +165,7 @@ class ModelSettings(Section):
     prefill_tokens: PositiveInt | None = None
     """Prompt tokens that one step takes. By default, the engine's choice."""
     spare_prefill_tokens: PositiveInt | None = None
-    """The same for a batch's prompts, while there is live traffic. By default a 32nd of that."""
+    """Prompt tokens of batches in one step, beside live traffic. By default, `prefill_tokens` / 32."""
     max_logprobs: int = Field(20, ge=-1)
     """The most alternatives that a request may ask for with each token. -1 is the whole vocabulary."""
     max_images: NonNegativeInt | None = None
@@ -198,8 +198,8 @@ class ModelSettings(Section):
     strict_tools: bool = False
     """Hold every call to its tool's schema, as if each tool said `strict: true`."""
     hold_call_tokens: NonNegativeInt = 64
-    """A call that begins this close to `max_tokens` is sent only once it is whole, and is dropped if it is
-    cut off. Other calls stream."""
+    """Within this many tokens of `max_tokens`, a tool call is held back until it is complete, so the client
+    never gets half of one. Other calls stream."""
     vllm: dict[str, Any] = {}
     """Any vLLM engine argument, such as `dtype` or `quantization`."""
     transformers: TransformersSettings = TransformersSettings()

@@ -158,8 +158,8 @@ def cache_salt(
     """Hashed with its owner, so that no salt a client sends can lead into another key's cache."""
     share = live.share_of(key_name)
     owner: tuple[str, str] | None = None
-    if share.cache_group or not share.own_prefix_cache:
-        owner = "group", share.cache_group or ""
+    if share.cache_group:
+        owner = "group", share.cache_group
     elif key_name != ANONYMOUS:
         owner = "key", key_name
     if owner is None and client_salt is None:

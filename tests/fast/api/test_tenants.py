@@ -96,7 +96,7 @@ async def test_replies_to_a_limited_key_say_what_is_left():
 
 
 async def test_a_key_with_its_own_prefix_cache_shares_none():
-    async with open_api(live={"shares": {"ada": {}, "default": {"own_prefix_cache": False}}}) as api:
+    async with open_api(live={"shares": {"ada": {}, "default": {"cache_group": "team"}}}) as api:
 
         async def cached(secret, **fields):
             reply = await COMPLETIONS.post(api, "x" * 200, headers=key(secret), **fields)

@@ -58,6 +58,17 @@ def test_an_empty_value_in_rays_part_means_the_default(tmp_path):
     assert read(tmp_path, "\n".join(["proxy_location:", *lines])) == read(tmp_path, "\n".join(lines))
 
 
+def test_own_prefix_cache_may_only_ask_for_what_every_key_gets(tmp_path):
+    def with_share(share):
+        return read(
+            tmp_path, SIM.replace("user_config:", f"user_config:\n          shares: {{ada: {share}}}")
+        ).live
+
+    assert with_share("{own_prefix_cache: true}") == with_share("{}")
+    with pytest.raises(ConfigError, match="cache_group"):
+        with_share("{own_prefix_cache: false}")
+
+
 def test_vllms_names_for_shared_settings_are_honoured(tmp_path):
     assert read(tmp_path, SIM.replace("slots: 16", "vllm: {max-num-seqs: 9}")).settings.models[0].slots == 9
 
