@@ -12,7 +12,7 @@ from serve_app.core.errors import FetchInterrupted, Forbidden, ForebayError, Try
 from serve_app.gateway.frontend.keys import Keyring
 from serve_app.gateway.jobs.job import Job, JobStatus
 from serve_app.gateway.jobs.retention import Timing
-from serve_app.gateway.jobs.store import Store, change, pages
+from serve_app.gateway.jobs.store import Store, change, read_events
 
 logger = logging.getLogger("forebay")
 
@@ -55,6 +55,8 @@ class _Taken(Exception):
 
 
 class Run:
+    """What a handler works with: the job, its input, and a way to add events."""
+
     def __init__(
         self, job: Job, store: Store, keep_s: float, timing: Timing, on_write: Callable[[str], None]
     ) -> None:
@@ -75,11 +77,9 @@ class Run:
         self._timer: asyncio.TimerHandle | None = None
         self._due, self._written = asyncio.Event(), asyncio.Event()
 
-    async def stored(self) -> AsyncIterator[bytes]:
-        """The events written so far, a page in memory at a time."""
-        async for page in pages(self._store, self.job):
-            for event in page:
-                yield event
+    def stored(self) -> AsyncIterator[bytes]:
+        """The events written so far."""
+        return read_events(self._store, self.job)
 
     def began(self) -> None:
         """A replica has taken the work. The wait for one is not execution time."""

@@ -46,7 +46,7 @@ class Claims:
         self._store, self._index = index.store, index
         self._room, self._retention = room, room.retention
         self._service, self._handler, self._timing = service, handler, timing
-        self._suspects = suspects  # of every kind: the runs that are on their last try
+        self._suspects = suspects  # the runs that are on their last try, shared by all kinds
         self._on_change = on_change
         self.runs: dict[str, Run] = {}
         self._id = uuid.uuid4().hex
@@ -162,7 +162,7 @@ class Claims:
             if (share := self._retention.queue_share) is None:
                 await self._fill(handler, lane, await self._store.ids(lane), sys.maxsize, sys.maxsize)
                 continue
-            # The autoscaler sees only the gateway's queue, so the backlog moves there.
+            # The autoscaler sees only the gateway's queue, so fill a share of that with the backlog.
             live = self._service.live()
             generations = max(1, int(live.limits.queue_requests * share) // lanes_of[base_name(model)])
             jobs = generations
@@ -197,7 +197,7 @@ class Claims:
                 continue
             await self._renew()
             old, new = await change(self._store, job_id, claimed) or (None, None)
-            # If another kind has taken the turn meanwhile, `_tend` releases this one.
+            # If work of another kind has begun its last try meanwhile, `_tend` releases this job.
             if new is not None and new is not old and not self._awaits_turn(new):
                 self._start(handler, new, lane)
 
@@ -251,7 +251,7 @@ class Claims:
         await asyncio.gather(*self._attempts.values(), return_exceptions=True)
         if self._renewed_at == -math.inf:
             return
-        # If the store is down, the lease runs out. It ends last, or this would pass for a crash.
+        # The lease ends last, or a stop would look like a crash. If the store is down, it runs out.
         with suppress(StoreUnavailable):
             await self._release(await self._index.ids("held", self._id))
             await self._store.renew(self._id, 0)

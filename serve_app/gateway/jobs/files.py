@@ -1,7 +1,7 @@
 """Files in the store. A file's events are its bytes, a piece each, so it is never whole in memory."""
 
 import sys
-from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any
 
 from msgspec.json import encode
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from serve_app.gateway.jobs.job import Job
 from serve_app.gateway.jobs.runner import Jobs
-from serve_app.gateway.jobs.store import change, pages
+from serve_app.gateway.jobs.store import StoreUnavailable, change
 
 _PIECE_BYTES = 2**18
 _ABANDONED_S = 3600  # how long the pieces stay that a killed gateway had written
@@ -20,8 +20,7 @@ class FileWriter:
 
     def __init__(self, files: Jobs, file_id: str, key_name: str, deployment: str, *, bounded: bool) -> None:
         self.size_bytes = 0
-        self._files = files
-        self._bounded = bounded
+        self._files, self._bounded = files, bounded
         self._unwritten = bytearray()
         now = files.now()
         self._file = Job(
@@ -48,18 +47,18 @@ class FileWriter:
         return await self._swap(replace(done, input_bytes=len(encode(details))), [])
 
     async def discard(self) -> None:
-        await change(self._files.store, self._file.id, lambda _: None)
+        with suppress(StoreUnavailable):  # it then expires
+            await change(self._files.store, self._file.id, lambda _: None)
 
     async def _store_piece(self) -> None:
         files, piece = self._files, bytes(self._unwritten[:_PIECE_BYTES])
         del self._unwritten[:_PIECE_BYTES]
         if self._bounded:
-            await check_room(files, self._file.key_name, len(piece), self.size_bytes)
+            await files.room.check(self._file.key_name, len(piece), self.size_bytes)
         if not self._file.version:
             await files.store.add(self._file, b"", max_jobs=sys.maxsize, max_bytes=sys.maxsize)
-        await self._swap(
-            replace(self._file.advanced([piece]), expires_at=files.now() + _ABANDONED_S), [piece]
-        )
+        longer = replace(self._file.advanced([piece]), expires_at=files.now() + _ABANDONED_S)
+        await self._swap(longer, [piece])
 
     async def _swap(self, new: Job, pieces: list[bytes]) -> Job:
         new = replace(new, version=self._file.version + 1)
@@ -67,12 +66,6 @@ class FileWriter:
             raise self._files.not_found()
         self._file = new
         return new
-
-
-async def check_room(files: Jobs, key_name: str, more_bytes: int, file_bytes: int) -> None:
-    held, room = await files.room.of(key_name)
-    if held.size_bytes + more_bytes > room.size_bytes:
-        raise files.room.full(file_bytes, room)
 
 
 def is_listed(file: Job, now: float) -> bool:
@@ -84,12 +77,6 @@ async def get_file(files: Jobs, file_id: str, key_name: str) -> Job:
     if not is_listed(file := await files.get(file_id, key_name), files.now()):
         raise files.not_found()
     return file
-
-
-async def read_file(files: Jobs, file: Job) -> AsyncIterator[bytes]:
-    async for page in pages(files.store, file):
-        for piece in page:
-            yield piece
 
 
 async def delete_file(files: Jobs, file_id: str, key_name: str) -> None:
@@ -107,6 +94,7 @@ async def hold_file(files: Jobs, file_id: str, holder: str, until: float) -> boo
 
 
 def _kept(file: Job, now: float) -> Job | None:
+    """A file stays until both its owner and every batch that reads it have let go."""
     holders = {holder: until for holder, until in file.details["holders"].items() if until > now}
     expires_at = max([file.details["until"], *holders.values()])
     return replace(file.detailed(holders=holders), expires_at=expires_at) if expires_at > now else None

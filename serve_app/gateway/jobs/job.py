@@ -59,12 +59,12 @@ class Job(Struct, frozen=True, kw_only=True):
 
     @property
     def owner(self) -> str:
-        """What its size is counted under."""
+        """The name under which the store counts its size."""
         return f"{self.deployment}/{self.key_name}" if self.deployment else self.key_name
 
     @property
     def size_bytes(self) -> int:
-        # Only jobs are bounded in number. The other kinds pay for their records.
+        # Only jobs are bounded in number. For the other kinds, the record's own size bounds how many fit.
         return self.input_bytes + self.step_bytes + (0 if self.kind == "job" else _RECORD_BYTES)
 
     @property
@@ -82,7 +82,7 @@ class Job(Struct, frozen=True, kw_only=True):
         if self.runner is not None:
             labels.append(("held", self.runner))
         elif not self.finished and self.kind != "file":
-            # Winding up waits for no key, since it is also what happens when the key is revoked.
+            # A batch that is winding up is listed under no key, so that it ends even if its key is revoked.
             labels.append(("waiting", self.model, "" if self.winding_up else self.key_name))
         return [label_in(self.deployment, *parts) for parts in labels]
 
@@ -156,5 +156,5 @@ def label_in(deployment: str, *parts: str) -> str:
 
 
 def parts_of(name: str) -> list[str]:
-    """Without the deployment."""
+    """A label's parts, without its deployment."""
     return [unquote(part) for part in name.split("/") if not part.startswith("@")]

@@ -16,7 +16,7 @@ from redis.backoff import NoBackoff
 from serve_app.core.errors import StartFailed
 from serve_app.gateway.jobs.job import Job, Kind
 from serve_app.gateway.jobs.redis_scripts import ADD, DEPLOYMENTS_KEY, FORMAT_KEY, SWAP, SWAP_DEPLOYMENTS
-from serve_app.gateway.jobs.store import Batcher, StoreUnavailable, Usage, check_format
+from serve_app.gateway.jobs.store import Batcher, Holding, StoreUnavailable, check_format
 
 logger = logging.getLogger("forebay")
 
@@ -117,11 +117,10 @@ class RedisStore:
     async def count(self, label: str) -> int:
         return int(await self._ask("ZCARD", f"label:{label}"))
 
-    async def usage(self) -> dict[str, Usage]:
+    async def usage(self) -> dict[str, Holding]:
         sizes, counts = await asyncio.gather(self._ask("HGETALL", "usage"), self._ask("HGETALL", "counts"))
-        return {
-            name.decode(): Usage(int(counts.get(name, 0)), int(sizes.get(name, 0))) for name in sizes | counts
-        }
+        owners = sizes | counts
+        return {one.decode(): Holding(int(counts.get(one, 0)), int(sizes.get(one, 0))) for one in owners}
 
     async def expired(self, now: float, limit: int) -> list[str]:
         return _names(await self._ask("ZRANGEBYSCORE", "expiry", "-inf", now, "LIMIT", 0, limit))

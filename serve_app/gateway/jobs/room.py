@@ -8,7 +8,7 @@ from serve_app.gateway.frontend.keys import Keyring
 from serve_app.gateway.jobs.deployment import Index
 from serve_app.gateway.jobs.job import UNFINISHED, Job, parts_of
 from serve_app.gateway.jobs.retention import Retention
-from serve_app.gateway.jobs.store import Usage, change_all
+from serve_app.gateway.jobs.store import Holding, change_all
 
 _EVICTION_ROUNDS = 12  # each takes twice as many as the one before
 _OVERRUN = 1.25  # how far past its room the results of a key's jobs go before its next jobs wait
@@ -40,7 +40,7 @@ class Room:
         """The key's room while no other key holds anything. Nothing that they do can change it."""
         return room_for(key_name, self.max_bytes, {}, self._keys.names)
 
-    async def of(self, key_name: str) -> tuple[Usage, Usage]:
+    async def of(self, key_name: str) -> tuple[Holding, Holding]:
         """What the key holds, and the most that it may."""
         return await self._divide(await self._store.usage(), key_name)
 
@@ -57,14 +57,20 @@ class Room:
             if job.size_bytes > room.size_bytes:
                 break
             # The store counts again as it writes, so that racing calls cannot pass the bound.
-            owned = usage.get(job.owner, Usage())
+            owned = usage.get(job.owner, Holding())
             max_jobs = room.jobs - held.jobs + owned.jobs
             max_bytes = self._allowed_bytes(job.key_name, held, room) - held.size_bytes + owned.size_bytes
             if await self._store.add(job, job_input, events, max_jobs=max_jobs, max_bytes=max_bytes):
                 return
             if not self.retention.evicts or not await self._evict(job.key_name, round_number):
                 break
-        raise self.full(job.size_bytes, room)
+        raise self._refusal(job.size_bytes, room)
+
+    async def check(self, key_name: str, more_bytes: int, item_bytes: int) -> None:
+        """For an item that is stored piece by piece. It has `item_bytes` so far."""
+        held, room = await self.of(key_name)
+        if held.size_bytes + more_bytes > room.size_bytes:
+            raise self._refusal(item_bytes, room)
 
     async def may_grow(self, key_name: str) -> bool:
         """Whether more of a key's work may start. A result's size is not known when its work is accepted."""
@@ -82,7 +88,7 @@ class Room:
         # The work waits for finished results to expire, if there are any.
         return all(parts_of(name)[-1] in UNFINISHED for name in await self._index.labels("status", key_name))
 
-    def full(self, size_bytes: int, room: Usage) -> QueueFull:
+    def _refusal(self, size_bytes: int, room: Holding) -> QueueFull:
         retention, share = self.retention, ""
         if room.size_bytes < self.max_bytes:
             count = f"{room.jobs} jobs and " * (retention.kind == "job")
@@ -95,14 +101,14 @@ class Room:
         refusal.should_retry = retention.kind != "file" and size_bytes <= room.size_bytes
         return refusal
 
-    def _allowed_bytes(self, key_name: str, held: Usage, room: Usage) -> int:
+    def _allowed_bytes(self, key_name: str, held: Holding, room: Holding) -> int:
         """A new key, or another's large result, can shrink a room. That must not push out what is in it."""
         if held.size_bytes <= room.size_bytes or not self.retention.evicts:
             self._granted_bytes[key_name] = room.size_bytes
         granted_bytes = self._granted_bytes.setdefault(key_name, min(held.size_bytes, self.max_bytes))
         return max(room.size_bytes, granted_bytes)
 
-    async def _divide(self, usage: Mapping[str, Usage], key_name: str) -> tuple[Usage, Usage]:
+    async def _divide(self, usage: Mapping[str, Holding], key_name: str) -> tuple[Holding, Holding]:
         ours = ("", await self._index.deployment.name())
         jobs, sizes = Counter[str](), Counter[str]()
         for owner, held in usage.items():
@@ -111,7 +117,7 @@ class Room:
                 jobs[name] += held.jobs
                 sizes[name] += held.size_bytes
         listed = self._keys.names
-        return Usage(jobs[key_name], sizes[key_name]), Usage(
+        return Holding(jobs[key_name], sizes[key_name]), Holding(
             room_for(key_name, self.retention.max_jobs, jobs, listed),
             room_for(key_name, self.max_bytes, sizes, listed),
         )

@@ -15,7 +15,7 @@ from serve_app.gateway.jobs.deployment import Deployment, Index
 from serve_app.gateway.jobs.job import Job, Kind, parts_of
 from serve_app.gateway.jobs.retention import Timing, retention_of
 from serve_app.gateway.jobs.room import Room
-from serve_app.gateway.jobs.store import Store, change, pages
+from serve_app.gateway.jobs.store import Store, change, read_events
 
 _UNFINISHED_S = 24 * 3600
 
@@ -71,6 +71,7 @@ class Jobs:
         return await self._add(job_input, events, self.retention.keep_s, {**fields, "status": "COMPLETED"})
 
     async def get(self, job_id: str, key_name: str) -> Job:
+        """A key's own item. One that has finished may be from before the server was changed."""
         job = self._visible(await self.store.get(job_id), key_name)
         if await self.index.has(job):
             return job
@@ -84,7 +85,7 @@ class Jobs:
         return job
 
     async def find(self, job_id: str) -> Job | None:
-        """Any key's, of this deployment."""
+        """Any key's item, if it is this deployment's."""
         job = await self.store.get(job_id)
         return job if job and job.expires_at > self.now() and await self.index.has(job) else None
 
@@ -101,7 +102,7 @@ class Jobs:
         return job_input
 
     async def events(self, job: Job, start: int = 0) -> list[bytes]:
-        return [event async for page in pages(self.store, job, start) for event in page]
+        return [event async for event in read_events(self.store, job, start)]
 
     async def follow(
         self, job_id: str, key_name: str, start: int = 0

@@ -17,7 +17,7 @@ import msgspec
 from serve_app.core.errors import StartFailed
 from serve_app.gateway.jobs.job import Job, Kind
 from serve_app.gateway.jobs.sqlite_file import PREFIXES, attend, attended, connect, empty_log, transaction
-from serve_app.gateway.jobs.store import Batcher, StoreUnavailable, Usage
+from serve_app.gateway.jobs.store import Batcher, Holding, StoreUnavailable
 
 _Statements = Callable[[], Any]
 
@@ -129,9 +129,9 @@ class SqliteStore:
     async def count(self, label: str) -> int:
         return int((await self._read("SELECT count(*) FROM @labels WHERE label = ?", label))[0])
 
-    async def usage(self) -> dict[str, Usage]:
+    async def usage(self) -> dict[str, Holding]:
         rows = await self._reads(lambda: self._run("SELECT * FROM @holdings WHERE jobs").fetchall())
-        return {owner: Usage(*held) for owner, *held in rows}
+        return {owner: Holding(*held) for owner, *held in rows}
 
     async def expired(self, now: float, limit: int) -> list[str]:
         # Gateways call this all the time, so it also goes on with whatever is still to be erased.

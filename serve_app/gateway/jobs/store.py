@@ -22,7 +22,9 @@ class StoreUnavailable(Unavailable):
     """The store did not answer. A write may or may not have happened."""
 
 
-class Usage(NamedTuple):
+class Holding(NamedTuple):
+    """An amount of the store: what a key holds, or the most that it may."""
+
     jobs: int = 0
     size_bytes: int = 0
 
@@ -61,7 +63,7 @@ class Store(Protocol):
 
     async def count(self, label: str) -> int: ...
 
-    async def usage(self) -> dict[str, Usage]:
+    async def usage(self) -> dict[str, Holding]:
         """By `Job.owner`."""
 
     async def expired(self, now: float, limit: int) -> list[str]: ...
@@ -113,7 +115,7 @@ class Batcher(Generic[Command]):
             try:
                 outcomes = await self._send([call for call, _ in batch])
             except Exception as error:
-                # Those behind would each wait out the same time-out.
+                # Fail the waiting calls too, or each batch of them would wait out the same time-out.
                 batch += self._waiting
                 self._waiting.clear()
                 outcomes = [error] * len(batch)
@@ -154,14 +156,15 @@ async def change_all(store: Store, job_ids: Iterable[str], rule: Callable[[Job],
     await asyncio.gather(*(change(store, job_id, rule) for job_id in job_ids))
 
 
-async def pages(store: Store, job: Job, start: int = 0) -> AsyncIterator[list[bytes]]:
-    """The job's events from number `start`, a few at a time."""
+async def read_events(store: Store, job: Job, start: int = 0) -> AsyncIterator[bytes]:
+    """The job's events from number `start`, with only a page of them in memory at a time."""
     count = max(1, min(1024, _PAGE_BYTES * job.steps // max(1, job.step_bytes)))
     for first in range(start, job.steps, count):
         stop = min(first + count, job.steps)
         if len(page := await store.steps(job.id, first, stop)) != stop - first:
             raise NotFound(f"The {job.kind} was deleted while it was being read.")
-        yield page
+        for event in page:
+            yield event
 
 
 def check_format(version: int, where: str) -> None:

@@ -28,22 +28,17 @@ def default_model(service: Service, endpoint: str) -> str | None:
 
 
 class Feed:
-    """Every line that it takes gets exactly one result, unless the block is left by an error.
+    """Every line that it takes gets exactly one result, unless the run is interrupted.
 
-    It passes over a line whose model was served when the batch was made, and is not now.
+    It leaves for a later run any line whose model was served when the batch was made, and is not now.
     """
 
     def __init__(
-        self,
-        service: Service,
-        answer: Answer,
-        batch: Job,
-        results: Results,
-        sharing: Counter[str],
+        self, service: Service, answer: Answer, batch: Job, results: Results, sharing: Counter[str]
     ) -> None:
         self.stopped: ForebayError | None = None
-        self.due = False
-        self.ran = 0
+        self.due = False  # whether the batch is late, so that its requests may add replicas
+        self.ran = 0  # lines that have succeeded in this run
         self._service = service
         self._answer = answer
         self._key_name = batch.key_name
@@ -81,7 +76,7 @@ class Feed:
             return
         self._count(line, 1)
         tasks.create_task(self._settle(index, line, line.body))
-        # One a turn of the loop, so that live requests never wait behind a row of templates.
+        # One line for each turn of the event loop, so that live requests never wait for many to be prepared.
         await asyncio.sleep(0)
 
     def resize(self) -> None:

@@ -75,9 +75,8 @@ class Results:
             kind, _, result = event.split(b" ", 2)
             await writers[kind].write(result + b"\n")
         for kind, writer in writers.items():
-            await writer.finish(
-                keep_s, filename=f"{run.job.id}_{kind.decode()}.jsonl", purpose="batch_output"
-            )
+            filename = f"{run.job.id}_{kind.decode()}.jsonl"
+            await writer.finish(keep_s, filename=filename, purpose="batch_output")
 
     async def _add(self, kind: bytes, index: int, line: Line, response: object, error: object) -> None:
         result = {

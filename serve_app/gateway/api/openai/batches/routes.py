@@ -13,10 +13,10 @@ from serve_app.gateway.api.http.errors import OpenAIError
 from serve_app.gateway.api.http.exchange import json_reply
 from serve_app.gateway.api.http.openapi import describe
 from serve_app.gateway.api.openai.batches.feed import default_model
-from serve_app.gateway.api.openai.batches.shapes import Batch, BatchRequest, batch_of
+from serve_app.gateway.api.openai.batches.shapes import BatchObject, BatchRequest, batch_of
 from serve_app.gateway.api.openai.listing import Page, check_count, keep_s, page_of
 from serve_app.gateway.frontend.service import Service
-from serve_app.gateway.jobs.files import check_room, get_file, hold_file
+from serve_app.gateway.jobs.files import get_file, hold_file
 from serve_app.gateway.jobs.job import Job, new_id
 from serve_app.gateway.jobs.stored import Stored
 
@@ -31,15 +31,9 @@ async def _create(service: Service, stored: Stored, body: BatchRequest, key_name
             "'input_file_id' names a batch's results. Upload a file of requests.", "input_file_id"
         )
     await check_count(batches, "owned", key_name, settings.files_per_key, "stored batches", "files_per_key")
-    await check_count(
-        batches,
-        "unfinished",
-        key_name,
-        settings.unfinished_batches,
-        "unfinished batches",
-        "unfinished_batches",
-    )
-    await check_room(files, key_name, 0, file.step_bytes)
+    limit = settings.unfinished_batches
+    await check_count(batches, "unfinished", key_name, limit, "unfinished batches", "unfinished_batches")
+    await files.room.check(key_name, 0, file.step_bytes)
     # Past its window it still has results to hand out, even if the server was down until much later.
     batch_id, now, ttl_s = new_id("batch_"), batches.now(), window_s + settings.file_ttl_s
     if not await hold_file(files, file.id, batch_id, now + ttl_s):
@@ -72,15 +66,15 @@ async def _create(service: Service, stored: Stored, body: BatchRequest, key_name
 
 def router(service: Service, stored: Stored) -> APIRouter:
     routes = APIRouter(tags=["OpenAI"], default_response_class=Response)
-    one_batch = describe(reply=Batch, error=OpenAIError)
+    one_batch = describe(reply=BatchObject, error=OpenAIError)
 
-    @routes.post("/v1/batches", openapi_extra=describe(BatchRequest, Batch, error=OpenAIError))
+    @routes.post("/v1/batches", openapi_extra=describe(BatchRequest, BatchObject, error=OpenAIError))
     async def create_batch(request: Request) -> Response:
         """Run a file of requests on spare capacity. The batch goes on even if this server restarts."""
         body = await read_body(request, service.live().limits, BatchRequest.parse)
         return json_reply(batch_of(await _create(service, stored, body, request.state.key_name)))
 
-    @routes.get("/v1/batches", openapi_extra=describe(reply=Page[Batch], error=OpenAIError))
+    @routes.get("/v1/batches", openapi_extra=describe(reply=Page[BatchObject], error=OpenAIError))
     async def list_batches(
         request: Request, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
     ) -> Response:

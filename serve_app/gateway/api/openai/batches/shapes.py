@@ -58,7 +58,7 @@ class OutputDetails(Struct):
     reasoning_tokens: int = 0
 
 
-class Usage(Struct):
+class BatchUsage(Struct):
     input_tokens: int = 0
     output_tokens: int = 0
     total_tokens: int = 0
@@ -90,7 +90,7 @@ class BatchErrors(Struct):
     object: Literal["list"] = "list"
 
 
-class Batch(Struct, kw_only=True):
+class BatchObject(Struct, kw_only=True):
     id: str
     object: Literal["batch"] = "batch"
     endpoint: Endpoint
@@ -111,11 +111,11 @@ class Batch(Struct, kw_only=True):
     cancelled_at: int | None = None
     failed_at: int | None = None
     request_counts: RequestCounts = field(default_factory=RequestCounts)
-    usage: Usage = field(default_factory=Usage)
+    usage: BatchUsage = field(default_factory=BatchUsage)
     metadata: dict[str, str] | None = None
 
 
-def batch_of(job: Job) -> Batch:
+def batch_of(job: Job) -> BatchObject:
     fields: dict[str, Any] = job.details | {
         "id": job.id,
         "endpoint": job.endpoint,
@@ -130,4 +130,4 @@ def batch_of(job: Job) -> Batch:
             fields |= fields.get("result_files", {})
     elif phase := next((p for p in ("cancelling", "finalizing", "in_progress") if f"{p}_at" in fields), None):
         fields["status"] = phase
-    return convert(fields, Batch)
+    return convert(fields, BatchObject)

@@ -15,16 +15,16 @@ from serve_app.gateway.api.openai.batches.results import Results
 from serve_app.gateway.api.openai.batches.shapes import Ending
 from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.jobs.attempt import Run
-from serve_app.gateway.jobs.files import hold_file, read_file
+from serve_app.gateway.jobs.files import hold_file
 from serve_app.gateway.jobs.job import MAX_CRASHES
-from serve_app.gateway.jobs.store import StoreUnavailable
+from serve_app.gateway.jobs.store import StoreUnavailable, read_events
 from serve_app.gateway.jobs.stored import Stored
 
 logger = logging.getLogger("forebay")
 
 _INLINE_CHARS = 64 * 2**10
 _MODEL_WAIT_S = 10
-_WATCH_SHARE = 1 / 12  # of the time that was left: two hours of a day
+_WATCH_SHARE = 1 / 12  # the pace is judged only after this part of the time that was left
 _MARGIN = 0.8  # new replicas take time to start
 
 
@@ -52,6 +52,8 @@ class _GivenUp(ForebayError):
 
 
 class BatchHandler:
+    """It notes each phase in the batch's details, so that a later run skips what is done."""
+
     def __init__(self, service: Service, stored: Stored, answers: Mapping[str, Answer]) -> None:
         self._service = service
         self._stored = stored
@@ -83,7 +85,7 @@ class BatchHandler:
         # Whose file it is was checked when the batch was made, and it may be another deployment's.
         if (file := await files.store.get(run.job.details["input_file_id"])) is None:
             raise files.not_found()
-        return numbered_lines(read_file(files, file), self._service.live().limits.body_bytes)
+        return numbered_lines(read_events(files.store, file), self._service.live().limits.body_bytes)
 
     async def _count(self, run: Run) -> int:
         count, limit = 0, self._service.settings.jobs.batch_requests
@@ -105,7 +107,7 @@ class BatchHandler:
         reader = LineReader(job.endpoint, self._service.live().limits)
         feed = Feed(self._service, self._answers[job.endpoint], job, results, self._sharing)
         began = self._stored.batches.now()
-        await self._look(run, feed, results, began)
+        await self._steer(run, feed, results, began)
         if not (job.deployment or feed.stopped or await self._has_its_model(run)):
             raise Unavailable("The batch may be another deployment's.", _MODEL_WAIT_S)
         watching = asyncio.create_task(self._watch(run, feed, results, began))
@@ -114,12 +116,10 @@ class BatchHandler:
                 async with asyncio.TaskGroup() as tasks:
                     index = 0
                     async for number, text in await self._lines(run):
-                        large = len(text) > _INLINE_CHARS
-                        line = (
-                            await asyncio.to_thread(reader.read, number, text)
-                            if large
-                            else reader.read(number, text)
-                        )
+                        if len(text) > _INLINE_CHARS:
+                            line = await asyncio.to_thread(reader.read, number, text)
+                        else:
+                            line = reader.read(number, text)
                         if not answered[index]:
                             await feed.take(tasks, index, line)
                         index += 1
@@ -151,9 +151,9 @@ class BatchHandler:
         while not feed.stopped:
             await asyncio.sleep(self._stored.batches.timing.poll_s)
             with suppress(StoreUnavailable):
-                await self._look(run, feed, results, began)
+                await self._steer(run, feed, results, began)
 
-    async def _look(self, run: Run, feed: Feed, results: Results, began: float) -> None:
+    async def _steer(self, run: Run, feed: Feed, results: Results, began: float) -> None:
         """Stop the batch if it must end, hurry it if it is late, and fit it to the replicas."""
         batches, files, key_name = self._stored.batches, self._stored.files, run.job.key_name
         job, (in_batches, _), (in_files, _) = await asyncio.gather(

@@ -1,7 +1,6 @@
 """`/v1/files`."""
 
 import asyncio
-from contextlib import suppress
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request
@@ -16,9 +15,9 @@ from serve_app.gateway.api.http.openapi import describe
 from serve_app.gateway.api.openai.files.upload import FORM_BYTES, receive_form, too_large
 from serve_app.gateway.api.openai.listing import ExpiresAfter, Page, check_count, keep_s, page_of
 from serve_app.gateway.frontend.service import Service
-from serve_app.gateway.jobs.files import FileWriter, delete_file, get_file, is_listed, read_file
+from serve_app.gateway.jobs.files import FileWriter, delete_file, get_file, is_listed
 from serve_app.gateway.jobs.job import Job, new_id
-from serve_app.gateway.jobs.store import StoreUnavailable
+from serve_app.gateway.jobs.store import read_events
 from serve_app.gateway.jobs.stored import Stored
 
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
@@ -67,11 +66,6 @@ def _shown(file: Job) -> FileObject:
     )
 
 
-async def _discard(file: FileWriter) -> None:
-    with suppress(StoreUnavailable):  # it then expires
-        await file.discard()
-
-
 def router(service: Service, stored: Stored) -> APIRouter:
     routes = APIRouter(tags=["OpenAI"], default_response_class=Response)
     settings, one_file = service.settings.jobs, describe(reply=FileObject, error=OpenAIError)
@@ -88,16 +82,14 @@ def router(service: Service, stored: Stored) -> APIRouter:
         file = FileWriter(files, new_id("file-"), key_name, await files.index.deployment.name(), bounded=True)
         try:
             chunks = body_chunks(request, service.live().limits.body_timeout_s)
-            form = await receive_form(
-                request.headers.get("content-type", ""), chunks, file, settings.file_bytes
-            )
+            content_type = request.headers.get("content-type", "")
+            form = await receive_form(content_type, chunks, file, settings.file_bytes)
             upload = Upload.parse(form.fields)
             for_s = keep_s(upload.expires_after, files, "expires_after")
-            return json_reply(
-                _shown(await file.finish(for_s, filename=form.filename, purpose=upload.purpose))
-            )
+            written = await file.finish(for_s, filename=form.filename, purpose=upload.purpose)
+            return json_reply(_shown(written))
         except BaseException:
-            await asyncio.shield(_discard(file))
+            await asyncio.shield(file.discard())
             raise
 
     @routes.get("/v1/files", openapi_extra=describe(reply=Page[FileObject], error=OpenAIError))
@@ -133,7 +125,8 @@ def router(service: Service, stored: Stored) -> APIRouter:
         file = await get_file(stored.files, file_id, request.state.key_name)
         # With the length, a client can tell a download that broke off.
         headers = {"content-length": str(file.step_bytes), "x-content-type-options": "nosniff"}
-        return StreamingResponse(read_file(stored.files, file), 200, headers, "application/octet-stream")
+        pieces = read_events(stored.files.store, file)
+        return StreamingResponse(pieces, 200, headers, "application/octet-stream")
 
     @routes.delete("/v1/files/{file_id}", openapi_extra=describe(reply=Deleted, error=OpenAIError))
     async def remove_file(request: Request, file_id: str) -> Response:

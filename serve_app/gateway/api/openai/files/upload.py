@@ -1,7 +1,6 @@
 """A multipart body, passed into the store as it arrives."""
 
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from python_multipart.exceptions import FormParserError
@@ -14,12 +13,6 @@ FORM_BYTES = 2**14  # for all but the file's own bytes
 _HOW = "Send multipart/form-data with 'purpose' and 'file', as in: curl -F purpose=batch -F file=@batch.jsonl"
 
 
-@dataclass
-class Form:
-    fields: dict[str, Any] = field(default_factory=dict)
-    filename: str | None = None
-
-
 def too_large(size: str, limit_bytes: int) -> BodyTooLarge:
     return BodyTooLarge(
         f"The upload has {size} bytes, and a file's limit is {limit_bytes}. "
@@ -27,37 +20,12 @@ def too_large(size: str, limit_bytes: int) -> BodyTooLarge:
     )
 
 
-async def receive_form(
-    content_type: str, chunks: AsyncIterator[bytes], file: FileWriter, limit_bytes: int
-) -> Form:
-    """Starlette's own parser would first copy the whole file to a temporary one, with no limit."""
-    media_type, options = parse_options_header(content_type)
-    if media_type.lower() != b"multipart/form-data" or not options.get(b"boundary"):
-        raise InvalidRequest(f"The body is not a form. {_HOW}")
-    parts, received = _Parts(), 0
-    try:
-        parser = MultipartParser(options[b"boundary"], parts.callbacks())
-        async for chunk in chunks:
-            parser.write(chunk)
-            received += len(chunk)
-            data, parts.file_data = b"".join(parts.file_data), []
-            if (size := file.size_bytes + len(data)) > limit_bytes:
-                raise too_large(f"at least {size}", limit_bytes)
-            if received - size > FORM_BYTES:
-                raise BodyTooLarge(f"The form has over {FORM_BYTES} bytes beside its file. {_HOW}")
-            await file.write(data)
-    except FormParserError:
-        raise InvalidRequest(f"The form is malformed. {_HOW}") from None
-    if not parts.ended:
-        raise InvalidRequest("The form ends before its closing boundary. Send the file again.")
-    if parts.form.filename is None:
-        raise InvalidRequest(f"The form has no file. {_HOW}", "file")
-    return parts.form
+class Form:
+    """Filled by the parser's callbacks. Take `file_data` away as it comes."""
 
-
-class _Parts:
     def __init__(self) -> None:
-        self.form = Form()
+        self.fields: dict[str, Any] = {}
+        self.filename: str | None = None
         self.file_data: list[bytes] = []
         self.ended = False
         self._header = self._value = b""
@@ -80,9 +48,9 @@ class _Parts:
             options = parse_options_header(self._value)[1]
             self._name = options.get(b"name", b"").decode(errors="replace")
             if self._name == "file" and b"filename" in options:
-                if self.form.filename is not None:
+                if self.filename is not None:
                     raise InvalidRequest("The form has two files. Upload one at a time.", "file")
-                self._name, self.form.filename = None, options[b"filename"].decode(errors="replace")
+                self._name, self.filename = None, options[b"filename"].decode(errors="replace")
         self._header = self._value = b""
 
     def on_part_data(self, data: bytes, start: int, end: int) -> None:
@@ -94,10 +62,38 @@ class _Parts:
     def on_part_end(self) -> None:
         if self._name is not None:
             name, nested, key = self._name.removesuffix("]").partition("[")
-            value, before = self._value.decode(errors="replace"), self.form.fields.get(name)
+            value, before = self._value.decode(errors="replace"), self.fields.get(name)
             siblings = before if isinstance(before, dict) else {}
-            self.form.fields[name] = siblings | {key: value} if nested else value
+            self.fields[name] = siblings | {key: value} if nested else value
         self._value = b""
 
     def on_end(self) -> None:
         self.ended = True
+
+
+async def receive_form(
+    content_type: str, chunks: AsyncIterator[bytes], file: FileWriter, limit_bytes: int
+) -> Form:
+    """Starlette's own parser would first copy the whole file to a temporary one, with no limit."""
+    media_type, options = parse_options_header(content_type)
+    if media_type.lower() != b"multipart/form-data" or not options.get(b"boundary"):
+        raise InvalidRequest(f"The body is not a form. {_HOW}")
+    form, received = Form(), 0
+    try:
+        parser = MultipartParser(options[b"boundary"], form.callbacks())
+        async for chunk in chunks:
+            parser.write(chunk)
+            received += len(chunk)
+            data, form.file_data = b"".join(form.file_data), []
+            if (size := file.size_bytes + len(data)) > limit_bytes:
+                raise too_large(f"at least {size}", limit_bytes)
+            if received - size > FORM_BYTES:
+                raise BodyTooLarge(f"The form has over {FORM_BYTES} bytes beside its file. {_HOW}")
+            await file.write(data)
+    except FormParserError:
+        raise InvalidRequest(f"The form is malformed. {_HOW}") from None
+    if not form.ended:
+        raise InvalidRequest("The form ends before its closing boundary. Send the file again.")
+    if form.filename is None:
+        raise InvalidRequest(f"The form has no file. {_HOW}", "file")
+    return form
