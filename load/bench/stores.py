@@ -16,9 +16,9 @@ from serve_app.cluster.launch.ports import reserve_port
 from serve_app.config.jobs import JobSettings
 from serve_app.gateway.jobs.attempt import Run
 from serve_app.gateway.jobs.job import Job, new_id
-from serve_app.gateway.jobs.opening import open_store
 from serve_app.gateway.jobs.retention import Timing
 from serve_app.gateway.jobs.store import Store
+from serve_app.gateway.jobs.stored import open_store
 
 _STEP_S = 0.02
 _EVENT = bytes(220)  # the size of a stored text delta

@@ -14,9 +14,8 @@ from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.jobs.attempt import Handler
 from serve_app.gateway.jobs.deployment import Site
 from serve_app.gateway.jobs.job import Kind
-from serve_app.gateway.jobs.opening import open_store
 from serve_app.gateway.jobs.retention import Timing
-from serve_app.gateway.jobs.stored import Stored
+from serve_app.gateway.jobs.stored import Stored, open_store
 
 
 def handlers(service: Service, stored: Stored) -> dict[Kind, Handler]:

@@ -1,18 +1,39 @@
-"""All that a gateway stores, by kind."""
+"""Opening the store that the settings name, and all that a gateway keeps in it, by kind."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 from typing import get_args
 
-from serve_app.core.errors import SwitchedOff
+from serve_app.config.jobs import JobSettings
+from serve_app.core.errors import StartFailed, SwitchedOff
 from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.jobs.attempt import Handler, Run
 from serve_app.gateway.jobs.deployment import Deployment, Site
 from serve_app.gateway.jobs.job import Kind
 from serve_app.gateway.jobs.retention import Timing
 from serve_app.gateway.jobs.runner import Jobs
+from serve_app.gateway.jobs.sqlite_store import SqliteStore
 from serve_app.gateway.jobs.store import Store
+
+
+async def open_store(settings: JobSettings) -> Store:
+    if settings.store == "off":
+        raise StartFailed("jobs.store is 'off', so there is no job store to open.")
+    if settings.store == "sqlite":
+        folder = os.environ.get("FOREBAY_STATE_DIR") or "~/.local/state/forebay"
+        return await SqliteStore.open(Path(settings.path or Path(folder, "jobs.db")).expanduser())
+    if not (url := os.environ.get("FOREBAY_REDIS_URL", "").strip()):
+        raise StartFailed("jobs.store is 'redis', but FOREBAY_REDIS_URL is not set. Set it on every gateway.")
+    try:
+        from serve_app.gateway.jobs.redis_store import RedisStore
+    except ModuleNotFoundError as error:
+        raise StartFailed(
+            "jobs.store 'redis' needs an extra. In Forebay's folder: pip install '.[redis]'."
+        ) from error
+    return await RedisStore.open(url, may_forget=settings.redis_may_forget)
 
 
 class Stored:

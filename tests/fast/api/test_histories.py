@@ -6,7 +6,7 @@ import pytest
 import pytest_asyncio
 
 from serve_app.config.jobs import JobSettings
-from serve_app.gateway.jobs.opening import open_store
+from serve_app.gateway.jobs.stored import open_store
 from tests.support.agents import WEATHER, agents_api, prompt_of
 from tests.support.api import open_api, script
 

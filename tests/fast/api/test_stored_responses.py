@@ -10,7 +10,7 @@ from serve_app.config.keys import KEYS_VARIABLE
 from serve_app.core.errors import GenerationFailed, Unavailable
 from serve_app.core.events import Event
 from serve_app.core.simulated import EOS_ID
-from serve_app.gateway.jobs.opening import open_store
+from serve_app.gateway.jobs.stored import open_store
 from tests.support.agents import WEATHER, agents_api, call_text, kinds, named_events, prompt_of
 from tests.support.api import script
 from tests.support.jobs import eventually

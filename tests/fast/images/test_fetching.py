@@ -12,7 +12,7 @@ from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import ImagePart
 from serve_app.gateway.frontend.images.fetching import _allowed
 from serve_app.gateway.frontend.images.sources import read_files
-from serve_app.gateway.jobs.opening import open_store
+from serve_app.gateway.jobs.stored import open_store
 from tests.support.jobs import stored_api
 from tests.support.pictures import plain
 

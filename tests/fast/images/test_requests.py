@@ -22,7 +22,7 @@ from serve_app.gateway.api.runpod import routes as runpod
 from serve_app.gateway.frontend.images import pictures
 from serve_app.gateway.frontend.task import Task
 from serve_app.gateway.jobs.checkpoint import Checkpoint
-from serve_app.gateway.jobs.opening import open_store
+from serve_app.gateway.jobs.stored import open_store
 from tests.support.agents import prompt_of
 from tests.support.api import script
 from tests.support.fleet import Bench, collect, make_request

@@ -1,7 +1,7 @@
 import pytest
 
 from serve_app.config.jobs import JobSettings
-from serve_app.gateway.jobs.opening import open_store
+from serve_app.gateway.jobs.stored import open_store
 from tests.support.jobs import job_api
 from tests.support.redis_server import RedisServer
 

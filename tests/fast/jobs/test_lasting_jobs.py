@@ -12,8 +12,8 @@ from serve_app.core.events import one_by_one
 from serve_app.gateway.api.openai import completions
 from serve_app.gateway.api.openai.files import routes as files
 from serve_app.gateway.api.runpod import routes as runpod
-from serve_app.gateway.jobs.opening import open_store
 from serve_app.gateway.jobs.store import StoreUnavailable
+from serve_app.gateway.jobs.stored import open_store
 from tests.support.jobs import QUICK, JobClient, eventually, gateway, job_api, job_input, outcome
 from tests.support.local import until
 from tests.support.redis_server import RedisServer

@@ -8,9 +8,8 @@ import pytest
 
 from serve_app.config.jobs import JobSettings
 from serve_app.core.errors import GenerationFailed, NotFound, QueueFull, Unavailable
-from serve_app.gateway.jobs.opening import open_store
 from serve_app.gateway.jobs.sqlite_store import SqliteStore
-from serve_app.gateway.jobs.stored import Stored
+from serve_app.gateway.jobs.stored import Stored, open_store
 from tests.support.jobs import QUICK, eventually
 from tests.support.local import simulated_service
 

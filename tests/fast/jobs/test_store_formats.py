@@ -16,8 +16,8 @@ import pytest
 from serve_app.config.jobs import JobSettings
 from serve_app.core.errors import StartFailed
 from serve_app.gateway.jobs.deployment import Site
-from serve_app.gateway.jobs.opening import open_store
 from serve_app.gateway.jobs.sqlite_file import connect
+from serve_app.gateway.jobs.stored import open_store
 from tests.support.agents import named_events
 from tests.support.jobs import QUICK, eventually, job_input, stored_api, text_of
 from tests.support.local import until

@@ -18,7 +18,7 @@ from serve_app.core.errors import StartFailed, Unavailable
 from serve_app.engines.vllm.arguments import engine_arguments
 from serve_app.gateway.frontend.served_model import load_served_model
 from serve_app.gateway.frontend.service import Service
-from serve_app.gateway.jobs.opening import open_store
+from serve_app.gateway.jobs.stored import open_store
 from serve_app.metrics.recorder import Recorder
 from serve_app.models.hub import model_file
 from serve_app.models.versions import check_files, pinned

@@ -16,7 +16,7 @@ from serve_app.gateway.api.openai.files import routes as files
 from serve_app.gateway.api.runpod import routes as runpod
 from serve_app.gateway.frontend.served_model import load_served_model
 from serve_app.gateway.frontend.task import Task
-from serve_app.gateway.jobs.opening import open_store
+from serve_app.gateway.jobs.stored import open_store
 from serve_app.gateway.text.tokenizer.tokenizer import BYTE_ALPHABET
 from tests.support import families
 from tests.support.api import open_api

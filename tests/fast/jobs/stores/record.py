@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from serve_app.config.jobs import JobSettings
-from serve_app.gateway.jobs.opening import open_store
+from serve_app.gateway.jobs.stored import open_store
 from tests.support import jobs
 from tests.support.redis_server import RedisServer
 
