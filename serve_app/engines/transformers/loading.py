@@ -73,6 +73,7 @@ def load(model: ModelSettings) -> LoadedModel:
         revision=model.revision,
         trust_remote_code=model.trust_remote_code,
         dtype=getattr(torch, model.transformers.dtype),
+        use_kernels=False,  # newer releases would fetch code from the hub, and run it
     )
     rows = network.get_input_embeddings().weight.detach()
     slots = model.slots or _SLOTS

@@ -116,7 +116,7 @@ class Autoscaler:
         now_s, demand = observation.now_s, observation.demand
         fleet, idle_s = observation.ready + observation.starting, now_s - self._busy_s
         if now_s - self._preemptible_s <= bounds.idle_s:
-            yield Decision(1, "One replica stays for work that runs on spare capacity")
+            yield Decision(1, "One replica stays for low-priority work, such as a batch")
         if idle_s > bounds.idle_s and not bounds.min_replicas:
             self._sizing, self._found = None, 0
             why = f"No request has come for {bounds.idle_s:g} s (idle_s)"

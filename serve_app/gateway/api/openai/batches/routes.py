@@ -70,7 +70,7 @@ def router(service: Service, stored: Stored) -> APIRouter:
 
     @routes.post("/v1/batches", openapi_extra=describe(BatchRequest, BatchObject, error=OpenAIError))
     async def create_batch(request: Request) -> Response:
-        """Run a file of requests on spare capacity. The batch goes on even if this server restarts."""
+        """Run a file of requests on idle capacity. The batch goes on even if this server restarts."""
         body = await read_body(request, service.live().limits, BatchRequest.parse)
         return json_reply(batch_of(await _create(service, stored, body, request.state.key_name)))
 

@@ -184,7 +184,7 @@ class BatchHandler:
             job.details.get("due")
             or would_miss_window(results.remaining, feed.ran, watched_s=now - began, left_s=left_s)
         ):
-            logger.info("Batch %s would miss its window on spare capacity, so it counts as demand.", job.id)
+            logger.info("Batch %s would miss its window on idle capacity, so it counts as demand.", job.id)
             feed.hurry()
             await run.append(due=True)
         feed.resize()
