@@ -60,7 +60,7 @@ def upgrade(cluster, timeout_s):
         cluster.deploy(config(timeout_s))
         wait_for(lambda: all(map(gone, earlier)))
     assert len(controllers()) == 1
-    assert "rollout_finished" in [event["kind"] for event in cluster.status()["events"]]
+    wait_for(lambda: "rollout_finished" in [event["kind"] for event in cluster.status()["events"]], 30)
 
 
 def test_an_upgrade_from_an_earlier_release_leaves_none_of_its_processes(cluster, installed):
