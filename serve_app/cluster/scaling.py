@@ -1,7 +1,8 @@
 """Serve's autoscaling hook. It only fetches the controller's decision, and never waits for it.
 
 Serve's own controller runs it, and outlives an upgrade. It gets this module anew with each build, but
-would keep the first version of any other, so this one imports nothing of Forebay's.
+would keep the first version of any other, so this one imports nothing of Forebay's. Nor may it be able to
+load a newer controller's class, and Ray then takes only keyword arguments for that actor's methods.
 """
 
 from contextlib import suppress
@@ -15,7 +16,8 @@ _LOOK_EVERY_S = 0.25
 
 class FollowController:
     def __init__(self, model: str, fingerprint: str, context_tokens: int | None, code: str) -> None:
-        self._question, self._code = (model, fingerprint, context_tokens), code
+        self._question = {"model": model, "fingerprint": fingerprint, "context_tokens": context_tokens}
+        self._code = code
         self._controller: Any = None
         self._answer: Any = None
         self._target: int | None = None
@@ -30,7 +32,7 @@ class FollowController:
                 name = f"controller-{context.app_name}@{self._code}"
                 self._controller = self._controller or ray.get_actor(name, "forebay")
                 ask = self._controller.target.remote
-                self._answer = ask(*self._question, context.target_num_replicas).future()
+                self._answer = ask(**self._question, current=context.target_num_replicas).future()
         return context.target_num_replicas if self._target is None else self._target, {}
 
     def _collect(self) -> None:

@@ -64,7 +64,7 @@ class LocalCluster:
 
     def report_refusal(self, cause: str) -> bool:
         """Show in `/status` and the log why a config was not applied. False if the controller is away."""
-        return any(self._ask_controllers("refuse_rollout", cause))
+        return any(self._ask_controllers("refuse_rollout", cause=cause))
 
     def failure(self) -> str | None:
         """Why the application cannot start, if it cannot."""
@@ -96,7 +96,7 @@ class LocalCluster:
     def _application(self) -> dict[str, Any]:
         return dict(ray_start.serve_client().get_serve_details()["applications"].get(self._app_name, {}))
 
-    def _ask_controllers(self, method: str, *args: Any) -> list[Any]:
+    def _ask_controllers(self, method: str, **arguments: Any) -> list[Any]:
         """There are two while the code is being upgraded."""
         import ray
 
@@ -105,7 +105,7 @@ class LocalCluster:
         answers = []
         for controller in find_controllers(self._app_name).values():
             with contextlib.suppress(ray.exceptions.RayError):
-                answers.append(ray.get(getattr(controller, method).remote(*args), timeout=30))
+                answers.append(ray.get(getattr(controller, method).remote(**arguments), timeout=30))
         return answers
 
 

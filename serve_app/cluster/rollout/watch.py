@@ -82,5 +82,5 @@ class RolloutWatch:
             if state.is_settled(self._app_name):
                 ray.kill(controllers[code])
             else:  # as Serve's policy would, for a model that replaces all others: its gateways are outdated
-                controllers[code].target.remote("", "")
+                controllers[code].target.remote(model="", fingerprint="")
         return self._newest_code != self._code and self._newest_code in controllers
