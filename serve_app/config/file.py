@@ -1,5 +1,6 @@
 """Reading a Serve config file, and checking Forebay's part of it."""
 
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,10 +30,6 @@ class ConfigFile:
 
 
 class _StrictLoader(yaml.SafeLoader):
-    def __init__(self, raw: bytes) -> None:
-        super().__init__(raw)
-        self.buffer = self.buffer.replace("\u00a0", " ")  # as in an example that was pasted from a web page
-
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = [key.value for key, _ in node.value]
         for position, (key, _) in enumerate(node.value):
@@ -41,6 +38,8 @@ class _StrictLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
     def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
+        if "\ufffd" in node.value:  # bytes that could not be decoded, which do no harm in a comment
+            raise ConfigError(f"line {node.start_mark.line + 1} is not UTF-8 text. Save it as UTF-8.")
         # Refused and not mended, since `serve deploy` reads the same file by YAML's rule.
         if node.tag.endswith((":int", ":float")) and re.fullmatch(r"[-+]?0[\d_]+|.*:.*", node.value):
             raise ConfigError(
@@ -60,13 +59,12 @@ def read_config(path: Path | str) -> ConfigFile:
 
 def read_yaml(path: Path | str) -> Any:
     try:
-        return yaml.load(Path(path).read_bytes(), _StrictLoader)
+        raw = Path(path).read_bytes()
+        text = raw.decode(json.detect_encoding(raw), errors="replace")
+        # An example that was pasted from a web page may be indented with no-break spaces.
+        return yaml.load(text.replace("\u00a0", " "), _StrictLoader)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    except yaml.reader.ReaderError as error:
-        raise ConfigError(
-            f"{path} is not plain UTF-8 text at position {error.position}: {error.reason}. Save it as UTF-8."
-        ) from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""

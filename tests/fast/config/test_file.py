@@ -15,12 +15,12 @@ def read(tmp_path, text, encoding="utf-8"):
     return read_config(tmp_path / "config.yaml")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 def test_a_config_saved_on_windows_reads_as_the_clean_one(tmp_path, encoding):
     assert read(tmp_path, "# café\r\n" + SIM.replace("\n", "\r\n"), encoding) == read(tmp_path, SIM)
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "cp1251", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["cp1252", "cp1251"])
 def test_an_encoding_that_would_have_to_be_guessed_is_refused(tmp_path, encoding):
     name = "модель" if encoding == "cp1251" else "café"
     with pytest.raises(ConfigError, match="Save it as UTF-8"):
