@@ -192,3 +192,12 @@ async def test_without_a_store_every_route_says_why():
     assert {(reply.status_code, reply.json()["error"]) for reply in replies} == {
         (503, "The job API is off. The gateways share no store.")
     }
+
+
+async def test_health_does_not_tell_a_hidden_model_from_an_unknown_endpoint(sqlite, monkeypatch):
+    monkeypatch.setenv("FOREBAY_API_KEYS", "alice:a-secret")
+    live, hidden = {"shares": {"alice": {"models": ["sim"]}}}, [{"model": "hidden"}]
+    async with job_api(sqlite, live=live, more_models=hidden) as api:
+        replies = [await api.at(name, "a-secret").get("health") for name in ("hidden", "unknown")]
+
+    assert [reply.json()["workers"] for reply in replies] == [{"idle": 1, "running": 0}] * 2

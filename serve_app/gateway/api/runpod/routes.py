@@ -175,8 +175,9 @@ async def _report(jobs: Jobs, job: Job) -> Response:
 
 
 def _workers(service: Service, endpoint: str, key_name: str) -> WorkerCounts:
-    named = service.names.find(endpoint) or service.named(None)
-    name = named.model.name if may_use(service.live(), key_name, named) else None
+    """A model that is hidden from the key counts as an unknown id, which means the default model."""
+    meant = filter(None, (service.names.find(endpoint), service.named(None)))
+    name = next((named.model.name for named in meant if may_use(service.live(), key_name, named)), None)
     replicas = [r for model in service.backend.status().models if model.name == name for r in model.replicas]
     return WorkerCounts(
         idle=sum(replica.state == "running" and not replica.running for replica in replicas),
