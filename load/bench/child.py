@@ -56,15 +56,15 @@ class Child:
 
 @asynccontextmanager
 async def child(
-    name: str, command: Sequence[object], env: Mapping[str, str] | None = None
+    name: str, command: Sequence[object], env: Mapping[str, str] | None = None, checkout: Path = ROOT
 ) -> AsyncIterator[Child]:
     progress(f"starting {name}")
     with tempfile.NamedTemporaryFile(prefix="forebay-bench-", suffix=".log") as log:
         try:
             process = subprocess.Popen(
                 [str(word) for word in command],
-                cwd=ROOT,
-                env=environment(env),
+                cwd=checkout,
+                env=environment({"PYTHONPATH": str(checkout), **(env or {})}),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

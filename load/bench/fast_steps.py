@@ -70,6 +70,8 @@ async def fast_steps(
     clients: Count = 64,
     requests: Count = 1280,
     ask: Annotated[Ask, Option(help="What every request adds, as an agent's does.")] = Ask.PLAIN,
+    against: Annotated[Path | None, Option(help="A checkout of another release, to add that side.")] = None,
+    without_hooks: Annotated[bool, Option(help="Add Forebay with its speed hooks off as a side.")] = False,
 ) -> Result:
     """Real vLLM on a one-layer model behind Forebay, against `vllm serve` and Ray Serve LLM."""
     try:
@@ -84,6 +86,10 @@ async def fast_steps(
             starts[VLLM_SERVE] = partial(sides.vllm_serve, python)
         if serve_llm_python:
             starts[SERVE_LLM] = partial(sides.serve_llm, serve_llm_python)
+        if against:
+            starts["the other release"] = partial(sides.forebay, python, against.absolute())
+        if without_hooks:
+            starts["without hooks"] = partial(sides.forebay, python, hooks=False)
         for each in filter(None, {python, serve_llm_python}) if time_starts else ():
             await asyncio.to_thread(_read_into_cache, each, sides.env)
         request = partial(_request, model, ask)

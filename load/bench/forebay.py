@@ -95,6 +95,7 @@ async def forebay_up(
     python: Path | str = sys.executable,
     env: Mapping[str, str] | None = None,
     idle: bool = True,
+    checkout: Path = ROOT,
 ) -> AsyncIterator[Forebay]:
     """Enter once it serves, and with `idle` once every model rests at its `min_replicas`.
 
@@ -107,7 +108,7 @@ async def forebay_up(
         if keys:
             env["FOREBAY_API_KEYS"] = ",".join(f"{name}:{secret}" for name, secret in keys.items())
         command = [python, "-m", "serve_app", "up", path, "--port", port]
-        async with child("forebay up", command, env) as process:
+        async with child("forebay up", command, env, checkout) as process:
             any_key = next(iter(keys.values())) if keys else None
             server = Forebay(f"http://127.0.0.1:{port}", process, config, path, any_key)
 

@@ -9,12 +9,13 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from load.bench.child import Child, child
+from load.bench.child import ROOT, Child, child
 from load.bench.forebay import Config, forebay_up
 from load.bench.stock_ray import stock_environment
 from serve_app.cluster.launch.connections import connection_limits
 from serve_app.cluster.launch.ports import reserve_port
 from serve_app.cluster.launch.private_ray import fast_mode_environment
+from serve_app.core.hooks import SWITCH
 
 OURS, VLLM_SERVE, SERVE_LLM = "Forebay", "vllm serve", "Ray Serve LLM"
 _START_S = 1800
@@ -54,11 +55,16 @@ class Sides:
             self._engine["gpu_memory_utilization"] = 0.28  # three sides share the GPU
 
     @asynccontextmanager
-    async def forebay(self, python: Path) -> AsyncIterator[Server]:
+    async def forebay(
+        self, python: Path, checkout: Path = ROOT, *, hooks: bool = True
+    ) -> AsyncIterator[Server]:
         gpus = int(self._device is Device.CUDA)
         model = {"model": self._model, "name": self._model, "gpus_per_replica": gpus}
         config = one_replica(**model, engine="vllm", vllm=self._engine)
-        async with forebay_up(config, python=python.absolute(), env=self.env, idle=False) as server:
+        env = self.env if hooks else self.env | {SWITCH: "all"}
+        async with forebay_up(
+            config, python=python.absolute(), env=env, idle=False, checkout=checkout
+        ) as server:
             yield Server(server.url, server.child)
 
     @asynccontextmanager
