@@ -6,6 +6,7 @@ import os
 import time
 from typing import Any
 
+import psutil
 import ray
 
 from serve_app.cluster.logs import start_logging
@@ -21,6 +22,10 @@ logger = logging.getLogger("forebay")
 
 ON_HEAD = {"node:__internal_head__": 0.001}
 _CALL_TIMEOUT_S = 5
+
+
+def process_age_s() -> float:
+    return time.time() - psutil.Process().create_time()
 
 
 class ControllerActor(Controller):

@@ -14,7 +14,7 @@ from ray import serve
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from serve_app.cluster.controller_actor import ON_HEAD, ControllerClient
+from serve_app.cluster.controller_actor import ON_HEAD, ControllerClient, process_age_s
 from serve_app.cluster.gateway_scaling import LoopLoad
 from serve_app.cluster.hooks.ingress import hook_ingress
 from serve_app.cluster.hooks.plain_routes import shorten_plain_routes
@@ -64,9 +64,8 @@ class Gateway:
         try:
             await self._start(context, workers)
         except ForebayError as error:
-            note = ReplicaHeartbeat(
-                "", ReplicaStatus(id=context.replica_id.unique_id, state="starting"), str(error)
-            )
+            status = ReplicaStatus(id=context.replica_id.unique_id, state="starting")
+            note = ReplicaHeartbeat("", status, str(error), process_age_s())
             await self._controller.call("post_replica", note)
             raise
         # Start-up leaves many lasting objects. Out of the collector's sight, they cause no pauses.

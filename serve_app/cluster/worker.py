@@ -5,13 +5,12 @@ import contextlib
 import logging
 import os
 import sys
-import time
 
 import psutil
 import ray
 from ray import serve
 
-from serve_app.cluster.controller_actor import ControllerClient
+from serve_app.cluster.controller_actor import ControllerClient, process_age_s
 from serve_app.cluster.hooks.rollouts import own_deployment_config
 from serve_app.cluster.logs import start_logging
 from serve_app.cluster.precedence import give_way_to_engines, stop_giving_way
@@ -56,12 +55,13 @@ class Worker:
         except Exception as error:
             self._tasks[0].cancel()
             cause = str(error) if isinstance(error, ForebayError) else f"{type(error).__name__}: {error}"
-            await self._controller.call("post_replica", ReplicaHeartbeat(model.name, self._status, cause))
+            note = ReplicaHeartbeat(model.name, self._status, cause, process_age_s())
+            await self._controller.call("post_replica", note)
             raise StartFailed(cause) from error
         if model.spec.own_process:
             give_way_to_engines()
         self._links = WorkerLinks(self._runner)
-        self._status.state, self._startup_s = "running", time.time() - psutil.Process().create_time()
+        self._status.state, self._startup_s = "running", process_age_s()
         self._tasks.append(asyncio.create_task(self._exit_with_engine(self._runner)))
         await self._post()
 

@@ -114,7 +114,7 @@ class Controller:
         model, status = heartbeat.model, heartbeat.status
         if heartbeat.failure:
             self._replicas.pop(status.id, None)
-            self._failures[model] = heartbeat.failure
+            self.rollout.note_start_failure(model, heartbeat.failure, self._now_s - heartbeat.startup_s)
             record_event("start_failed", heartbeat.failure, model=model or None, replica=status.id)
         else:
             known = self._replicas.get(status.id)

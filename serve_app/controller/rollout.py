@@ -4,6 +4,7 @@ Serve replaces a changed model's replicas one at a time. The old gateways serve 
 notice a rollout that fails. Going back is one more deploy, of the last config that worked.
 """
 
+import math
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ from serve_app.core.fleet_events import record_event
 GATEWAYS = ""
 """In place of a model's name, for the gateways."""
 _PLACE_WAIT_S = 120
+_CLOCK_SLACK_S = 1  # the controller's clock moves in ticks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +53,8 @@ class Rollout:
         self._waiting: set[str] = set()  # models whose first new replica waits for the new gateways
         self._ceilings: dict[str, int] = {}
         self._moved_s = 0.0
+        self._looked_s = self._unbuilt_s = -math.inf  # the last look, and the last before this build ended
+        self._stale_failures: dict[str, str] = {}  # by model
 
     @property
     def under_way(self) -> bool:
@@ -70,6 +74,14 @@ class Rollout:
         self._refusal = cause
         record_event("rollout_stopped", cause)
 
+    def note_start_failure(self, model: str, cause: str, began_s: float) -> None:
+        """A process of an earlier config can fail after the next is built, and Serve then blames that one."""
+        self._start_failures[model] = cause
+        self._stale_failures.pop(model, None)
+        is_built = self._deployed is not None and bool(self._deployed.progress)
+        if began_s < (self._unbuilt_s if is_built else self._looked_s) - _CLOCK_SLACK_S:
+            self._stale_failures[model] = " ".join(cause.split())[:200]
+
     def observe(self, deployed: Deployed | None, now_s: float) -> Release | None:
         """Returns the config to deploy in place of this one, for as long as one is needed."""
         earlier, self._deployed = self._deployed, deployed
@@ -79,6 +91,9 @@ class Rollout:
         release, working = deployed.release, self.working
         if earlier is not None and earlier.applied_s != deployed.applied_s:
             self._refusal = None
+        if earlier is None or earlier.release != release or not earlier.progress:
+            self._unbuilt_s = self._looked_s
+        self._looked_s = now_s
         if earlier is None or earlier.release != release:
             self._begin(release)
         if earlier is None or _counts(earlier) != _counts(deployed):
@@ -164,7 +179,8 @@ class Rollout:
         timeout_s = deployed.release.settings.rollout_timeout_s
         for name in self._awaited(deployed.release):
             who, progress = f"replica of '{name}'" if name else "gateway", self._progress(name)
-            if progress.failure:
+            stale = self._stale_failures.get(name)
+            if progress.failure and not (stale and stale in progress.failure):
                 return f"A new {who} did not start. {self._start_failures.get(name, progress.failure)}"
             if not progress.done and now_s - self._moved_s > timeout_s:
                 return (

@@ -55,7 +55,7 @@ class ReplicaHeartbeat(Struct):
     model: str
     status: ReplicaStatus
     failure: str | None = None  # why it could not start
-    startup_s: float = 0.0  # from the start of its process until it was ready
+    startup_s: float = 0.0  # from the start of its process until it was ready, or failed
 
 
 class ModelSummary(Struct):

@@ -102,6 +102,19 @@ def test_a_new_gateway_does_not_wait_when_the_old_cannot_serve(rollout, state):
     assert rollout.gateway_may_start()
 
 
+def test_a_late_failure_of_an_earlier_configs_replica_does_not_stop_the_mended_one(rollout):
+    def failing(cause):
+        return deployed(RETUNED, b=ReplicaCounts(outdated=1, failure=f"StartFailed: {cause}"))
+
+    rollout.observe(Deployed(RETUNED), 20)
+    rollout.observe(deployed(RETUNED, b=UNTOUCHED), 21)
+    rollout.note_start_failure("b", "It is gated.", began_s=10)
+    assert rollout.observe(failing("It is gated."), 22) is None
+
+    rollout.note_start_failure("b", "It is gated.", began_s=22)
+    assert "It is gated." in rollout.observe(failing("It is gated."), 30).stopped
+
+
 def test_the_first_failed_start_brings_the_working_config_back(rollout, start_failures):
     rollout.observe(Deployed(RETUNED), 1)
     start_failures["b"] = "Out of memory."
