@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 from serve_app.cluster.launch.ports import reserve_port
+from serve_app.core.hooks import disabled_speed_hooks
 from tests.support.backlog import check_all_complete, submit, take
 from tests.support.programs import ROOT
 from tests.support.server import (
@@ -191,7 +192,8 @@ def test_haproxy_sends_most_streams_through_the_gateways_unix_socket(server):
         rows = list(csv.DictReader(admin.makefile()))
     finish(streams)
 
-    assert [int(row["smax"]) >= 7 for row in rows if row["svname"].endswith("-socket")] == [True]
+    expected = [] if "gateway_sockets" in disabled_speed_hooks() else [True]
+    assert [int(row["smax"]) >= 7 for row in rows if row["svname"].endswith("-socket")] == expected
 
 
 def test_sigkill_leaves_nothing(server):
