@@ -46,12 +46,21 @@ def started(config, hub, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(started):
-    wait_for(lambda: len(started.replicas()) == 2, 300)
+def first_gateway(started):
+    return wait_for(lambda: started.status()["gateway_pids"])
+
+
+@pytest.fixture(scope="module")
+def server(started, first_gateway):
+    def settled():
+        """The first test's failed config can start a gateway, which stays listed for a while."""
+        return len(started.replicas()) == 2 and started.status()["gateway_pids"] == first_gateway
+
+    wait_for(settled, 300)
     return started
 
 
-def test_a_bad_config_that_follows_ready_at_once_is_taken_back(started, config):
+def test_a_bad_config_that_follows_ready_at_once_is_taken_back(started, first_gateway, config):
     broken = deepcopy(config)
     for model in models_of(broken):
         model["simulated"]["start_error"] = "A mistake."
