@@ -24,6 +24,7 @@ from serve_app.core.request import OPTION_TYPES, OPTIONS
 _MAX_LORAS = 8
 
 _EVERYTHING: dict[str, Any] = {"tasks": TASKS, "constraints": True, "images": True, "adapters": True}
+_EVERYTHING |= {"sleeps": True}
 
 ENGINES = {
     "vllm": EngineSpec(
@@ -31,6 +32,7 @@ ENGINES = {
         **_EVERYTHING,
         libraries=("vllm",),
         uses_gpus=True,
+        preload=("serve_app.engines.vllm.hooks.preload",),
         own_process=True,
         usual_slots=256,
         takes_vllm_arguments=True,
@@ -40,6 +42,7 @@ ENGINES = {
         "transformers.engine:TransformersEngine",
         **_EVERYTHING,
         libraries=("transformers", "torch"),
+        preload=("serve_app.engines.transformers.loading",),
         check_memory="transformers.engine:check_memory",
     ),
     "simulated": EngineSpec("simulated:SimulatedEngine", **_EVERYTHING, loads_weights=False),
@@ -102,8 +105,18 @@ class SimulatedSettings(Section):
     """How long an adapter takes to load."""
     startup_s: NonNegativeFloat = 0
     """How long a replica takes to start."""
+    sleep_s: NonNegativeFloat = 0
+    """How long a replica takes to go to sleep."""
+    wake_s: NonNegativeFloat = 0
+    """How long a replica takes to wake."""
+    gpu_share: float = Field(1, gt=0, le=1)
+    """How much of each of its GPUs a replica fills while it is awake. It fails if that much is not free."""
+    weights_gib: NonNegativeFloat = 0
+    """The host memory that a sleeping replica's weights are counted to take."""
     start_error: str | None = None
     """Fail every start with this message, to rehearse a bad rollout."""
+    wake_error: str | None = None
+    """Fail every wake with this message, so that each becomes a cold start."""
     kv_tokens: PositiveInt = 1_000_000
     """The size of the KV cache."""
     prefix_cache: bool = True
@@ -115,7 +128,7 @@ class SimulatedSettings(Section):
 
 
 class TransformersSettings(Section):
-    """The settings of the `transformers` engine, which runs on the CPU."""
+    """The settings of the `transformers` engine."""
 
     dtype: Annotated[Literal["float32", "bfloat16", "float16"], any_case] = "float32"
     """The type of the weights."""
@@ -322,8 +335,10 @@ class ModelSettings(Section):
             raise ValueError(f"the {self.engine} engine cannot {self.task}. Change 'task', or {other}.")
         if self.lora and not spec.adapters:
             raise ValueError(f"the {self.engine} engine runs no adapters. Remove 'lora', or {other}.")
-        if self.gpus and spec.loads_weights and not spec.uses_gpus:
-            raise ValueError(f"the {self.engine} engine runs on the CPU. Remove 'gpu', or {other}.")
+        if self.gpus > 1 and spec.loads_weights and not spec.uses_gpus:
+            raise ValueError(
+                f"the {self.engine} engine runs on one GPU at most. Lower 'gpus_per_replica', or {other}."
+            )
         if self.gpu and not self.gpus:
             raise ValueError(f"'gpu: {self.gpu}' needs a 'gpus_per_replica' of at least 1.")
         return self

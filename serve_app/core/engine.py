@@ -13,6 +13,7 @@ from msgspec import Struct
 from serve_app.core.background import in_background
 from serve_app.core.errors import AdapterRefused
 from serve_app.core.events import Events, Result, Vector
+from serve_app.core.gpus import Grant
 from serve_app.core.request import EmbedRequest, Request, Work
 
 TASKS = ("generate", "embed", "rerank")
@@ -37,7 +38,10 @@ class EngineSpec:
     # Without weights, nothing is downloaded, the vocabulary is by default that of `core/simulated.py`,
     # and a replica's GPUs are only counted.
     loads_weights: bool = True
-    uses_gpus: bool = False
+    uses_gpus: bool = False  # by default
+    sleeps: bool = False  # it has `sleep` and `wake`; a worker that cannot sleep is stopped instead
+    preload: tuple[str, ...] = ()  # modules that are slow to import, and safe to fork after
+    prepare: str | None = None  # a function like `engines.prepare_process`
     own_process: bool = False  # the model runs in a child process, which gets the higher CPU priority
     usual_slots: int = 16  # what the autoscaler assumes until a replica has started
     takes_vllm_arguments: bool = False  # the `vllm` block applies, and so does the formula of `sizing`
@@ -83,6 +87,9 @@ class Engine(ABC):
     `InvalidRequest` or `GenerationFailed`, and `EngineDied` says that the engine is gone.
     """
 
+    grant: Grant = Grant()
+    """What it may take of its GPUs. It is set before `start`, and holds for life."""
+
     @abstractmethod
     async def start(self) -> Capacity:
         """Load the model and warm it up, or raise `StartFailed`."""
@@ -101,6 +108,21 @@ class Engine(ABC):
     @abstractmethod
     async def close(self) -> None:
         """Stop every thread and process of the engine."""
+
+    async def sleep(self, *, keep_weights: bool) -> None:
+        """Give the GPUs' memory back, with the weights kept in host memory or dropped.
+
+        The engine must hold no work, and takes none, nor any change of adapters, until it has woken.
+        A sleeper may be told again, to drop its weights. After any error it is fit only to be closed.
+        """
+        raise NotImplementedError
+
+    async def wake(self) -> None:
+        """Be as before the sleep, with the same capacity and adapters, and an empty KV cache.
+
+        After any error it is fit only to be closed.
+        """
+        raise NotImplementedError
 
     async def load_adapter(self, digest: str, folder: Path, /) -> None:
         """Before any request names it. Raises `AdapterRefused`. The folder stays until it is unloaded."""

@@ -11,12 +11,20 @@ from serve_app.config.gpus import GpuType
 from serve_app.config.model import ModelSettings
 from serve_app.core.engine import Engine
 from serve_app.core.errors import StartFailed
+from serve_app.core.gpus import Grant
 
 
-def create_engine(model: ModelSettings) -> Engine:
-    """An engine for `model` that has not started yet."""
+def prepare_process(model: ModelSettings) -> None:
+    """Call it first in a worker's process, before that has an event loop or a second thread."""
+    if name := model.spec.prepare:
+        _named(name)(model)
+
+
+def create_engine(model: ModelSettings, grant: Grant = Engine.grant) -> Engine:
+    """An engine for `model` that has not started yet. By default it has its GPUs to itself."""
     require_installed(model)
     engine: Engine = _named(model.spec.engine_class)(model)
+    engine.grant = grant
     return engine
 
 

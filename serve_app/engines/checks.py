@@ -8,6 +8,9 @@ from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ContextExceeded, InvalidRequest
 from serve_app.core.request import EmbedRequest, Request, Sampling
 
+ASLEEP = "The engine was given work while it slept."
+BUSY = "The engine was told to sleep while it held work."
+
 _TASKS = {"pooled": "embed", "score": "rerank"}
 _ROWS_AT_ONCE = 4096
 

@@ -12,7 +12,8 @@ from serve_app.core.errors import EngineDied, ForebayError, StartFailed
 from serve_app.core.events import Vector
 from serve_app.core.request import EmbedRequest, Request, Work
 from serve_app.core.simulated import CONTEXT_TOKENS
-from serve_app.engines.checks import check_request, check_task
+from serve_app.engines.checks import ASLEEP, BUSY, check_request, check_task
+from serve_app.engines.gpus import SimulatedMemory
 from serve_app.engines.simulated.cache import BLOCK_TOKENS, SimulatedCache, block_keys
 from serve_app.engines.simulated.writer import BUILT_IN, SimulatedReply, load_vocabulary
 
@@ -45,13 +46,12 @@ class SimulatedEngine(Engine):
         self._waiting: deque[_SimulatedSequence] = deque()
         self._running: dict[_SimulatedSequence, None] = {}
         self._stepper: asyncio.Task[None] | None = None
-        self._alive = True
+        self._memory = SimulatedMemory()
+        self._alive, self._asleep = True, False
         self._steps = self._queried_tokens = self._hit_tokens = 0
 
     async def start(self) -> Capacity:
-        await asyncio.sleep(self._settings.startup_s)
-        if self._settings.start_error:
-            raise StartFailed(self._settings.start_error)
+        await self._load(self._settings.startup_s, self._settings.start_error)
         if self._model.tokenizer:
             self._vocabulary = await asyncio.to_thread(load_vocabulary, self._model)
         await self.embed(EmbedRequest(model="", id="warm-up", prompt_ids=[0], method="input_mean"))
@@ -60,6 +60,8 @@ class SimulatedEngine(Engine):
     def submit(self, work: Work, listener: Listener, /) -> Cancel:
         if not self._alive:
             raise EngineDied("The simulated engine is closed.")
+        if self._asleep:
+            raise EngineDied(ASLEEP)
         check_task(work, self._model)
         context_tokens = self._model.context_tokens or CONTEXT_TOKENS
         check_request(work, vocab_size=self._vocabulary.size, context_tokens=context_tokens)
@@ -71,6 +73,19 @@ class SimulatedEngine(Engine):
         if self._stepper is None or self._stepper.done():
             self._stepper = asyncio.create_task(self._step_while_busy())
         return partial(self._retire, sequence)
+
+    async def sleep(self, *, keep_weights: bool) -> None:
+        if self._running or self._waiting:
+            raise EngineDied(BUSY)
+        if not self._asleep:
+            self._asleep, self._cache = True, SimulatedCache(self._settings.kv_tokens)
+            await asyncio.sleep(self._settings.sleep_s)
+            self._memory.free()
+
+    async def wake(self) -> None:
+        if self._asleep:
+            await self._load(self._settings.wake_s, self._settings.wake_error)
+            self._asleep = False
 
     async def load_adapter(self, digest: str, folder: Path, /) -> None:
         await asyncio.sleep(self._settings.adapter_load_ms / 1000)
@@ -86,11 +101,22 @@ class SimulatedEngine(Engine):
 
     async def close(self) -> None:
         self._alive = False
+        self._memory.free()
         if self._stepper is not None:
             self._stepper.cancel()
         for sequence in (*self._waiting, *self._running):
             self._retire(sequence)
             sequence.listener.fail(EngineDied("The simulated engine is closed."))
+
+    async def _load(self, takes_s: float, error: str | None) -> None:
+        try:
+            self._memory.take(self.grant.gpus, self._settings.gpu_share)
+            await asyncio.sleep(takes_s)
+            if error:
+                raise StartFailed(error)
+        except BaseException:
+            self._memory.free()
+            raise
 
     async def _step_while_busy(self) -> None:
         loop, settings = asyncio.get_running_loop(), self._settings

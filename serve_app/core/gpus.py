@@ -1,0 +1,31 @@
+"""What a model takes of a GPU, and what a host grants to a worker."""
+
+from msgspec import Struct
+
+SLEEPER_BYTES = 1_200_000_000  # what a sleeping vLLM keeps of each GPU, by its makers' account
+_MOST_FOR_SLEEPERS = 0.25
+
+
+class Gpu(Struct, frozen=True):
+    id: str  # as in CUDA_VISIBLE_DEVICES
+    folder: str  # in which the node's engines note memory that is only simulated
+
+
+class Footprint(Struct, frozen=True, kw_only=True):
+    """One replica's needs. A GPU holds any replicas whose shares, awake or asleep, sum to 1 or less."""
+
+    share: float = 1.0  # of each of its GPUs, while it starts, wakes, runs or falls asleep
+    asleep_share: float = 0.0
+    weight_bytes: int = 0  # the host memory that it takes to keep its weights while it sleeps
+    sleeps: bool = False
+    kv_bytes: int = 0  # on each GPU, where the planner has sized the KV cache; 0 leaves that to the engine
+
+
+class Grant(Struct, frozen=True):
+    gpus: tuple[Gpu, ...] = ()
+    footprint: Footprint = Footprint()
+
+
+def share_beside_sleepers(asleep_share: float, neighbours: int) -> float:
+    """What a model that could use a whole GPU takes, so that others can sleep beside it."""
+    return 1 - asleep_share * min(neighbours, int(_MOST_FOR_SLEEPERS / asleep_share)) if asleep_share else 1
