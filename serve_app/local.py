@@ -16,6 +16,7 @@ from serve_app.core.engine import Engine
 from serve_app.core.status import ReplicaStatus, Status
 from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.scheduler.scheduler import Scheduler
+from serve_app.models.hub import with_local_files
 from serve_app.models.versions import pinned
 from serve_app.protocol.heartbeats import POST_EVERY_S, Contact, ReplicaHeartbeat
 from serve_app.protocol.messages import HEARTBEAT_S, Assignment, Cancellation
@@ -86,7 +87,9 @@ async def local_service(
         service = await Service.create(settings, backend.live, backend, backend.recorder)
         for model in settings.models:
             for _ in range(live.scaling_of(model.name).min_replicas or 1):
-                await backend.add_replica(model, create_engine(model))
+                await backend.add_replica(
+                    model, create_engine(await asyncio.to_thread(with_local_files, model))
+                )
         yield service
     finally:
         await backend.close()

@@ -24,7 +24,7 @@ from serve_app.config.model import ModelSettings
 from serve_app.controller.release import STOPPED, deployment_name, parse_args, replica_settings
 from serve_app.core.errors import ForebayError
 from serve_app.core.hooks import disabled_speed_hooks
-from serve_app.models.hub import HubUnavailable
+from serve_app.models.failures import SourceUnavailable
 
 logger = logging.getLogger("forebay")
 
@@ -47,7 +47,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         require_fit(REQUIRED)
         disabled_speed_hooks()
         settings, plan = parse_args(args), plan_rollout(args, code)
-    except HubUnavailable:
+    except SourceUnavailable:
         raise  # for Serve to try again
     except ForebayError as error:
         # Serve would try any other exception three more times, and bury the message in a traceback.

@@ -205,9 +205,9 @@ class AdapterSettings(Section):
     model: str = Field(min_length=1)
     """The name of its base model, which must have `lora: true`."""
     path: str = Field(min_length=1)
-    """A Hugging Face id, or a folder that is on every machine."""
+    """A Hugging Face id, an `s3://` or `gs://` folder, or a folder that is on every machine."""
     revision: str | None = None
-    """A branch, tag or commit on the hub."""
+    """A branch, tag or commit on the hub, or the version of a bucket's files."""
     check_base_model: bool = True
     """Refuse it if its config tells of another base model. Turn this off for a renamed copy of the base."""
 

@@ -38,12 +38,20 @@ class Quota(NamedTuple):
     tokens: RateLimit | None
 
 
+class Download(Struct):
+    """How much of a model's files a node has fetched from their bucket."""
+
+    done_bytes: int
+    total_bytes: int
+
+
 class ReplicaStatus(Struct, kw_only=True):
     id: str
     state: ReplicaState
     node: str | None = None  # None while it waits for a place in the cluster
     pid: int | None = None
     gpu_ids: list[str] = []
+    download: Download | None = None
     running: int = 0
     slots: int = 0
     kv_tokens: int = 0

@@ -18,6 +18,10 @@ _NOT_SUPPLIED = (
 )
 
 
+class SourceUnavailable(StartFailed):
+    """The hub or a bucket failed, and trying again may help."""
+
+
 @contextmanager
 def explaining_failure(model: ModelSettings, source: str | None = None) -> Iterator[None]:
     """Turn whatever stops a model from loading into one `StartFailed`."""

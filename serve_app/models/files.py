@@ -7,13 +7,21 @@ from typing import Any
 from serve_app.core.errors import StartFailed
 
 
+def is_bucket(source: str) -> bool:
+    return source.lower().startswith(("s3://", "gs://"))
+
+
 def local_folder(source: str) -> Path | None:
-    """None if `source` is a hub id."""
+    """None if `source` is a hub id or a bucket's URL."""
     if (local := Path(source).expanduser()).exists():
         return local if local.is_dir() else local.parent
     if source.startswith(("/", ".", "~")):
         raise StartFailed(
             f"The folder '{source}' does not exist. It must be on every machine of the cluster."
+        )
+    if "://" in source and not is_bucket(source):
+        raise StartFailed(
+            f"Cannot load '{source}': only s3:// and gs:// URLs are read. For the hub, give an id."
         )
     return None
 

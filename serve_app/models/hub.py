@@ -1,6 +1,7 @@
-"""Fetching from the Hugging Face hub, or from its cache when the hub is out of reach.
+"""Fetching a model's files. A source is a folder, a bucket's URL, or an id on the Hugging Face hub.
 
-A file counts as absent only if the hub has said so, now or at an earlier download.
+The hub's cache serves when the hub is out of reach. A file counts as absent only if the hub has said so,
+now or at an earlier download.
 """
 
 import json
@@ -16,8 +17,10 @@ from huggingface_hub import constants, errors
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import AdapterRefused, StartFailed, Unavailable
-from serve_app.models.failures import explain, explaining_failure, is_temporary
-from serve_app.models.files import local_folder
+from serve_app.core.status import Download
+from serve_app.models import bucket
+from serve_app.models.failures import SourceUnavailable, explain, explaining_failure, is_temporary
+from serve_app.models.files import is_bucket, local_folder
 
 _PROBE_TIMEOUT_S = 10
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "tekken.json"]
@@ -37,16 +40,14 @@ _FOR_ENGINES = {
 _DECISIVE = {"generate": ["generation_config.json"], "embed": ["modules.json", *_SENTENCE_FILES]}
 
 
-class HubUnavailable(StartFailed):
-    """The hub failed, and trying again may help."""
-
-
 def commit_of(source: str, revision: str | None) -> str:
     """The commit that `revision` names now, or named last if the hub does not say."""
+    if is_bucket(source):
+        return bucket.snapshot(source, revision).version
     try:
         return _resolve(source, revision)
     except Exception as error:
-        kind = HubUnavailable if is_temporary(error) else StartFailed
+        kind = SourceUnavailable if is_temporary(error) else StartFailed
         raise kind(f"Cannot load '{source}': {explain(error, revision)}") from error
 
 
@@ -59,6 +60,8 @@ def small_files(model: ModelSettings, source: str, revision: str | None) -> Path
     with explaining_failure(model, source):
         if local := local_folder(source):
             return local
+        if is_bucket(source):
+            return (files := bucket.snapshot(source, revision)).fetch(files.small_files)
         folder = _snapshot(source, revision, patterns, decisive)
         if "modules.json" in decisive and (listed := folder / "modules.json").is_file():
             for module in json.loads(listed.read_bytes()):
@@ -72,13 +75,17 @@ def model_file(model: ModelSettings, name: str, *, download: bool = True) -> Pat
     with explaining_failure(model):
         if local := local_folder(model.model):
             return local / name if (local / name).is_file() else None
+        if is_bucket(model.model):
+            files = (bucket.snapshot if download else bucket.cached_snapshot)(model.model, model.revision)
+            path = files and files.fetch([name] if download else []) / name
+            return path if path and path.is_file() else None
         if download:
             return _file(model.model, _resolve(model.model, model.revision), name)
         return _cached(model.model, model.revision, name)
 
 
 def adapter_folder(source: str, revision: str | None) -> tuple[Path, str | None]:
-    """Where an adapter's files are, and for a hub id their commit. Blocks while it downloads.
+    """Where an adapter's files are, and unless that is a folder, their version. Blocks while it downloads.
 
     Raises `Unavailable` if trying again may help, and else `AdapterRefused`.
     """
@@ -86,9 +93,15 @@ def adapter_folder(source: str, revision: str | None) -> tuple[Path, str | None]
         if local := local_folder(source):
             return local, None
         wanted = [*_ADAPTER_FILES, "tokenizer_config.json", "chat_template.jinja"]
-        folder = _snapshot(source, revision, wanted, _ADAPTER_FILES)
+        if is_bucket(source):
+            folder = bucket.snapshot(source, revision).fetch(wanted)
+        else:
+            folder = _snapshot(source, revision, wanted, _ADAPTER_FILES)
         return folder, folder.name
-    except StartFailed:
+    except StartFailed as error:
+        if "://" in source:
+            cause = str(error).removeprefix(f"Cannot load '{source}': ")
+            raise (Unavailable if isinstance(error, SourceUnavailable) else AdapterRefused)(cause) from None
         raise AdapterRefused(f"its folder '{source}' does not exist. It must be on every machine.") from None
     except Exception as error:
         kind = Unavailable if is_temporary(error) else AdapterRefused
@@ -98,6 +111,9 @@ def adapter_folder(source: str, revision: str | None) -> tuple[Path, str | None]
 def download_weights(model: ModelSettings) -> None:
     """Fetch ahead of the engine, where the progress bars can be seen."""
     small_files(model, model.model, model.revision)
+    if is_bucket(model.model):  # its replicas download it, and /status shows how far they are
+        bucket.snapshot(model.model, model.revision).require_weights()
+        return
     # Without the hub, the cache may still hold all that the engine needs. It will say if not.
     with explaining_failure(model), suppress(errors.LocalEntryNotFoundError):
         if not local_folder(model.model) and not constants.HF_HUB_OFFLINE:
@@ -109,8 +125,35 @@ def download_weights(model: ModelSettings) -> None:
             )
 
 
+def with_local_files(model: ModelSettings) -> ModelSettings:
+    """The settings for an engine, with a local folder in place of each bucket. Blocks while it downloads."""
+    changes: dict[str, object] = {}
+    if model.tokenizer and is_bucket(model.tokenizer):
+        folder = small_files(model, model.tokenizer, tokenizer_revision(model))
+        changes |= {"tokenizer": str(folder), "tokenizer_revision": None}
+    if is_bucket(model.model) and model.spec.loads_weights:
+        # A streaming loader reads what the bucket holds now, so that must still be the deployed version.
+        files = bucket.snapshot(model.model, model.revision, afresh=_streams(model))
+        files.require_weights()
+        changes |= {"model": str(files.fetch(_needed(model, files))), "revision": None}
+        if _streams(model):
+            changes["vllm"] = model.vllm | {"model_weights": model.model.rstrip("/")}
+    return model.model_copy(update=changes)
+
+
+def download_progress(model: ModelSettings) -> Download | None:
+    """How far this node is with `with_local_files`. None if no download from a bucket is under way."""
+    if files := is_bucket(model.model) and bucket.cached_snapshot(model.model, model.revision):
+        names = _needed(model, files)
+        if (done := files.bytes_here(names)) < (total := files.size(names)):
+            return Download(done, total)
+    return None
+
+
 def weights_bytes(model: ModelSettings) -> int:
     """The size of the weights that `download_weights` gives, without fetching them. 0 if it is unknown."""
+    if is_bucket(model.model):
+        return (files := bucket.snapshot(model.model, model.revision)).size(files.weights())
     folder = small_files(model, model.model, model.revision)
     sizes = {path.name: path.stat().st_size for path in folder.glob("*.safetensors") if path.exists()}
     if not sizes and not local_folder(model.model):
@@ -122,7 +165,7 @@ def weights_bytes(model: ModelSettings) -> int:
 
 def go_offline_if_unreachable(models: Iterable[ModelSettings]) -> bool:
     """Spare this process and its children a time-out for every file. True if this call went offline."""
-    if constants.HF_HUB_OFFLINE or all(local_folder(model.model) for model in models):
+    if constants.HF_HUB_OFFLINE or all(is_bucket(each.model) or local_folder(each.model) for each in models):
         return False
     for _ in range(2):
         with suppress(Exception):  # any answer will do, and each client library has its own errors
@@ -135,6 +178,15 @@ def go_offline_if_unreachable(models: Iterable[ModelSettings]) -> bool:
 def tokenizer_revision(model: ModelSettings) -> str | None:
     """A revision names a commit of the model's repository, which another repository does not have."""
     return model.tokenizer_revision or (model.revision if model.tokenizer in (None, model.model) else None)
+
+
+def _streams(model: ModelSettings) -> bool:
+    return str(model.vllm_arguments.get("load_format")).startswith("runai_streamer")
+
+
+def _needed(model: ModelSettings, files: bucket.Snapshot) -> list[str]:
+    weights = files.weights(consolidated=model.vllm_arguments.get("load_format") == "mistral")
+    return files.small_files + [name for name in weights if "/" in name or not _streams(model)]
 
 
 def _resolve(source: str, revision: str | None) -> str:

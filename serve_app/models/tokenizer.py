@@ -12,7 +12,7 @@ from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
 from serve_app.core.simulated import CONTEXT_TOKENS
 from serve_app.models.description import ModelDescription, describe_model
-from serve_app.models.files import read_json
+from serve_app.models.files import is_bucket, local_folder, read_json
 from serve_app.models.hub import small_files, tokenizer_revision
 
 TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -55,7 +55,7 @@ def read_tokenizer(model: ModelSettings) -> TokenizerFiles:
     elif (folder / TEKKEN_FILE).is_file():
         backend, named = _convert_tekken(folder / TEKKEN_FILE), _TEKKEN_TOKENS | named
     else:
-        source = str(folder) if Path(source).expanduser().exists() else source
+        source = str(folder) if is_bucket(source) or local_folder(source) else source
         backend, named = _convert(source, revision, model.trust_remote_code)
     backend.no_truncation()
     backend.no_padding()

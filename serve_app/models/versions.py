@@ -7,14 +7,14 @@ from typing import Protocol
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
-from serve_app.models.files import local_folder
+from serve_app.models.files import is_bucket, local_folder
 from serve_app.models.hub import commit_of, small_files, tokenizer_revision
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tekken.json")
 _WEIGHTS = ("model*.safetensors", "consolidated*.safetensors", "pytorch_model*.bin")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
-_Source = tuple[str, str | None]  # a hub id or a folder, and a revision
+_Source = tuple[str, str | None]  # a hub id, a bucket or a folder, and a revision
 
 
 class _Shared(Protocol):
@@ -30,11 +30,12 @@ Versions = _Shared | dict[str, str]
 
 
 def version_keys(model: ModelSettings, replicas: str = "") -> dict[_Source, str]:
-    """By hub id or folder, and revision. A folder's version lasts only as long as `replicas` is the same."""
-    return {
-        (source, revision): f"model/{model.name}/{source}@{replicas if local_folder(source) else revision}"
-        for source, revision in filter(None, [*_sources(model), _draft(model)])
-    }
+    """By source and revision. A folder's or a bucket's version lasts only while `replicas` is the same."""
+    keys = {}
+    for source, revision in filter(None, [*_sources(model), _draft(model)]):
+        is_overwritable = is_bucket(source) or local_folder(source)
+        keys[source, revision] = f"model/{model.name}/{source}@{replicas if is_overwritable else revision}"
+    return keys
 
 
 def pinned(model: ModelSettings, versions: Versions, replicas: str = "") -> ModelSettings:
