@@ -142,7 +142,7 @@ class ModelSettings(Section):
     """One model, served by its own replicas."""
 
     model: str = Field(min_length=1)
-    """A Hugging Face id or a local folder."""
+    """A Hugging Face id, a local folder, or a folder in a [bucket](models.md#weights-in-a-bucket)."""
     name: str = ""
     """What clients call it. By default, the same as `model`."""
     aliases: list[Annotated[str, Field(min_length=1)]] = []
