@@ -23,6 +23,9 @@ class Demand(Struct, kw_only=True):
     arrived_prompt_tokens: int = 0
     finished: int = 0  # left a replica for good, cancelled or not
     prefilled_tokens: int = 0  # prompt tokens of the requests that reached their first token
+    timed: int = 0  # live requests that got a first token, or that left after waiting too long for one
+    missed: int = 0  # those of them that waited longer than `first_token_s`
+    slow: int = 0  # those of the missed that were late even without their time in the queue
 
 
 class RateLimit(NamedTuple):
@@ -69,6 +72,16 @@ class ScalingDecision(Struct, kw_only=True):
     time: float  # Unix seconds
     replicas: int
     reason: str
+
+
+class TargetStatus(Struct, kw_only=True, frozen=True):
+    """How a model has kept its first-token target over about the last day."""
+
+    first_token_s: float
+    miss_share: float  # the target
+    actual_miss_share: float | None = None  # None before the first request
+    cause: Literal["max_replicas", "no_replica", "slow_prompts"] | None = None  # of a target out of reach
+    explanation: str | None = None  # of the cause
 
 
 class Recent(Struct, kw_only=True):

@@ -86,6 +86,8 @@ class Dispatcher:
         elif request.state != "over":
             self._detach(request, "cancelled")
             self._link(request.replica_id, request.attempt)
+        if not request.timed:
+            self._stats.timed(request, self._clock(), self._live(), answered=False)
         self._stats.left(request)
 
     def time_out(self, limit_s: float, error: ForebayError) -> None:
@@ -257,7 +259,8 @@ class Dispatcher:
         if placement.id == self._claimed:
             self._claimed = ""
         if not request.started:
-            self._stats.started(request, self._clock() - request.waiting_since_s)
+            request.started_s = self._clock()
+            self._stats.started(request, request.started_s - request.waiting_since_s)
             request.lane.charge(request.charged_prompt_tokens)
         request.state = "running"
         request.started = request.resumes = request.ticket.begun = True
@@ -269,6 +272,8 @@ class Dispatcher:
         if not attempt.prefilled:
             attempt.prefilled = True
             self._stats.prefilled(request)
+            if not request.timed:
+                self._stats.timed(request, self._clock(), self._live(), answered=True)
         if finished:
             self._detach(request, "finished")
             placement.remember_reply(request)

@@ -45,6 +45,8 @@ class RequestState:
         self.replica_id = ""  # where it is sent or running
         self.attempt = 0  # and under which number
         self.started = False  # some replica has accepted it
+        self.timed = self.preemptible or ticket.begun  # its first token is counted, or has no target
+        self.arrived_s = self.started_s = now_s
         self.resumes = ticket.begun and not ticket.stepwise  # then it waits ahead of new requests
         self.arrival = next(_arrivals)
         self.prefix_keys: list[int] = []

@@ -3,6 +3,7 @@
 import time
 from typing import get_args
 
+from serve_app.config.live import LiveSettings
 from serve_app.core.fleet_events import record_event
 from serve_app.core.status import Demand
 from serve_app.core.trail import AttemptRecord
@@ -33,6 +34,14 @@ class TrafficStats:
 
     def prefilled(self, request: RequestState) -> None:
         self.totals.prefilled_tokens += request.is_demand * len(request.work.prompt_ids)
+
+    def timed(self, request: RequestState, now_s: float, live: LiveSettings, *, answered: bool) -> None:
+        """Hold the wait for a first token against the target. To leave early without one says nothing."""
+        request.timed, target_s = True, live.scaling_of(self._model).first_token_s
+        missed = now_s - request.arrived_s > target_s
+        self.totals.timed += answered or missed
+        self.totals.missed += missed
+        self.totals.slow += request.started and now_s - request.started_s > target_s
 
     def ended(self, attempt: Attempt, outcome: str) -> None:
         request = attempt.request

@@ -32,6 +32,7 @@ class Observation:
     capacity: Capacity
     ready: int
     starting: int
+    startup_s: float | None = None  # what the next replica would take, as when it only has to wake
 
 
 class Decision(NamedTuple):
