@@ -18,6 +18,8 @@ class Demand(Struct, kw_only=True):
     kv_tokens: int = 0  # what the queued and the running would hold, with their headroom
     queued_prompt_tokens: int = 0
     preemptible: int = 0  # queued or running, and left out of the other figures; keeps one replica up
+    paused: int = 0  # of the queued, those that have had a first token
+    oldest_wait_s: float = 0.0  # of the other queued ones
     # The rest only ever rises.
     arrived: int = 0
     arrived_prompt_tokens: int = 0

@@ -1,0 +1,137 @@
+"""The pool as it will be once the actions chosen so far are done. It keeps the books, and chooses nothing."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from serve_app.policy.pool import Action, Fit, Model, Snapshot, State, Worker
+
+SLACK = 1e-6  # for the rounding of shares
+ACTIVE = frozenset(("starting", "waking", "awake"))
+DORMANT = frozenset(("sleeping", "asleep"))
+
+
+@dataclass(slots=True, eq=False)
+class Room:
+    """The GPUs of one host."""
+
+    host: str | None  # None for a host that is yet to start, on GPUs that are free
+    group: str
+    node: str
+    leaving: bool = False
+    replicas: list["Replica"] = field(default_factory=list)
+    free: float = 1.0
+    closed: bool = False  # released, or reserved for a model that has waited long
+
+
+@dataclass(slots=True, eq=False)
+class Replica:
+    worker: Worker
+    model: Model
+    room: Room
+    state: State
+    outdated: bool = False  # of another version, or on a host that is leaving
+    pinned: bool = False  # one of its model's `min_replicas`
+
+    @property
+    def share(self) -> float:
+        if self.state in DORMANT:
+            return self.worker.residue
+        return 0.0 if self.state == "stopping" else self.worker.share
+
+    @property
+    def can_sleep(self) -> bool:
+        return self.model.sleeps and self.worker.residue < self.worker.share and not self.outdated
+
+    @property
+    def wake_s(self) -> float:
+        return self.model.wake_s if self.worker.has_weights else self.model.reload_s
+
+
+class Plan:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot, self.now_s = snapshot, snapshot.now_s
+        self.actions: list[Action] = []
+        self.released: list[str] = []
+        self.rooms: dict[str, list[Room]] = {group: [] for group in snapshot.groups}
+        self.replicas: dict[str, list[Replica]] = {model.name: [] for model in snapshot.models}
+        self.free_gpus = {name: node.free_gpus for name, node in snapshot.nodes.items()}
+        self.free_bytes = {name: node.free_bytes for name, node in snapshot.nodes.items()}
+        models = {model.name: model for model in snapshot.models}
+        for host in snapshot.hosts:
+            room = Room(host.id, host.group, host.node, host.leaving)
+            self.rooms.setdefault(host.group, []).append(room)
+            for worker in host.workers:
+                model = models.get(worker.model) or Model(name=worker.model, fits=(), wanted=0)
+                outdated = worker.version != model.version or host.leaving or worker.model not in models
+                replica = Replica(worker, model, room, worker.state, outdated)
+                room.replicas.append(replica)
+                room.free -= replica.share
+                self.replicas.setdefault(worker.model, []).append(replica)
+                if worker.state == "sleeping" and worker.has_weights:
+                    self.free_bytes[host.node] -= model.weights_bytes
+                elif worker.state == "stopping":
+                    self.free_bytes[host.node] += model.process_bytes
+
+    def start(self, model: Model, fit: Fit, room: Room, reason: str) -> None:
+        """Where it cannot start yet, the room is only kept for it."""
+        worker = Worker(
+            id="",
+            model=model.name,
+            state="starting",
+            since_s=self.now_s,
+            share=fit.share,
+            residue=fit.residue,
+        )
+        replica = Replica(worker, model, room, "starting")
+        room.replicas.append(replica)
+        room.free -= fit.share
+        self.replicas[model.name].append(replica)
+        if room.host is not None and model.may_start:
+            self.free_bytes[room.node] -= model.process_bytes
+            self.actions.append(Action("start", room.host, model.name, None, reason))
+
+    def wake(self, replica: Replica, reason: str) -> None:
+        self._order("wake", replica, "waking", reason)
+
+    def drain(self, replica: Replica, reason: str) -> None:
+        self._order("drain", replica, "draining", reason)
+
+    def sleep(self, replica: Replica, reason: str, keep_weights: bool) -> None:
+        self.free_bytes[replica.room.node] -= replica.model.weights_bytes * keep_weights
+        self._order("sleep", replica, "sleeping", reason, keep_weights)
+
+    def stop(self, replica: Replica, reason: str) -> None:
+        model, with_weights = replica.model, replica.state in DORMANT and replica.worker.has_weights
+        self.free_bytes[replica.room.node] += model.process_bytes + model.weights_bytes * with_weights
+        self._order("stop", replica, "stopping", reason)
+
+    def add_room(self, group: str, node: str) -> Room:
+        if gpus := self.snapshot.groups[group]:
+            self.free_gpus[node] -= gpus
+        self.rooms[group].append(room := Room(None, group, node))
+        return room
+
+    def release(self, room: Room, reason: str) -> None:
+        for replica in room.replicas:
+            if replica.state != "stopping":
+                self.stop(replica, reason)
+        room.closed = True
+        self.rooms[room.group].remove(room)
+        self.free_gpus[room.node] += self.snapshot.groups.get(room.group, 0)
+        if room.host is not None:
+            self.released.append(room.host)
+
+    def _order(
+        self,
+        kind: Literal["wake", "sleep", "drain", "stop"],
+        replica: Replica,
+        state: State,
+        reason: str,
+        keep_weights: bool = True,
+    ) -> None:
+        room, worker = replica.room, replica.worker
+        assert room.host is not None
+        room.free += replica.share
+        replica.state = state
+        room.free -= replica.share
+        self.actions.append(Action(kind, room.host, worker.model, worker.id, reason, keep_weights))
