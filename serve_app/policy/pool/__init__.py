@@ -33,6 +33,7 @@ class Model:
     first_token_s: float = 3.0
     slots: int = 16  # the requests that a replica runs at once
     traffic: Traffic = field(default_factory=Traffic)
+    trial: bool = False  # start one worker to see that it can, where that is in nobody's way
     may_start: bool = True  # not for a while after a start has failed
     sleeps: bool = True  # whether its engine can
     weights_bytes: int = 0  # of host memory, asleep with its weights
@@ -66,7 +67,7 @@ class Host:
     group: str
     node: str = ""
     workers: Sequence[Worker] = ()
-    leaving: bool = False  # its node is going away, so its workers are replaced
+    leaving: bool = False  # it takes no new worker, and those that it has are replaced
 
 
 @dataclass(slots=True, kw_only=True)

@@ -47,7 +47,9 @@ class _Deciding:
         for need in needs:
             if need.model.name in refused or not self._meet(need):
                 refused.add(need.model.name)
-                self._unmet[need.model.fits[0].group] += need.model.fits[0].share
+                group, share, _ = need.model.fits[0]
+                if need.pressure or need.model.wanted or not (plan.rooms[group] or self._unmet[group]):
+                    self._unmet[group] += share
         for model in self._snapshot.models:
             self._roll(model)
         for room in [room for rooms in plan.rooms.values() for room in rooms]:
@@ -60,6 +62,7 @@ class _Deciding:
     def _put_away(self, model: Model, replicas: list[Replica]) -> None:
         """Drain what is beyond the wanted number, and end the drains that are over."""
         plan, wanted = self._plan, _wanted(model)
+        keeps = self._crowded and bool(self._snapshot.groups.get(replicas[0].room.group))
         active = [each for each in replicas if each.state in ACTIVE]
         if len(active) > 1:
             active.sort(key=self._keep_first)
@@ -70,7 +73,7 @@ class _Deciding:
             if replica.state == "starting":
                 # In a crowded pool it goes on, since a sleeper is worth the rest of its start.
                 needless = place >= wanted and not any(each.outdated for each in active)
-                if replica.outdated or (needless and not self._crowded):
+                if replica.outdated or (needless and not keeps):
                     replica.pinned = False
                     plan.stop(replica, _why_unwanted(replica, wanted))
             elif place >= wanted and replica.state == "awake" and serving > wanted:
@@ -78,14 +81,14 @@ class _Deciding:
         for replica in replicas:
             worker = replica.worker
             if replica.state == "asleep":
-                if replica.outdated or not (self._crowded or len(active) < wanted):
+                if replica.outdated or not (keeps or len(active) < wanted):
                     plan.stop(replica, _why_unwanted(replica, wanted))
             elif worker.state == "draining":
                 if not replica.outdated and len(active) < wanted:
                     active.append(replica)
                     plan.wake(replica, f"{model.name} needs the replica again.")
                 elif not worker.running or self._now_s - worker.since_s >= worker.drain_s:
-                    put = self._sleep if self._crowded and replica.can_sleep else plan.stop
+                    put = self._sleep if keeps and replica.can_sleep else plan.stop
                     put(replica, _why_unwanted(replica, wanted))
 
     def _keep_first(self, replica: Replica) -> tuple[bool, bool, float, float, int]:
@@ -98,9 +101,9 @@ class _Deciding:
         if not (wanted := _wanted(model)):
             return
         replicas, demand, name = self._plan.replicas[model.name], model.traffic.demand, model.name
-        active = [each for each in replicas if each.state in ACTIVE and not each.room.leaving]
+        active = [each for each in replicas if each.state in ACTIVE]
         # The replacement of an outdated replica that drains waits for its GPU.
-        have = len(active) + sum(each.state == "draining" and not each.room.leaving for each in replicas)
+        have = len(active) + sum(each.state == "draining" for each in replicas)
         if (demand.queued or demand.preemptible) and all(each.state == "starting" for each in active):
             asleep_since_s = max((each.worker.since_s for each in replicas), default=-math.inf)
             stalled_s = model.traffic.stalled_s(self._now_s, asleep_since_s)
@@ -114,6 +117,8 @@ class _Deciding:
         for nth in range(have + 1, wanted + 1):
             if nth <= model.min_replicas:
                 yield Need(math.inf, 0, model, f"{name} has min_replicas: {model.min_replicas}")
+            elif nth == 1 and model.trial:
+                yield Need(0, 0, model, f"{name} is tried once, to see that it starts")
             else:
                 yield Need(0, self._moves.marginal_rate(model, nth), model, f"{name} is scaling to {wanted}")
 
@@ -124,12 +129,12 @@ class _Deciding:
         ready = [move for move in wakes if move.sleeper and move.sleeper.state == "asleep"]
         if move := self._choose(need, ready, len(active)):
             return self._make(move, model, need.reason)
-        if sum(not each.room.leaving for each in active) >= _wanted(model):
+        if len(active) >= _wanted(model):
             return self._reserve(need, wakes) or True  # it is starting
         if need.pressure and active and len(active) >= model.min_replicas:
             return True
         # A wake that is not worth it yet will be sooner than a start is over.
-        displacing = model.may_start and not wakes and bool(need.pressure or active)
+        displacing = model.may_start and not wakes and bool(need.pressure or active or model.trial)
         starts = [move for move in moves.starts(model, displacing) if displacing or not move.displaced]
         if move := self._choose(need, starts, len(active)):
             return self._make(move, model, need.reason)
@@ -153,6 +158,8 @@ class _Deciding:
             pause = _PAUSE_COST * (move.interrupts and not in_time)
             coming = traffic.rate(self._now_s) * move.ready_s
             return need.pressure + coming > move.loss + pause
+        if not active and model.trial:
+            return move.loss < 1  # it is then likely to end before anyone needs the GPU
         if not active:
             return not (move.displaced or move.slept or move.stopped)
         return self._moves.marginal_rate(model, active + 1) >= _MARGIN * move.displaced
@@ -224,10 +231,10 @@ class _Deciding:
     def _roll(self, model: Model) -> None:
         """Replace outdated replicas one at a time: the new one first where there is room."""
         replicas = self._plan.replicas[model.name]
-        old = [each for each in replicas if each.outdated and each.state == "awake" and not each.room.leaving]
+        old = [each for each in replicas if each.outdated and each.state == "awake"]
         if not old or not model.may_start or any(each.state not in ("awake", "asleep") for each in replicas):
             return
-        reason = f"{model.name} has a new version"
+        reason = f"{model.name} " + ("must leave its host" if old[0].room.leaving else "has a new version")
         starts = (move for move in self._moves.starts(model, True) if not (move.blocked or move.interrupts))
         move = min(starts, key=lambda move: move.loss, default=None)
         if move and move.displaced <= self._moves.worth(old[0]):
@@ -284,7 +291,9 @@ class _Deciding:
 
 def _wanted(model: Model) -> int:
     demand = model.traffic.demand
-    return max(model.wanted, model.min_replicas, 1 if demand.queued or demand.preemptible else 0)
+    return max(
+        model.wanted, model.min_replicas, 1 if demand.queued or demand.preemptible or model.trial else 0
+    )
 
 
 def _why_unwanted(replica: Replica, wanted: int) -> str:
@@ -292,7 +301,7 @@ def _why_unwanted(replica: Replica, wanted: int) -> str:
     if not replica.model.fits:
         return f"{name} is no longer in the config."
     if replica.outdated:
-        return "Its node is going away." if replica.room.leaving else f"{name} has a new version."
+        return "Its host is going away." if replica.room.leaving else f"{name} has a new version."
     return f"{name} is scaling to {wanted}."
 
 

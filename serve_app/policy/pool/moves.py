@@ -126,13 +126,13 @@ class Moves:
                 away_s = taken_s + (model.start_s if stops else model.wake_s)
                 move.loss += worth * max(away_s - model.first_token_s, LEAST_TURN_S)
                 move.displaced += worth
-                move.interrupts |= _is_busy(victim)
-                move.blocked |= self._has_turn(victim, stops)
+                move.interrupts |= _is_busy(victim) or victim.state == "starting"
+                move.blocked |= self._has_turn(victim, stops, move.sleeper is not None)
 
-    def _has_turn(self, replica: Replica, stops: bool = False) -> bool:
+    def _has_turn(self, replica: Replica, stops: bool = False, for_wake: bool = False) -> bool:
         """Whether nobody may take its GPU yet. These turns are what keeps the pool from thrashing."""
         if replica.state != "awake":
-            return replica.state != "asleep"
+            return replica.state != "asleep" and not (for_wake and _is_speculative(replica))
         if not _is_busy(replica):
             return False
         model, awake_s = replica.model, self._now_s - replica.worker.since_s
@@ -185,7 +185,7 @@ class Moves:
         return move
 
     def _may_vacate(self, room: Room) -> bool:
-        if room.closed or room.leaving or room.host is None:
+        if room.closed or room.host is None:
             return False
         return not any(each.pinned or _is_told(each) for each in room.replicas)
 
@@ -207,6 +207,14 @@ class Moves:
 def _is_busy(replica: Replica) -> bool:
     """A queue counts too, since it may be on its way to the worker."""
     return replica.state == "awake" and bool(replica.worker.running or replica.model.traffic.demand.queued)
+
+
+def _is_speculative(replica: Replica) -> bool:
+    """A start that no request waits for."""
+    demand = replica.model.traffic.demand
+    return replica.worker.state == "starting" and not (
+        demand.queued or demand.preemptible or _is_told(replica)
+    )
 
 
 def _is_told(replica: Replica) -> bool:

@@ -7,6 +7,7 @@ from serve_app.core.status import Demand
 
 _BURST_S, _USUAL_S = 30.0, 900.0  # the spans of the two rates
 _BURST_WEIGHT = 0.5
+_LEAST_RATE = 1 / 86400  # any model in the config may be asked for
 _MOST_AT_ONCE = 4  # many requests in one moment say little more about the next moment than a few do
 
 
@@ -44,7 +45,7 @@ class Traffic:
         return _BURST_WEIGHT * burst + (1 - _BURST_WEIGHT) * self.usual_rate(now_s)
 
     def usual_rate(self, now_s: float) -> float:
-        return self._usual * math.exp((self.seen_s - now_s) / _USUAL_S)
+        return self._usual * math.exp((self.seen_s - now_s) / _USUAL_S) + _LEAST_RATE
 
     def oldest_wait_s(self, now_s: float) -> float:
         """Of the requests that have had no token yet."""

@@ -158,3 +158,13 @@ def test_a_cluster_that_can_grow_is_asked_for_nodes_and_gets_idle_ones_back():
     idle, asleep = [model(name, 0) for name in "bc"], host[1:]
     assert decision(idle, asleep, elastic=True).release == ["h0"]
     assert decision(idle, asleep).release == []
+
+
+def test_a_trial_takes_only_an_idle_gpu_and_gives_way_to_a_request():
+    new = model("new", 0, trial=True)
+    assert steps(decision([model("a", running=1), new], [worker("a", running=1)])) == []
+    assert steps(decision([model("a"), new], [worker("a")])) == ["sleep a h0", "start new h0"]
+
+    host = [worker("a", "asleep"), worker("new", "starting")]
+    assert steps(decision([model("a"), new], host)) == []
+    assert steps(decision([model("a", queued=1), new], host)) == ["stop new h0", "wake a h0"]
