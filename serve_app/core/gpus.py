@@ -18,6 +18,7 @@ class Footprint(Struct, frozen=True, kw_only=True):
     asleep_share: float = 0.0
     weight_bytes: int = 0  # the host memory that it takes to keep its weights while it sleeps
     sleeps: bool = False
+    usable_share: float = 0.0  # the part of `share` that an engine may plan to fill; 0 leaves that to it
     kv_bytes: int = 0  # on each GPU, where the planner has sized the KV cache; 0 leaves that to the engine
 
 

@@ -3,11 +3,12 @@
 A logical GPU is one that Ray counts and the driver does not know.
 """
 
+import asyncio
 import fcntl
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 from uuid import uuid4
 
 import pynvml
@@ -17,6 +18,7 @@ from serve_app.core.gpus import Gpu
 
 _LOGICAL_BYTES = 24 * 2**30
 _ROUNDING = 1e-6
+_RETRY_S = 0.05
 
 
 class GpuMemory(NamedTuple):
@@ -55,10 +57,34 @@ class SimulatedMemory:
         self._files.close()
 
 
+@asynccontextmanager
+async def changing_memory(gpus: Sequence[Gpu], *, alone: bool = False) -> AsyncIterator[None]:
+    """An engine that sizes itself by the GPU's free memory starts `alone`, so that only it changes that."""
+    with ExitStack() as files:
+        for gpu in sorted(gpus, key=lambda gpu: gpu.id):
+            file = files.enter_context((_folder_of(gpu) / "changing").open("wb"))
+            while not _try_lock(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH):
+                await asyncio.sleep(_RETRY_S)
+            files.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked child may keep the file open
+        yield
+
+
+def _folder_of(gpu: Gpu) -> Path:
+    (folder := Path(gpu.folder, gpu.id)).mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _try_lock(file: IO[bytes], kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 @contextmanager
 def _locked(gpu: Gpu) -> Iterator[Path]:
-    (folder := Path(gpu.folder, gpu.id)).mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("wb") as lock:
+    with ((folder := _folder_of(gpu)) / "lock").open("wb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield folder
 
@@ -67,10 +93,9 @@ def _taken_share(folder: Path) -> float:
     taken = 0.0
     for path in list(folder.glob("*.share")):
         with path.open("rb") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if _try_lock(file, fcntl.LOCK_EX):
                 path.unlink()
-            except BlockingIOError:
+            else:
                 taken += float(path.name.partition("_")[0])
     return taken
 

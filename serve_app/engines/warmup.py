@@ -23,13 +23,19 @@ _CPU_REQUESTS = 4
 
 
 async def warm_up(
-    engine: Engine, model: ModelSettings, capacity: Capacity, context_tokens: int, *, constrained: bool
+    engine: Engine,
+    model: ModelSettings,
+    capacity: Capacity,
+    context_tokens: int,
+    *,
+    constrained: bool,
+    on_gpu: bool,
 ) -> None:
     """Run a long prompt, then a batch of greedy, penalised, seeded and constrained requests."""
     # One token more than a step takes, so that the prompt is also cut into chunks.
-    long_tokens = capacity.prefill_tokens + 1 if model.gpus else _CPU_PROMPT_TOKENS
+    long_tokens = capacity.prefill_tokens + 1 if on_gpu else _CPU_PROMPT_TOKENS
     long_prompt = _prompt(min(long_tokens, context_tokens - _REPLY_TOKENS))
-    batch_size = min(capacity.slots, _MOST_REQUESTS) if model.gpus else _CPU_REQUESTS
+    batch_size = min(capacity.slots, _MOST_REQUESTS) if on_gpu else _CPU_REQUESTS
 
     async def embed(prompt_ids: list[int]) -> None:
         request = EmbedRequest(model=model.name, id=_ID, prompt_ids=prompt_ids)

@@ -58,10 +58,7 @@ def check_fit(model: ModelSettings, *, download: bool, gpu: str | None = None) -
         # A name covers several memory sizes, and only what fits none of them is sure to fail.
         setup = setup_of(model, replace(GPU_TYPES[name], memory_gib=GPU_TYPES[name].largest_gib))
         check_gpu_formats(setup.gpu, setup.dtype, setup.kv_cache_dtype)
-        if unknown := [key for key in _BEYOND_FORMULA if model.vllm.get(key)]:
-            raise BeyondFormula(f"'vllm.{unknown[0]}' is beyond the formula")
-        if os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0").lower() in ("1", "true"):
-            raise BeyondFormula("VLLM_ALLOW_LONG_MAX_MODEL_LEN is beyond the formula")
+        check_formula(model)
         config = overridden(read_model_config(model.model, model.revision, download=download), model)
         # Several arguments keep a vision encoder from being loaded, so a start does not count it.
         image_tokens = 0 if download else largest_image_tokens(model, config, download=False)
@@ -69,6 +66,14 @@ def check_fit(model: ModelSettings, *, download: bool, gpu: str | None = None) -
     except (NoModelConfig, BeyondFormula) as reason:
         return [f"{check}: {reason}"]
     return []
+
+
+def check_formula(model: ModelSettings) -> None:
+    """Raise `BeyondFormula` for a setting that the planner cannot follow."""
+    if unknown := [key for key in _BEYOND_FORMULA if model.vllm.get(key)]:
+        raise BeyondFormula(f"'vllm.{unknown[0]}' is beyond the formula")
+    if os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0").lower() in ("1", "true"):
+        raise BeyondFormula("VLLM_ALLOW_LONG_MAX_MODEL_LEN is beyond the formula")
 
 
 def setup_of(model: ModelSettings, gpu: GpuType) -> Setup:

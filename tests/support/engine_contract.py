@@ -79,6 +79,31 @@ class EngineContract:
         assert subject.engine.stats().alive
         assert subject.engine.stats().steps > 0, "start() warms up"
 
+    @pytest.mark.parametrize("keep_weights", [True, False])
+    async def test_a_wake_brings_back_the_same_model_with_an_empty_cache(self, subject, keep_weights):
+        request = subject.request(STORY * 20, max_tokens=3)
+        before, steps = await subject.ids(request), subject.engine.stats().steps
+
+        await subject.engine.sleep(keep_weights=keep_weights)
+        with pytest.raises(EngineDied, match="slept"):
+            await subject.ids(request)
+        assert subject.engine.stats().alive
+        await subject.engine.wake()
+
+        events = await subject.events(request)
+        assert [token_id for event in events for token_id in event.token_ids] == before
+        assert not events[0].cached_tokens
+        assert subject.engine.stats().steps > steps
+
+    async def test_a_sleep_cuts_no_stream(self, subject):
+        async with aclosing(
+            subject.engine.generate(subject.request(max_tokens=900, ignore_eos=True))
+        ) as long:
+            await anext(long)
+            with pytest.raises(EngineDied, match="held work"):
+                await subject.engine.sleep(keep_weights=True)
+            assert (await anext(long)).token_ids
+
     async def test_only_the_last_event_finishes(self, subject):
         events = await subject.events(subject.request(max_tokens=4))
 

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from functools import cache
 
 from serve_app.config.model import ModelSettings
+from serve_app.core.gpus import Footprint, Grant
 from serve_app.core.request import EmbedRequest
 from serve_app.engines import create_engine
 from tests.support.engine_contract import Subject
@@ -58,9 +59,9 @@ def greedy_ids(network, prompt_ids, max_tokens, **options):
 
 
 @asynccontextmanager
-async def started(settings, vocabulary=None):
+async def started(settings, vocabulary=None, grant=None):
     model = ModelSettings(**settings)
-    engine = create_engine(model)
+    engine = create_engine(model, grant or Grant(footprint=Footprint(sleeps=ON_GPU)))
     capacity = await engine.start()
     words = tokenizer(vocabulary or model.model)
     try:

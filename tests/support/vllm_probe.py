@@ -11,6 +11,11 @@ class MemoryProbe(InputEmbeddings):
             "kv_bytes": kv_bytes,
         }
 
+    def spoil_weights(self):
+        """What a sleep without them does on a GPU. The CPU's worker ignores a sleep."""
+        for weight in self.get_model().parameters():
+            weight.data.fill_(0.5)
+
     def _cpu_weight_bytes(self):
         """The CPU build measures nothing, and moves linear layers' weights out of torch's sight."""
         network = self.get_model()

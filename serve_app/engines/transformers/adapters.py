@@ -34,7 +34,8 @@ class LoraWeights:
             if update.frozen and (why := why_not_frozen(name, tensors[update.frozen], module.weight)):
                 raise AdapterRefused(why)
             scale = _scale(files.config, name, update.rank) * float(getattr(module, "embed_scale", 1))
-            self._updates.append((module, tensors[update.a].float(), tensors[update.b].float(), scale))
+            a, b = (tensors[part].to(network.device, torch.float32) for part in (update.a, update.b))
+            self._updates.append((module, a, b, scale))
 
     @contextmanager
     def applied(self) -> Iterator[None]:

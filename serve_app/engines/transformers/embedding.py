@@ -70,7 +70,7 @@ def _dense(model: ModelSettings, folder: str) -> Stage:
     if path := model_file(model, f"{folder}/model.safetensors"):
         weights = load_file(path)
     else:
-        weights = torch.load(model_file(model, f"{folder}/pytorch_model.bin"), weights_only=True)
+        weights = torch.load(model_file(model, f"{folder}/pytorch_model.bin"), "cpu", weights_only=True)
     weight, bias = weights["linear.weight"].float(), weights.get("linear.bias", torch.zeros(1)).float()
     activation = getattr(torch.nn, config.get("activation_function", "Tanh").rpartition(".")[2])()
     return lambda vector: activation(weight @ vector + bias)
@@ -114,11 +114,14 @@ class EmbeddingBatcher:
             starts = [request.second_text_at or width for request in requests]
             inputs["token_type_ids"] = [[0] * start + [1] * (width - start) for start in starts]
         with torch.inference_mode():
-            output = self._network(**{name: torch.tensor(rows) for name, rows in inputs.items()})
+            device = self._network.device
+            output = self._network(
+                **{name: torch.tensor(rows, device=device) for name, rows in inputs.items()}
+            )
             if self._stages is None:
                 vectors = output.logits.float().tolist()
             else:
-                vectors = list(map(self._pool, requests, output.last_hidden_state.float()))
+                vectors = list(map(self._pool, requests, output.last_hidden_state.float().cpu()))
         return list(zip(taken, vectors, strict=True))
 
     def _take(self) -> list[EngineSubmission]:

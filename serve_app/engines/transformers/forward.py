@@ -81,15 +81,17 @@ def _packed_forward(network: Any, chunks: list[StepChunk]) -> list[Logits]:
         row for chunk, end in zip(chunks, ends, strict=True) for row in range(end - chunk.logit_rows, end)
     ]
     positions = [chunk.start + offset for chunk in chunks for offset in range(len(chunk.token_ids))]
+    tensor = partial(torch.tensor, device=network.device)
     with torch.inference_mode():
         output = network(
-            input_ids=torch.tensor([[token_id for chunk in chunks for token_id in chunk.token_ids]]),
-            position_ids=torch.tensor([positions]),
-            logits_to_keep=torch.tensor(rows),
+            input_ids=tensor([[token_id for chunk in chunks for token_id in chunk.token_ids]]),
+            position_ids=tensor([positions]),
+            logits_to_keep=tensor(rows),
             use_cache=False,
             packed_chunks=chunks,
         )
-        return [part.numpy() for part in output.logits[0].float().split([c.logit_rows for c in chunks])]
+        logits = output.logits[0].float().cpu()
+        return [part.numpy() for part in logits.split([chunk.logit_rows for chunk in chunks])]
 
 
 def _separate_forward(network: Any, chunks: list[StepChunk]) -> list[Logits]:
@@ -102,11 +104,12 @@ def _forward_one(network: Any, chunk: StepChunk) -> Logits:
     if chunk.image_arguments is not None:
         given = given | chunk.image_arguments | {"logits_to_keep": chunk.logit_rows}
     with torch.inference_mode():
-        output = network(input_ids=torch.tensor([chunk.token_ids]), use_cache=True, **given)
+        ids = torch.tensor([chunk.token_ids], device=network.device)
+        output = network(input_ids=ids, use_cache=True, **given)
     chunk.cache.update({name: output[name] for name in ("past_key_values", "cache_params") if name in output})
     if not chunk.cache:
         raise NotImplementedError("it keeps no cache between tokens. For an encoder, set 'task: embed'.")
-    logits: Logits = output.logits[0, -chunk.logit_rows :].float().numpy()
+    logits: Logits = output.logits[0, -chunk.logit_rows :].float().cpu().numpy()
     return logits
 
 
@@ -130,7 +133,7 @@ def _packed_attention(
     outputs = []
     for chunk, queries, new in parts:
         keys, values = _extend(chunk, module, new).chunk(2)
-        mask = _causal_mask(chunk, sliding_window)
+        mask = _causal_mask(chunk, sliding_window, query.device)
         outputs.append(
             scaled_dot_product_attention(queries, keys, values, mask, scale=scaling, enable_gqa=True)
         )
@@ -150,12 +153,12 @@ def _extend(chunk: StepChunk, layer: Any, new: Any) -> Any:
     return held.narrow(2, 0, end)
 
 
-def _causal_mask(chunk: StepChunk, window: int | None) -> Any:
+def _causal_mask(chunk: StepChunk, window: int | None, device: Any) -> Any:
     end = chunk.start + len(chunk.token_ids)
     window = window or end
     if len(chunk.token_ids) == 1 and end <= window:
         return None
-    distance = torch.arange(chunk.start, end)[:, None] - torch.arange(end)
+    distance = torch.arange(chunk.start, end, device=device)[:, None] - torch.arange(end, device=device)
     return (distance >= 0) & (distance < window)
 
 

@@ -67,6 +67,10 @@ class StepLoop:
         self._thread = threading.Thread(target=self._run, name="forebay-engine", daemon=True)
         self._thread.start()
 
+    @property
+    def holds_work(self) -> bool:
+        return bool(self._open)
+
     @contextmanager
     def running(self, submission: EngineSubmission) -> Iterator[EngineSubmission]:
         if not self.alive:

@@ -50,7 +50,8 @@ class ImageInputs:
                     arguments[self.type_argument] = self.token_types[:, :end]
         if self.positions is not None:
             prompt_tokens = self.positions.shape[-1]
-            reply = torch.arange(max(start, prompt_tokens), max(end, prompt_tokens)) - prompt_tokens
+            first, last = max(start - prompt_tokens, 0), max(end - prompt_tokens, 0)
+            reply = torch.arange(first, last, device=self.positions.device)
             following = (reply + self.positions.max() + 1).expand(3, 1, -1)
             arguments["position_ids"] = torch.cat([self.positions[..., start:end], following], -1)
         return arguments
@@ -80,6 +81,9 @@ class ImageEncoder:
             images.append((image, await loop.run_in_executor(self._thread, self._encode, image, features)))
         return await asyncio.to_thread(self._inputs, request.prompt_ids, images)
 
+    def clear(self) -> None:
+        self._cache.clear()
+
     def _count_step(self, *_: Any) -> None:
         self.steps += 1
 
@@ -94,7 +98,7 @@ class ImageEncoder:
                 [pictures] if isinstance(self._layout, Idefics3) else pictures,
                 return_tensors="pt",
                 **self._layout.processor_arguments(),
-            )
+            ).to(self._core.device)
             inputs["pixel_values"] = inputs["pixel_values"].to(self._core.dtype)
             taken = inspect.signature(self._core.get_image_features).parameters
             with torch.inference_mode():
@@ -119,7 +123,7 @@ class ImageEncoder:
         return encoded
 
     def _inputs(self, prompt_ids: list[int], images: list[tuple[Image, _Encoded]]) -> ImageInputs:
-        ids = torch.tensor([prompt_ids])
+        ids = torch.tensor([prompt_ids], device=self._core.device)
         types = torch.zeros_like(ids)
         for image, _ in images:
             types[:, image.start : image.end] = ids[:, image.start : image.end] == prompt_ids[image.start]

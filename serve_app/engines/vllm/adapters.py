@@ -42,6 +42,12 @@ class VllmAdapters:
             raise AdapterRefused(problem)
         self._requests[digest] = request
 
+    async def reload(self, llm: Any) -> None:
+        """After the model's weights were dropped, which took the adapters' with them."""
+        for request in list(self._requests.values()):
+            await llm.remove_lora(request.lora_int_id)
+            await llm.add_lora(request)
+
     async def unload(self, llm: Any, digest: str) -> None:
         await llm.remove_lora(self._requests.pop(digest).lora_int_id)
 

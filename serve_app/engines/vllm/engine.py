@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from serve_app.config.model import ModelSettings
-from serve_app.core.engine import Cancel, Capacity, Engine, EngineStats, Listener, relay
+from serve_app.core.engine import Cancel, Capacity, EngineStats, Listener, relay
 from serve_app.core.errors import AdapterRefused, EngineDied, ForebayError, InvalidRequest, TransientFailure
 from serve_app.core.events import Result, Vector
 from serve_app.core.request import EmbedRequest, Request, Work
 from serve_app.engines.checks import check_request, check_task
+from serve_app.engines.gpus import changing_memory
+from serve_app.engines.sleeping import SleepingEngine
 from serve_app.engines.vllm.adapters import VllmAdapters
 from serve_app.engines.vllm.capacity import capacity_of
-from serve_app.engines.vllm.environment import set_environment
 from serve_app.engines.vllm.failures import naming_remedy
 from serve_app.engines.vllm.hooks import Hooks
 from serve_app.engines.vllm.hooks.head_start import start_fork_server
@@ -31,31 +32,37 @@ if TYPE_CHECKING:
     from serve_app.engines.vllm.loading import Started
 
 
-class VllmEngine(Engine):
+class VllmEngine(SleepingEngine):
     """vLLM is imported inside the methods: `start` does it first, in a thread."""
 
     vllm: "Started"
     _vocab_size: int
 
     def __init__(self, model: ModelSettings) -> None:
+        super().__init__(model)
         self.llm: Any = None
         self.hooks = Hooks()
-        self._model = model
         self._capacity = Capacity(slots=0, kv_tokens=0, prefill_tokens=0)
         self._closed = False
         self._adapters = VllmAdapters()
         self._steps: Steps | None = None
         self._numbers = count()
         self._open: set[str] = set()  # the ids of what runs through `AsyncLLM`
+        self._checksums: list[int] = []  # of each rank's weights, from the first time that they were dropped
 
     async def start(self) -> Capacity:
+        # With no size for its cache, vLLM counts every change in the GPU's free memory as its own.
+        measures = not self.grant.footprint.kv_bytes
         try:
             with explaining_failure(self._model), naming_remedy(self._model):
-                while not await self._start_with_hooks():  # each turn has one hook fewer
-                    await self._stop()
+                async with changing_memory(self.grant.gpus, alone=measures):
+                    while not await self._start_with_hooks():  # each turn has one hook fewer
+                        await self._stop()
                 self._capacity = capacity_of(self.llm.vllm_config, await self.vllm.cache_groups(self.hooks))
-                context_tokens = self.llm.model_config.max_model_len
-                await warm_up(self, self._model, self._capacity, context_tokens, constrained=True)
+                context_tokens, on_gpu = self.llm.model_config.max_model_len, bool(self._model.gpus)
+                await warm_up(
+                    self, self._model, self._capacity, context_tokens, constrained=True, on_gpu=on_gpu
+                )
         except BaseException:
             await self.close()
             raise
@@ -67,6 +74,7 @@ class VllmEngine(Engine):
 
         if not self._alive:
             raise EngineDied(DIED)
+        self._require_awake()
         check_task(work, self._model)
         check_request(work, vocab_size=self._vocab_size, context_tokens=self.llm.model_config.max_model_len)
         if isinstance(work, EmbedRequest) and work.method == "input_mean":
@@ -81,13 +89,16 @@ class VllmEngine(Engine):
             return relay(self._results(work, params), listener)
 
     async def load_adapter(self, digest: str, folder: Path, /) -> None:
+        self._require_awake()
         for name in ("vllm_adapters", "vllm_cpu_worker"):
             if reason := self.hooks.lost.get(name):
                 raise AdapterRefused(f"this replica refuses all adapters. {reason}")
         with self._in_our_terms():
             await self._adapters.load(self.llm, digest, folder)
+        self._adapter_folders[digest] = folder
 
     async def unload_adapter(self, digest: str, /) -> None:
+        del self._adapter_folders[digest]
         with self._in_our_terms():
             await self._adapters.unload(self.llm, digest)
 
@@ -111,6 +122,35 @@ class VllmEngine(Engine):
     def _alive(self) -> bool:
         return not (self._closed or self.llm is None or self.llm.errored or self.vllm.progress.stopped)
 
+    @property
+    def _holds_work(self) -> bool:
+        return bool(self._open or (self._steps and self._steps.holds_work))
+
+    async def _release(self, keep_weights: bool) -> None:
+        """vLLM empties its prefix, encoder and image caches as it falls asleep."""
+        if self._model.gpus and not self.llm.model_config.enable_sleep_mode:
+            raise EngineDied("vLLM was started without its sleep mode.")
+        if self._kept_weights:
+            raise EngineDied("vLLM cannot drop its weights while it sleeps.")
+        if not keep_weights:
+            if reason := self.hooks.lost.get("vllm_reload"):
+                raise EngineDied(f"vLLM could not load its weights again. {reason}")
+            self._checksums = self._checksums or await self.llm.collective_rpc("weights_checksum")
+        await self.llm.sleep(level=1 if keep_weights else 2)
+
+    async def _restore(self) -> None:
+        if self._kept_weights:
+            await self.llm.wake_up()
+            return
+        # The cache comes last, so that loading and quantising have its memory to work in.
+        await self.llm.wake_up(["weights"])
+        await self.llm.collective_rpc("reload_weights")
+        # vLLM only logs a weight that it did not load, and no one prompt reaches every expert or encoder.
+        if await self.llm.collective_rpc("weights_checksum") != self._checksums:
+            raise EngineDied(f"The weights of '{self._model.name}' differ from those that it had before.")
+        await self._adapters.reload(self.llm)
+        await self.llm.wake_up()
+
     async def _start_with_hooks(self) -> bool:
         await asyncio.to_thread(self._load)
         if "vllm_steps" in self.hooks.on:
@@ -125,11 +165,10 @@ class VllmEngine(Engine):
         return await Trials(self, self.llm, self._steps, self._model.task).run(self.hooks)
 
     def _load(self) -> None:
-        set_environment()
         start_fork_server(self._model)
         from serve_app.engines.vllm import loading, translate  # noqa: F401
 
-        self.vllm = loading.start_llm(self._model, self.hooks)
+        self.vllm = loading.start_llm(self._model, self.hooks, self.grant.footprint)
         self._vocab_size = self.vllm.llm.model_config.get_vocab_size()
         if "vllm_images" in self.hooks.on:
             self._images = import_module(f"{__package__}.hooks.images").ImagePrompts(self.vllm.llm.renderer)

@@ -7,6 +7,8 @@ import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
+USER_CHOSE_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD" in os.environ  # before it is given a default
+
 
 def set_environment() -> None:
     """Call it before vLLM is imported."""

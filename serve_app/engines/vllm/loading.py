@@ -15,9 +15,11 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
+from serve_app.core.gpus import Footprint
+from serve_app.core.hooks import note_lost_hook
 from serve_app.engines.vllm.arguments import typed_arguments
 from serve_app.engines.vllm.environment import can_run_flashinfer
-from serve_app.engines.vllm.failures import NO_DRIVER
+from serve_app.engines.vllm.failures import NO_DRIVER, in_short
 from serve_app.engines.vllm.formats import with_image_defaults
 from serve_app.engines.vllm.hooks import CPU_WORKER, Hooks, cache_groups, head_start, misfit
 from serve_app.engines.vllm.hooks.scheduler import install_scheduler
@@ -25,6 +27,7 @@ from serve_app.engines.vllm.hooks.start_log import raising_root_cause
 from serve_app.engines.vllm.outputs import Progress
 
 _EXIT_S = 30
+_ALONE = Footprint()
 
 
 class _StepLogger(StatLoggerBase):  # type: ignore[misc]
@@ -63,13 +66,13 @@ class Started:
             time.sleep(0.05)
 
 
-def start_llm(model: ModelSettings, hooks: Hooks) -> Started:
+def start_llm(model: ModelSettings, hooks: Hooks, footprint: Footprint) -> Started:
     _check_devices(model)
     arguments, earlier = typed_arguments(model), set(multiprocessing.active_children())
     with ExitStack() as stack:
         if not misfit("vllm_head_start"):  # it is needed before there is a config to choose hooks by
             stack.enter_context(head_start.forking(model))
-        config = build_config(model, hooks)
+        config = build_config(model, hooks, footprint)
         if "vllm_start_log" in hooks.on:
             stack.enter_context(raising_root_cause(config.logging_config))
         progress = Progress(config.model_config.max_model_len)
@@ -84,11 +87,9 @@ def start_llm(model: ModelSettings, hooks: Hooks) -> Started:
     return Started(llm, progress, [psutil.Process(core.pid) for core in cores])
 
 
-def build_config(model: ModelSettings, hooks: Hooks | None = None) -> Any:
+def build_config(model: ModelSettings, hooks: Hooks | None = None, footprint: Footprint = _ALONE) -> Any:
     """vLLM's whole configuration. The hooks go in last: which apply depends on what vLLM chose."""
-    arguments = AsyncEngineArgs(**with_image_defaults(typed_arguments(model), model))
-    # In any other context, large GPUs get small batches.
-    config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    config = _engine_config(model, footprint)
     if (
         model.task == "generate"
         and _picks_flashinfer_where_triton_can_serve(config)
@@ -102,6 +103,24 @@ def build_config(model: ModelSettings, hooks: Hooks | None = None) -> Any:
     if "vllm_cpu_worker" in hooks.on:
         config.parallel_config.worker_cls = CPU_WORKER
     return config
+
+
+def _engine_config(model: ModelSettings, footprint: Footprint) -> Any:
+    def create(**more: Any) -> Any:
+        arguments = AsyncEngineArgs(**more | with_image_defaults(typed_arguments(model), model))
+        # In any other context, large GPUs get small batches.
+        return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+    sizes = {"gpu_memory_utilization": footprint.usable_share, "kv_cache_memory_bytes": footprint.kv_bytes}
+    granted = {name: size for name, size in sizes.items() if size}
+    if not footprint.sleeps:
+        return create(**granted)
+    try:
+        return create(**granted, enable_sleep_mode=True)
+    except ValueError as error:  # such as for a KV connector that has registered the cache's memory
+        config = create(**granted)
+        note_lost_hook("vllm_sleep", "A replica is stopped instead of sleeping.", in_short(error))
+        return config
 
 
 def _picks_flashinfer_where_triton_can_serve(config: Any) -> bool:

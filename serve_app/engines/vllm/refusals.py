@@ -38,9 +38,10 @@ REFUSED = {
     ),
     **each(
         "tokens_only enable_prompt_embeds io_processor_plugin enable_return_routed_experts "
-        "return_sampling_mask enable_sleep_mode weight_transfer_config",
+        "return_sampling_mask weight_transfer_config",
         "It changes a part of vLLM's API that Forebay does not have. Remove it.",
     ),
+    "enable_sleep_mode": "Forebay puts models to sleep by itself when they share GPUs. Remove it.",
     "reasoning_parser_plugin": "Forebay parses replies itself. Remove it, and name a built-in parser.",
     "allowed_local_media_path": "Files on the server are never read. Have clients send data URLs.",
     "device_ids": "Ray gives each replica its GPUs. Choose among them with CUDA_VISIBLE_DEVICES.",

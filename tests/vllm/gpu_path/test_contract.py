@@ -23,7 +23,7 @@ from tests.support.engine_contract import (
     RealModelContract,
     assert_death_reaches_everyone,
 )
-from tests.support.real_models import embed_request, greedy_ids, reference, started
+from tests.support.real_models import ON_GPU, embed_request, greedy_ids, reference, started
 from tests.support.tiny_model import END_ID, TURN_END_ID, tiny_settings
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -113,7 +113,8 @@ class TestWithHooks(GpuPathContract):
     @pytest_asyncio.fixture(scope="class", loop_scope="module")
     @classmethod
     async def subject(cls, tiny_model):
-        async with started(tiny_settings(tiny_model, lora=True)) as subject:
+        probe = {"worker_extension_cls": "tests.support.vllm_probe.MemoryProbe"}
+        async with started(tiny_settings(tiny_model, probe, lora=True)) as subject:
             yield subject
 
     @pytest_asyncio.fixture(scope="class", loop_scope="module")
@@ -124,8 +125,25 @@ class TestWithHooks(GpuPathContract):
 
     async def test_every_hook_fits(self, subject):
         older = {"vllm_cache_groups", "vllm_listed_logprobs", "vllm_cpu_worker"}
+        unused = [] if ON_GPU else ["vllm_reload"]
 
-        assert subject.engine.hooks.on == HOOKS.keys() - older - {"vllm_images"}
+        assert subject.engine.hooks.on == HOOKS.keys() - older - {"vllm_images", *unused}
+
+    async def test_a_wake_loads_the_weights_and_adapters_that_a_sleep_dropped(self, subject, adapter):
+        engine, request = subject.engine, subject.request(max_tokens=3)
+        requests = request, replace(request, adapter=adapter)
+        before, checksums = (
+            await subject.all_ids(*requests),
+            await engine.llm.collective_rpc("weights_checksum"),
+        )
+
+        await engine.sleep(keep_weights=False)
+        if not ON_GPU:
+            await engine.llm.collective_rpc("spoil_weights")
+            assert await engine.llm.collective_rpc("weights_checksum") != checksums
+        await engine.wake()
+
+        assert await subject.all_ids(*requests) == before
 
     async def test_an_adapter_beside_the_base_model_equals_peft(
         self, subject, adapter, adapter_folder, tiny_model

@@ -70,6 +70,12 @@ def _foreign_extension(config: Any, model: ModelSettings) -> str | None:
     return f"'vllm.worker_extension_cls' is not a subclass of {WORKER_EXTENSION}."
 
 
+def _cannot_reload(config: Any, model: ModelSettings) -> str | None:
+    if config.speculative_config and "ngram" not in config.speculative_config.method:
+        return "A draft model's weights would be left out."
+    return _foreign_extension(config, model)
+
+
 def _v1_speculation(config: Any, model: ModelSettings) -> str | None:
     if uses_v1_runner(config) and config.speculative_config:
         return "vLLM's V1 model runner takes no logits processor beside speculative decoding."
@@ -151,6 +157,12 @@ HOOKS = {
     ),
     "vllm_adapters": Hook("Adapters are refused.", (), lambda config: config.lora_config, _foreign_extension),
     "vllm_input_embeddings": Hook("The mean of input embeddings is refused.", obstacle=_foreign_extension),
+    "vllm_reload": Hook(
+        "When host memory is short, a replica is stopped instead of sleeping without its weights.",
+        ("vllm.v1.worker.gpu_worker:Worker.reload_weights",),
+        lambda config: config.model_config.enable_sleep_mode,
+        _cannot_reload,
+    ),
     # The rest are for releases that have the V1 model runner.
     "vllm_cache_groups": Hook(
         "The KV cache's size is unknown, so vLLM may be given more than it holds, and preempt.",

@@ -1,30 +1,65 @@
-"""The engine core's process imports vLLM while the replica's own does, and not after it.
+"""The engine core is forked from a process that has imported vLLM, which is the longest part of a start.
 
-That import is the longest part of a small model's start. A fork server makes it, and the engine core is
-forked from that server, which has touched no GPU and runs none of the replica's threads. So is the
-process in which vLLM inspects a model's class, on a machine that has not started that kind of model yet.
+That fork server has touched no GPU and runs none of the worker's threads. The process in which vLLM
+inspects a model's class, on a machine that has not started that kind of model yet, is forked from it too.
 """
 
 import os
 import pickle
+import socket
+import stat
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
-from multiprocessing import forkserver
+from multiprocessing import connection, forkserver
 from multiprocessing.context import ForkServerContext, ForkServerProcess
+from pathlib import Path
 from typing import Any
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.hooks import disabled_speed_hooks
+from serve_app.engines.vllm.environment import USER_CHOSE_START_METHOD, set_environment
 
 _PRELOAD = f"{__package__}.preload"
-_USER_CHOSE = "VLLM_WORKER_MULTIPROC_METHOD" in os.environ  # before `set_environment` gives it a default
+
+
+def copy_as_fork_server(model: ModelSettings) -> None:
+    """A worker that was itself forked with vLLM imported needs no second import. It must have one thread."""
+    server: Any = forkserver._forkserver  # type: ignore[attr-defined]
+    if _PRELOAD not in sys.modules or not _applies(model) or not hasattr(server, "_forkserver_alive_fd"):
+        return
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address := connection.arbitrary_address("AF_UNIX"))  # type: ignore[attr-defined]
+        listener.listen()
+        alive, keeps_alive = os.pipe()
+        if not (pid := os.fork()):
+            try:
+                _hang_up(but={listener.fileno(), alive})
+                forkserver.main(listener.detach(), alive, [])
+            finally:
+                os._exit(0)
+    os.close(alive)
+    server._forkserver_address, server._forkserver_alive_fd, server._forkserver_pid = (
+        address,
+        keeps_alive,
+        pid,
+    )
+
+
+def _hang_up(but: set[int]) -> None:
+    """Whoever holds the other end of the worker's pipes and sockets must see them close when it dies."""
+    with Path(os.devnull).open("rb") as nothing:
+        for number in {int(path.name) for path in Path("/dev/fd").iterdir()} - {0, 1, 2, *but}:
+            with suppress(OSError):  # the listing's own is gone
+                if stat.S_IFMT(os.fstat(number).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK):
+                    os.dup2(nothing.fileno(), number)  # an object may still own the number
 
 
 def start_fork_server(model: ModelSettings) -> None:
-    """Call it after `set_environment`, and before vLLM is imported."""
+    """Where there is none yet, a new one imports vLLM while this process does."""
+    set_environment()
     if _applies(model):
         forkserver.set_forkserver_preload([_PRELOAD])
         forkserver.ensure_running()
@@ -76,7 +111,8 @@ def _run_with_plugins(pickled: bytes) -> Any:
 
 def _applies(model: ModelSettings) -> bool:
     # numactl must run the interpreter itself.
-    return not (_USER_CHOSE or model.vllm.get("numa_bind") or "vllm_head_start" in disabled_speed_hooks())
+    ruled_out = USER_CHOSE_START_METHOD or model.vllm.get("numa_bind")
+    return not (ruled_out or "vllm_head_start" in disabled_speed_hooks())
 
 
 class _Variables:

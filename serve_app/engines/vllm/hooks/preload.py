@@ -1,15 +1,7 @@
-"""Importing this imports vLLM's engine core, in four fifths of the usual time.
+"""Importing this imports both sides of vLLM, so that a worker and its engine core can be forked with them."""
 
-That import leaves millions of lasting objects, which the garbage collector would walk again and again.
-"""
+from serve_app.engines import import_for_good
+from serve_app.engines.vllm.environment import set_environment
 
-import gc
-from contextlib import suppress
-
-gc.disable()
-try:
-    with suppress(ImportError):  # if it matters, the start will meet it again
-        import vllm.v1.engine.core  # noqa: F401
-finally:
-    gc.freeze()
-    gc.enable()
+set_environment()
+import_for_good("vllm.v1.engine.core", "serve_app.engines.vllm.loading", "serve_app.engines.vllm.translate")

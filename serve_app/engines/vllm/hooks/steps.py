@@ -40,6 +40,10 @@ class Steps:
         llm.renderer.get_eos_token_id = cache(llm.renderer.get_eos_token_id)
         self._next_step, self._core.get_output_async = self._core.get_output_async, self._step_for_vllm
 
+    @property
+    def holds_work(self) -> bool:
+        return bool(self._open)
+
     def add(self, work: Work, listener: Listener, prompt: Any, params: Any, lora_request: Any) -> Cancel:
         request_id = next(self._ids)
         request = self._llm.input_processor.process_inputs(

@@ -15,6 +15,7 @@ from safetensors import safe_open
 from serve_app.engines.checks import why_not_frozen
 
 _ROWS_AT_ONCE = 256  # the KV cache has taken nearly all free memory
+_WORDS_AT_ONCE = 2**23
 
 
 class InputEmbeddings:
@@ -28,6 +29,13 @@ class InputEmbeddings:
             "vllm_input_embeddings": lambda: self.mean_input_embedding([0]),
         }
         return _failed_repairs.get(name) or (_failure(trials[name]) if name in trials else None)
+
+    def weights_checksum(self) -> int:
+        sums = [
+            sum(part.sum(dtype=torch.int64) for part in _words(weight).split(_WORDS_AT_ONCE))
+            for weight in self.get_model().parameters()
+        ]
+        return hash(tuple(map(int, sums)))
 
     def adapter_misfits(self, updates: Mapping[str, Sequence[int]]) -> dict[str, str]:
         """Why each weight that has no place here has none. `updates` gives their inputs and outputs."""
@@ -87,6 +95,12 @@ class InputEmbeddings:
                 for part in counted.split(_ROWS_AT_ONCE)
             )
             return list((total / len(token_ids)).tolist())
+
+
+def _words(weight: Any) -> Any:
+    """Its bits as integers, whose sum is exact in any order and any number format."""
+    flat = weight.detach().reshape(-1)
+    return flat.view({1: torch.uint8, 2: torch.int16}.get(flat.element_size(), torch.int32))
 
 
 def _try_adapters(worker: InputEmbeddings) -> None:
