@@ -27,8 +27,14 @@ class _Choice(msgspec.Struct, gc=False):
     delta: _Delta | None = None
 
 
+class _PromptDetails(msgspec.Struct, gc=False):
+    cached_tokens: int | None = None
+
+
 class _Usage(msgspec.Struct, gc=False):
     completion_tokens: int | None = None
+    prompt_tokens: int | None = None
+    prompt_tokens_details: _PromptDetails | None = None
 
 
 class _Frame(msgspec.Struct, gc=False):
@@ -106,8 +112,10 @@ class Connection(asyncio.Protocol):
                     reply.frame_times.append(perf_counter())
                     if self._keep_text:
                         reply.frame_texts.append(text)
-            if frame.usage:
-                reply.usage_tokens = frame.usage.completion_tokens
+            if usage := frame.usage:
+                reply.usage_tokens, reply.prompt_tokens = usage.completion_tokens, usage.prompt_tokens
+                if usage.prompt_tokens_details:
+                    reply.cached_tokens = usage.prompt_tokens_details.cached_tokens
             if frame.error:
                 reply.error = str(frame.error)[:_ERROR_CHARS]
 

@@ -6,27 +6,37 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, takewhile
+from math import inf
 from pathlib import Path
 from typing import Any
 
+import psutil
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from load import fleet, prompts
 from load.arrivals import closed_loop, for_seconds, in_background, open_loop, poisson
+from load.bench.cpu_time import cpu_seconds
 from load.client import Client, LoadError
+from load.replay import Replay, words_per_token
 from load.report import Slo, summarize
+from load.sessions import read_sessions
 from load.trace import Arrival, read_trace
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """Arrivals follow `trace` or `rate_per_s` if one is set, and are otherwise a closed loop."""
+    """Arrivals follow `trace` or `rate_per_s` if one is set, and are otherwise a closed loop.
+
+    With `sessions`, each client replays one session after another.
+    """
 
     model: str | None = None
     clients: int = 16
     rate_per_s: float | None = None
     trace: Path | None = None
+    sessions: Path | None = None
+    scale: float = 1
     speed: float = 1
     duration_s: float | None = None
     requests: int | None = None
@@ -38,23 +48,65 @@ class Workload:
     seed: int | None = None
 
 
-async def generate(client: Client, workload: Workload, slo: Slo) -> dict[str, Any]:
+async def generate(
+    client: Client, workload: Workload, slo: Slo, server_pid: int | None = None
+) -> dict[str, Any]:
     """Send the workload and return its report. If cancelled, report what was done so far."""
     trace = read_trace(workload.trace, workload.model) if workload.trace else None
+    sessions = read_sessions(workload.sessions) if workload.sessions else None
     model = await _choose_model(client, workload.model)
+    replay = await _replay(client, model, workload) if sessions else None
     samples: list[fleet.Sample] = []
     with suppress(LoadError):  # Only Forebay has /status.
         samples.append(await fleet.sample(client, model))
-    late_s = None
+    late_s, cpu_before_s = None, _cpu_s(server_pid)
+    if server_pid and cpu_before_s is None:
+        raise LoadError(f"This machine has no process {server_pid} whose CPU time can be read.")
     with suppress(asyncio.CancelledError):
         async with (
             in_background(fleet.watch(client, model, samples) if samples else asyncio.sleep(0)),
             in_background(_show_progress(client, samples)),
         ):
-            late_s = await _send_all(client, model, workload, trace)
+            if replay and sessions:
+                await replay.run(
+                    client,
+                    sessions,
+                    random.Random(workload.seed),
+                    clients=workload.clients,
+                    duration_s=workload.duration_s or inf,
+                    turns=workload.requests or inf,
+                )
+            else:
+                late_s = await _send_all(client, model, workload, trace)
     if not client.replies:
-        raise LoadError("No request was due in that time. Raise --duration or --rate.")
-    return {"model": model, "most_late_s": late_s, **summarize(client.replies, samples, slo)}
+        remedy = (
+            "Raise --duration or --context-tokens, or lower --scale."
+            if sessions
+            else "Raise --duration or --rate."
+        )
+        raise LoadError(f"No request was due in that time. {remedy}")
+    report = summarize(client.replies, samples, slo)
+    cpu_ms = None
+    if (cpu_s := _cpu_s(server_pid)) and cpu_before_s is not None and "ok" in report["outcomes"]:
+        cpu_ms = 1000 * (cpu_s - cpu_before_s) / report["outcomes"]["ok"]
+    return {"model": model, "most_late_s": late_s, "server_cpu_ms_per_request": cpu_ms, **report}
+
+
+def _cpu_s(pid: int | None) -> float | None:
+    with suppress(psutil.Error):
+        return sum(cpu_seconds(pid).values()) if pid else None
+    return None
+
+
+async def _replay(client: Client, model: str, load: Workload) -> Replay:
+    return Replay(
+        model=model,
+        scale=load.scale,
+        words_per_token=await words_per_token(client, model),
+        speed=load.speed,
+        context_tokens=load.context_tokens,
+        ignore_eos=load.ignore_eos,
+    )
 
 
 def fit(arrival: Arrival, context_tokens: int | None) -> Arrival:
@@ -80,7 +132,7 @@ async def _choose_model(client: Client, wanted: str | None) -> str:
 
 async def _send_all(client: Client, model: str, load: Workload, trace: list[Arrival] | None) -> float | None:
     chance = random.Random(load.seed)
-    duration_s = load.duration_s or float("inf")
+    duration_s = load.duration_s or inf
 
     async def send(arrival: Arrival) -> None:
         _, prompt_tokens, max_tokens = fit(arrival, load.context_tokens)

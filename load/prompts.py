@@ -7,6 +7,8 @@ from typing import Any
 # These ids are ordinary tokens in byte-level vocabularies, the simulated one included.
 _TOKEN_IDS = range(33, 127)
 _WORDS = ("the", "of", "and", "to", "in", "is", "for", "on", "with", "as", "at", "by", "we", "it", "or", "be")
+# Each is one token in real vocabularies, and together they have about 4 characters a token, as code has.
+_PROSE = [f" {word}" for word in (*_WORDS, "file", "test", "value", "line", "name", "error", "that", "from")]
 
 
 class Form(StrEnum):
@@ -17,6 +19,11 @@ class Form(StrEnum):
 
 def words(chance: random.Random, count: int) -> str:
     return " ".join(chance.choices(_WORDS, k=count))
+
+
+def prose(chance: random.Random, count: int) -> str:
+    """So many words, each behind a space."""
+    return "".join(chance.choices(_PROSE, k=max(count, 0)))
 
 
 def characters(chance: random.Random, count: int) -> str:

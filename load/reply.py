@@ -27,6 +27,8 @@ class Reply:
     error: str = ""
     retry_after: str | None = None
     usage_tokens: int | None = None
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None  # of the prompt, if the server says
     frame_times: "array[float]" = field(default_factory=lambda: array("d"))
     frame_texts: list[str] = field(default_factory=list)
 

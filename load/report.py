@@ -33,6 +33,13 @@ def tokens_per_second(replies: Sequence[Reply]) -> float:
     return sum(reply.tokens for reply in replies) / (end - start)
 
 
+def computed_share(replies: Sequence[Reply]) -> float | None:
+    """Of the input tokens, those that the server did not find in its cache. None if it never says."""
+    total = sum(reply.prompt_tokens or 0 for reply in replies)
+    cached = [reply.cached_tokens for reply in replies if reply.cached_tokens is not None]
+    return 1 - sum(cached) / total if cached and total else None
+
+
 def summarize(replies: Sequence[Reply], samples: list[Sample], slo: Slo) -> dict[str, Any]:
     """A request that was refused or failed misses the SLO. One that this client left is not judged."""
     start, end = span(replies)
@@ -43,6 +50,9 @@ def summarize(replies: Sequence[Reply], samples: list[Sample], slo: Slo) -> dict
         "requests": len(replies),
         "outcomes": dict(Counter(reply.outcome for reply in replies)),
         "commonest_errors": dict(errors.most_common(3)),
+        "requests_per_second": sum(reply.outcome == "ok" for reply in replies) / (end - start),
+        "prompt_tokens": sum(reply.prompt_tokens or 0 for reply in replies),
+        "computed_share": computed_share(replies),
         "tokens": sum(reply.tokens for reply in replies),
         "tokens_per_second": tokens_per_second(replies),
         "first_token_ms": percentiles_ms([reply.first_token_s for reply in replies if reply.frame_times]),
