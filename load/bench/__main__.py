@@ -21,6 +21,7 @@ from load.bench.chaos import chaos
 from load.bench.failover import failover
 from load.bench.fast_steps import fast_steps
 from load.bench.fleet_size import fleet_size
+from load.bench.follow_up import follow_up
 from load.bench.gateway import gateway, long_prompt
 from load.bench.hooks import hooks
 from load.bench.overload import fair_shares, overload
@@ -115,13 +116,13 @@ def _register(benchmark: Benchmark) -> None:
     app.command(benchmark.__name__.replace("_", "-"), help=benchmark.__doc__)(command)
 
 
-for each in (*SHORT, vllm, fast_steps, prefix_trace, chaos, background, batch, store_writes):
+for each in (*SHORT, follow_up, vllm, fast_steps, prefix_trace, chaos, background, batch, store_writes):
     _register(each)
 
 
 @app.command("all")
 def run_all(out: Out = REPORTS) -> None:
-    """Every benchmark but vllm, fast-steps, prefix-trace, chaos, background, batch and store-writes."""
+    """The benchmarks that are short and need neither vLLM nor outside data."""
 
     async def one_by_one() -> bool:
         kept = []

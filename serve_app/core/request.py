@@ -94,6 +94,7 @@ class _Work(Struct, frozen=True, kw_only=True, tag=True):
     model: str
     id: str = ""  # of the client's request, for an engine's log
     prompt_ids: list[int]
+    block_hashes: tuple[int, ...] = ()  # of the prompt's first blocks, if the gateway has them already
     cache_salt: str | None = None  # only work with the same salt shares a cached prefix
     images: tuple[Image, ...] = ()
     adapter: Adapter | None = None  # only for a generation; its digest is also in the salt

@@ -24,7 +24,17 @@ def _marks(work: Work) -> Iterable[tuple[int, str]]:
 
 def prefix_keys(work: Work) -> list[int]:
     """A key for each prefix of whole blocks. Equal keys mean equal prefixes, in every process."""
-    return _chain(work, work.prompt_ids, 0, [])
+    known = work.block_hashes
+    return _chain(work, [*known, *block_hashes(work.prompt_ids, len(known))], [])
+
+
+def block_hashes(token_ids: list[int], block: int, offset: int = 0) -> list[int]:
+    """Of the whole blocks from that one on. `token_ids` lacks the first `offset` tokens."""
+    hashes, start = [], tokens_of(block) - offset
+    while (end := start + (_SHORT_TOKENS if block < _SHORT_BLOCKS else _LONG_TOKENS)) <= len(token_ids):
+        hashes.append(hash(tuple(token_ids[start:end])))
+        start, block = end, block + 1
+    return hashes
 
 
 def keys_with_reply(work: Work, keys: list[int], output_ids: list[int]) -> list[int]:
@@ -32,19 +42,20 @@ def keys_with_reply(work: Work, keys: list[int], output_ids: list[int]) -> list[
     start = tokens_of(len(keys))
     if len(work.prompt_ids) + len(output_ids) < tokens_of(len(keys) + 1):
         return keys
-    return _chain(work, work.prompt_ids[start:] + output_ids, start, keys.copy())
+    return _chain(work, block_hashes(work.prompt_ids[start:] + output_ids, len(keys), start), keys.copy())
 
 
-def _chain(work: Work, token_ids: list[int], offset: int, keys: list[int]) -> list[int]:
-    key, start = keys[-1] if keys else 0, 0
-    marks = sorted(((at - offset, text) for at, text in _marks(work) if at >= offset), reverse=True)
-    while (end := start + (_SHORT_TOKENS if len(keys) < _SHORT_BLOCKS else _LONG_TOKENS)) <= len(token_ids):
-        while marks and marks[-1][0] < end:
+def _chain(work: Work, hashes: list[int], keys: list[int]) -> list[int]:
+    if not hashes:
+        return keys
+    key, start = keys[-1] if keys else 0, tokens_of(len(keys))
+    marks = sorted((mark for mark in _marks(work) if mark[0] >= start), reverse=True)
+    for block in hashes:
+        while marks and marks[-1][0] < tokens_of(len(keys) + 1):
             # Python's hash of a text differs between processes. That of numbers does not.
             digest = blake2b(marks.pop()[1].encode(errors="surrogatepass"), digest_size=8).digest()
             key = hash((key, int.from_bytes(digest)))
-        keys.append(key := hash((key, tuple(token_ids[start:end]))))
-        start = end
+        keys.append(key := hash((key, block)))
     return keys
 
 

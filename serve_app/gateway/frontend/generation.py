@@ -129,6 +129,7 @@ class Generation:
             adapter=self.adapter,
             id=request_id,
             prompt_ids=prompt.ids,
+            block_hashes=prompt.block_hashes,
             images=prompt.images,
             cache_salt=self.cache_salt,
             max_tokens=prompt.max_tokens,

@@ -15,6 +15,7 @@ from serve_app.gateway.frontend.images.pictures import IllustratedChat
 from serve_app.gateway.frontend.images.placing import Placed, locate, place
 from serve_app.gateway.frontend.served_model import ServedModel
 from serve_app.gateway.frontend.task import NO_LIMIT, CheckedTask
+from serve_app.gateway.frontend.token_cache import LEAST_CHARS, TokenCache
 from serve_app.gateway.text.tokenizer.tokenizer import check_unicode
 
 T = TypeVar("T")
@@ -30,17 +31,20 @@ class EncodedPrompt:
     max_tokens: int
     images: tuple[Image, ...] = ()
     truncated: bool = False  # whether it lost tokens that the client did not ask to cut
+    block_hashes: tuple[int, ...] = ()  # if the token cache had them
 
 
 async def off_loop_if_large(work: Callable[[], T], material: Any) -> T:
     return work() if _is_small(material) else await asyncio.to_thread(work)
 
 
-def encode_prompts(task: CheckedTask, model: ServedModel, limits: Limits) -> list[EncodedPrompt]:
+def encode_prompts(
+    task: CheckedTask, model: ServedModel, limits: Limits, cache: TokenCache, salt: str | None
+) -> list[EncodedPrompt]:
     if task.prompt_ids:
         prompts = _as_encoded_before(task, model)
     else:
-        prompts = [encode_prompt(prompt, task, model) for prompt in task.prompts]
+        prompts = [encode_prompt(prompt, task, model, cache, salt) for prompt in task.prompts]
     check_reply_size(
         task, sum(len(each.ids) for each in prompts), sum(each.max_tokens for each in prompts), limits
     )
@@ -64,8 +68,14 @@ def _as_encoded_before(task: CheckedTask, model: ServedModel) -> list[EncodedPro
     return prompts
 
 
-def encode_prompt(prompt: Prompt, task: CheckedTask, model: ServedModel) -> EncodedPrompt:
-    context = model.context_tokens
+def encode_prompt(
+    prompt: Prompt,
+    task: CheckedTask,
+    model: ServedModel,
+    cache: TokenCache | None = None,
+    salt: str | None = None,
+) -> EncodedPrompt:
+    context, tokenizer = model.context_tokens, model.text.tokenizer
     param = "messages" if isinstance(prompt, Chat) else "prompt"
     reply_tokens = 1 if task.max_tokens is None else task.max_tokens
     if reply_tokens == 0 and task.sampling.prompt_logprobs is not None:
@@ -79,21 +89,37 @@ def encode_prompt(prompt: Prompt, task: CheckedTask, model: ServedModel) -> Enco
 
     given, placed = chat_text(prompt, model) if isinstance(prompt, Chat) else (prompt, None)
     special = task.add_special_tokens and not isinstance(prompt, Chat)
-    text = model.text.tokenizer.controls.unescape(given) if isinstance(given, str) else None
-    truncated = False
+    text = tokenizer.controls.unescape(given) if isinstance(given, str) else None
+    truncated, hashes, vocab_size = False, tuple[int, ...](), model.text.vocab_size
     if placed:
-        ids = _encode_placed(placed, model, keep)
-    elif keep is not None and keep > 0:
+        _check_images_fit(placed, context)
+    if keep is not None and keep > 0 and not placed:
         cut = partial(_cut, given, model=model, special=special, start=task.keep_prompt_start, param=param)
         if len(ids := cut(keep)) == keep and task.truncate_prompt:
             truncated = len(cut(keep + 1)) > keep
         elif len(ids) == keep:
-            text = model.text.tokenizer.decode(ids)  # an echo shows what the model read
+            text = tokenizer.decode(ids)  # an echo shows what the model read
+    elif not isinstance(given, str):
+        ids = given
     else:
-        ids = encode_whole(given, model, special=special, param=param) if isinstance(given, str) else given
+        _check_text(given, model, param)
+        if cache and isinstance(prompt, Chat) and len(given) >= LEAST_CHARS:
+            found, hashes = cache.encode(given, tokenizer, context, task.key_name, salt)
+        else:
+            found = tokenizer.encode_within(given, special=special, limit=context)
+        if found is None:
+            raise _far_too_long(given, context, param)
+        ids = found
+    if placed and keep is not None and 0 < keep < len(ids):
+        detail = (
+            f"A prompt with images is never cut, and this one has {len(ids)} tokens. Shorten it to {keep}."
+        )
+        raise context_exceeded(context, detail, "messages")
     if len(ids) > prompt_limit:
         raise _too_long(len(ids), task.max_tokens if reply_tokens > 1 else None, context, param)
-    check_prompt_ids(ids, model, param)
+    # Looking at every id would cost a long prompt as much as all the rest.
+    if not ids or not isinstance(given, str) or (tokenizer.size > vocab_size and max(ids) >= vocab_size):
+        check_prompt_ids(ids, model, param)
 
     max_tokens = context - len(ids) if task.max_tokens is None else min(task.max_tokens, context - len(ids))
     if task.sampling.min_tokens > max_tokens:
@@ -101,31 +127,26 @@ def encode_prompt(prompt: Prompt, task: CheckedTask, model: ServedModel) -> Enco
             f"min_tokens ({task.sampling.min_tokens}) is above the {max_tokens} tokens left for the reply.",
             "min_tokens",
         )
-    return EncodedPrompt(ids, text, max_tokens, locate(placed, ids, model) if placed else (), truncated)
+    return EncodedPrompt(
+        ids, text, max_tokens, locate(placed, ids, model) if placed else (), truncated, hashes
+    )
 
 
-def _encode_placed(placed: Placed, model: ServedModel, keep: int | None) -> list[int]:
-    context = model.context_tokens
+def _check_images_fit(placed: Placed, context: int) -> None:
     if (features := sum(count for _, count in placed.pictures)) > context:
         detail = f"The images alone take at least {features} tokens. Send fewer or smaller ones."
         raise context_exceeded(context, detail, "messages")
-    ids = encode_whole(placed.text, model, special=False, param="messages")
-    if keep is not None and 0 < keep < len(ids):
-        detail = (
-            f"A prompt with images is never cut, and this one has {len(ids)} tokens. Shorten it to {keep}."
-        )
-        raise context_exceeded(context, detail, "messages")
-    return ids
 
 
-def encode_whole(text: str, model: ServedModel, *, special: bool, param: str) -> list[int]:
-    """Refuses a text beyond the context, and tokenizes no more of it than it takes to know."""
-    context, tokenizer = model.context_tokens, model.text.tokenizer
-    if len(text) <= context * tokenizer.longest_token_chars:
-        check_unicode(text, param)
-        if (ids := tokenizer.encode_within(text, special=special, limit=context)) is not None:
-            return ids
-    raise context_exceeded(
+def _check_text(text: str, model: ServedModel, param: str) -> None:
+    if len(text) > model.context_tokens * model.text.tokenizer.longest_token_chars:
+        raise _far_too_long(text, model.context_tokens, param)
+    check_unicode(text, param)
+
+
+def _far_too_long(text: str, context: int, param: str) -> ContextExceeded:
+    """For a text of which no more was tokenized than it took to know."""
+    return context_exceeded(
         context, f"The {len(text)} characters of '{param}' are far more than that holds. Shorten it.", param
     )
 

@@ -34,6 +34,7 @@ from serve_app.gateway.frontend.prompts import encode_prompts, off_loop_if_large
 from serve_app.gateway.frontend.reranking import ScoreOptions
 from serve_app.gateway.frontend.served_model import ServedModel, load_served_model
 from serve_app.gateway.frontend.task import CheckedTask, Embeddings, Scores, Task
+from serve_app.gateway.frontend.token_cache import TokenCache
 from serve_app.gateway.frontend.usage import Series
 from serve_app.metrics.recorder import Recorder
 from serve_app.models.versions import Versions
@@ -66,6 +67,7 @@ class Service:
         self.adapters = Adapters(self.names, live, recorder, self._models, versions)
         self._series = lru_cache(maxsize=1024)(partial(Series, recorder))
         self._image_limits = ImageLimits(live)
+        self.token_cache = TokenCache(lambda: live().limits.token_cache_bytes)
 
     @classmethod
     async def create(
@@ -125,7 +127,8 @@ class Service:
             series = Series(self.recorder, model.settings.name, task.key_name, name)
         salt = cache_salt(self.live(), task.key_name, task.cache_salt, adapter)
         checked = await self.checked(task, model, salt)
-        prompts = await off_loop_if_large(partial(encode_prompts, checked, model, limits), checked.prompts)
+        encode = partial(encode_prompts, checked, model, limits, self.token_cache, salt)
+        prompts = await off_loop_if_large(encode, checked.prompts)
         return Generation(
             task=checked,
             served=model,

@@ -60,11 +60,14 @@ async def count_tokens(service: Service, task: Task) -> tuple[int, Prompt]:
     """
     limit = service.live().limits.counted_tokens
     model = replace(service.served(task.model, task.key_name), context_tokens=limit + 1)
-    checked = await service.checked(task, model, cache_salt(service.live(), task.key_name, None))
+    salt = cache_salt(service.live(), task.key_name, task.cache_salt)
+    checked = await service.checked(task, model, salt)
     if isinstance(chat := checked.prompts[0], Chat):
         callable_functions(chat, checked, model)  # a count refuses the `tool_choice` that a reply would
     try:
-        encoded = await off_loop_if_large(lambda: encode_prompt(chat, checked, model), chat)
+        encoded = await off_loop_if_large(
+            lambda: encode_prompt(chat, checked, model, service.token_cache, salt), chat
+        )
     except ContextExceeded:
         raise InvalidRequest(
             f"The prompt has more than the {limit} tokens that are counted. "

@@ -41,19 +41,19 @@ class ControlTokens:
         # A single character has no inside, so a number stands for it.
         singles = sorted(each for each in spellings if len(each) == 1)
         self._stand_ins = {char: f"{ESCAPE}{ESCAPE[::-1]}{index:05}" for index, char in enumerate(singles)}
-        self._spelling = re.compile(_pattern(spellings))
+        self._spelling = re.compile(spelling_pattern(spellings))
         tags = [each for each in spellings if not each[0].isalnum()]
         # What a text may not end in, and the names that a template could put between angle brackets.
         self._beginnings = {tag[:size] for tag in tags for size in range(1, len(tag))}
         self._bare_names = {tag[1:-1] for tag in tags if tag[0] + tag[-1] == "<>"}
         self._longest = max(map(len, spellings), default=0)
-        self._first_char = re.compile(_pattern({each[0] for each in spellings}))
+        self._first_char = re.compile(spelling_pattern({each[0] for each in spellings}))
         self._folded: re.Pattern[str] | None = None
         if backend.normalizer and "＜A" not in (normalize := backend.normalizer.normalize_str)("＜A"):
             # This tokenizer also finds a token in what only looks like it, such as its capitals.
             found = self._pieces() | {each.content for each in self._tokens.values() if each.normalized}
             folded = {normalize(each).strip() for each in found} - {""}
-            self._folded = re.compile(_pattern(folded)) if folded else None
+            self._folded = re.compile(spelling_pattern(folded)) if folded else None
 
     def escape(self, text: str) -> str:
         """Also escapes the start of a spelling at the end of `text`, which the next text might complete."""
@@ -104,7 +104,7 @@ class ControlTokens:
         backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         cuts = [pre_tokenizers.Split(_UNESCAPED, "removed")] if late else []
         cuts += [original.pre_tokenizer] if original.pre_tokenizer is not None else []
-        cuts += [pre_tokenizers.Split(tokenizers.Regex(_pattern(self._pieces())), "isolated")]
+        cuts += [pre_tokenizers.Split(tokenizers.Regex(spelling_pattern(self._pieces())), "isolated")]
         backend.pre_tokenizer = pre_tokenizers.Sequence(cuts)
         backend.post_processor = original.post_processor
         added = [token for _, token in sorted(original.get_added_tokens_decoder().items())]
@@ -147,7 +147,7 @@ def _marked_at(text: str, places: list[int]) -> str:
     return ESCAPE.join(text[start:end] for start, end in zip([0, *places], [*places, len(text)], strict=True))
 
 
-def _pattern(spellings: Iterable[str]) -> str:
+def spelling_pattern(spellings: Iterable[str]) -> str:
     """Matches the first character of each spelling, so that spellings which overlap are all found.
 
     A group holds the rest. It is a tree of their prefixes, since a model may have thousands.

@@ -9,12 +9,14 @@ import tokenizers
 
 from serve_app.core.errors import InvalidRequest
 from serve_app.gateway.text.tokenizer.controls import ESCAPE, ControlTokens
+from serve_app.gateway.text.tokenizer.pieces import Cutter
 
 # The reply parser needs to see these, even where a tokenizer calls them special.
 _MARKERS = ("<tool_call>", "</tool_call>", "<think>", "</think>")
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Cutting a text can change the tokens of the word at the cut, so that many are not trusted.
 _CUT_SLACK_TOKENS = 64
+MOST_CHARS_PER_TOKEN = 5  # in usual text; a wrong guess costs only time
 
 
 def _byte_alphabet() -> str:
@@ -70,6 +72,7 @@ class Tokenizer:
         self.eos_ids = tuple(eos_ids)  # the tokenizer's own comes first
         self.bos_id = bos_id
         self.controls = ControlTokens(backend, (*eos_ids, bos_id))
+        self._cutters: dict[bool, Cutter] = {}
         self.token_bytes: dict[int, bytes] = _TokenBytes(backend)
         self.special_ids = frozenset(
             token_id
@@ -84,6 +87,12 @@ class Tokenizer:
         """The ids of `text`, or None if just its start has more than `limit`."""
         encoding, whole = self._encode_window(text, special, limit, "start")
         return encoding.ids if whole else None
+
+    def cutter(self, text: str) -> Cutter:
+        """For the backend that `text` needs."""
+        if (marked := ESCAPE in text) not in self._cutters:
+            self._cutters[marked] = Cutter(self.controls.backend if marked else self.backend)
+        return self._cutters[marked]
 
     def encode_end(self, text: str, *, special: bool, limit: int) -> list[int]:
         """The ids of `text`, or of an end of it whose last `limit` ids are the same."""
@@ -143,7 +152,7 @@ class Tokenizer:
         self, text: str, special: bool, enough: int, keep: Literal["start", "end"]
     ) -> tuple[tokenizers.Encoding, bool]:
         """Encode one end of `text`, and say if it was all. The context bounds the work, not the request."""
-        chars = 5 * (enough + _CUT_SLACK_TOKENS)
+        chars = MOST_CHARS_PER_TOKEN * (enough + _CUT_SLACK_TOKENS)
         backend = self.controls.backend if ESCAPE in text else self.backend
         while True:
             window = text[:chars] if keep == "start" else text[-chars:]
