@@ -11,6 +11,7 @@ LEAST_TURN_S = 1.0  # a worker that has just woken gets this long to take its qu
 TURN_SWAPS = 4  # for each pause of its replies, a model runs for this many times what a swap takes
 FREE_PAUSES = 3  # how far it may be behind with that
 _PREFILL_TOKENS_PER_S = 20_000  # a migration computes its prompt again
+_CANCEL_COST = 0.5  # in late requests, of giving up a start that nobody waits for
 _SHORTLIST = 4  # of the hosts that a start could take, only the quietest are priced
 
 
@@ -126,7 +127,9 @@ class Moves:
                 away_s = taken_s + (model.start_s if stops else model.wake_s)
                 move.loss += worth * max(away_s - model.first_token_s, LEAST_TURN_S)
                 move.displaced += worth
-                move.interrupts |= _is_busy(victim) or victim.state == "starting"
+                move.interrupts |= _is_busy(victim)
+                if victim.state == "starting":  # so that an idle worker is taken first
+                    move.loss += _CANCEL_COST
                 move.blocked |= self._has_turn(victim, stops, move.sleeper is not None)
 
     def _has_turn(self, replica: Replica, stops: bool = False, for_wake: bool = False) -> bool:
