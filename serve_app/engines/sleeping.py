@@ -1,5 +1,6 @@
 """How the engines that have weights sleep. A wake must prove itself, because a bad one answers wrongly."""
 
+import asyncio
 import math
 from abc import abstractmethod
 from pathlib import Path
@@ -27,6 +28,7 @@ class SleepingEngine(Engine):
 
     async def sleep(self, *, keep_weights: bool) -> None:
         if not self._asleep:
+            await asyncio.sleep(0)  # work that was just cancelled lets go
             if self._holds_work:
                 raise EngineDied(BUSY)
             self._expected, self._asleep = await self._probe(), True

@@ -42,12 +42,17 @@ def footprint(model: ModelSettings, gpu_bytes: int | None, neighbours: int) -> F
         return Footprint()
 
 
+def large_share(gpu_bytes: float, neighbours: int) -> float:
+    """What a model gets that could use the whole GPU."""
+    return share_beside_sleepers(SLEEPER_BYTES / gpu_bytes, _SLEEPERS_A_NEIGHBOUR * neighbours)
+
+
 def _on_gpu(model: ModelSettings, gpu_bytes: int, neighbours: int) -> Footprint:
     def share_for(usable_bytes: float) -> float:
         return min(1, max(usable_bytes / _USABLE, usable_bytes + _CONTEXT_BYTES) / gpu_bytes)
 
     asleep = SLEEPER_BYTES / gpu_bytes
-    large = share_beside_sleepers(asleep, _SLEEPERS_A_NEIGHBOUR * neighbours)
+    large = large_share(gpu_bytes, neighbours)
     fixed_bytes, chosen = None, model.vllm_arguments
     try:
         sized, setup = _budget(model, _gpu_of(model, gpu_bytes))

@@ -1,4 +1,4 @@
-"""`forebay plan`: from a model and a GPU type to a config that fits.
+"""`forebay plan`: from models and a GPU type to a config that fits.
 
 Runs in the command line. May import every package.
 """
@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 
 def plan(
-    model: Annotated[str, Argument(help="A Hugging Face id, or a folder that holds config.json.")],
+    models: Annotated[list[str], Argument(help="Hugging Face ids, or folders that hold config.json.")],
     gpu: Annotated[str, Option(help="T4, L4, A10G, L40S, A100, H100 or H200.")],
     memory_gib: Annotated[
         float | None, Option(min=1, max=1024, help="For a larger GPU of that name: 80 for an 80 GB A100.")
@@ -36,7 +36,9 @@ def plan(
     max_loras: Annotated[int | None, Option(min=1, help="Adapters that run at once. By default 8.")] = None,
     max_lora_rank: Annotated[int | None, Option(min=1, max=512, help="By default 16.")] = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
-    min_replicas: Annotated[int, Option(min=0, help="0 lets the model rest.")] = 1,
+    min_replicas: Annotated[
+        int | None, Option(min=0, help="0 lets a model rest. By default 1, or 0 for several.")
+    ] = None,
     max_replicas: Annotated[int | None, Option(min=1, help="By default 4, or the minimum if more.")] = None,
     tokens_per_second: Annotated[
         int | None,
@@ -45,9 +47,10 @@ def plan(
     kuberay: Annotated[bool, Option("--kuberay", help="Write a RayService.")] = False,
     output: Annotated[Path | None, Option("--output", "-o", help="By default, standard output.")] = None,
 ) -> None:
-    """Work out whether a model fits a GPU type, and write a config for it."""
+    """Work out whether models fit a GPU type and how many GPUs they need, and write a config."""
     from serve_app.cli.plan.kuberay import ray_service
-    from serve_app.cli.plan.proposal import PlanOptions, propose
+    from serve_app.cli.plan.pool import describe_pool
+    from serve_app.cli.plan.proposal import PlanOptions, propose, serve_config_of
     from serve_app.cli.plan.report import as_yaml, describe
     from serve_app.core.errors import ConfigError
 
@@ -58,7 +61,7 @@ def plan(
         "gpu_memory_utilization": gpu_memory_utilization,
     }
     entry = {  # in the order in which the config shows them
-        "model": model,
+        "model": None,
         "name": None,
         "revision": revision,
         "engine": "vllm",
@@ -75,6 +78,7 @@ def plan(
         "max_lora_rank": max_lora_rank,
         "vllm": {k: v.lower() if isinstance(v, str) else v for k, v in arguments.items() if v is not None},
     }
+    min_replicas = int(len(models) == 1) if min_replicas is None else min_replicas
     options = PlanOptions(
         entry=entry,
         memory_gib=memory_gib,
@@ -82,13 +86,17 @@ def plan(
         tokens_per_second=tokens_per_second,
         min_replicas=min_replicas,
         max_replicas=max_replicas or max(4, min_replicas),
+        neighbours=len(models) - 1,
     )
     try:
-        proposal = propose(options)
-        figures = describe(model, proposal, request_tokens)
-        document = proposal.document
+        proposals = [propose(model, options) for model in models]
+        document = serve_config_of(proposals, options)
+        if options.neighbours:
+            figures = describe_pool(proposals, min_replicas)
+        else:
+            figures = describe(models[0], proposals[0], request_tokens)
         if kuberay:
-            document = ray_service(document, proposal.setup.gpu.memory_gib)
+            document = ray_service(document, proposals[0].setup.gpu.memory_gib)
         # The figures are comments, so that the output is a config as it stands.
         text = "".join(f"# {line}\n" for line in figures) + as_yaml(document)
         if output is not None:

@@ -1,5 +1,7 @@
 """Choosing the settings that the user left open."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,11 +10,13 @@ from serve_app.config.base import suggest
 from serve_app.config.file import document_of
 from serve_app.config.gpus import GPU_TYPES, GpuType
 from serve_app.config.model import ModelSettings
-from serve_app.core.errors import ConfigError
+from serve_app.core.errors import ConfigError, StartFailed
+from serve_app.models.hub import model_file
 from serve_app.policy.gateways import gateways_for_traffic
 from serve_app.sizing.families import BeyondFormula
 from serve_app.sizing.fit import largest_image_tokens, read_model_config, setup_of
-from serve_app.sizing.memory import MemoryBudget, Setup, budget
+from serve_app.sizing.footprint import large_share
+from serve_app.sizing.memory import GIB, MemoryBudget, Setup, budget
 from serve_app.sizing.precision import best_dtype, check_gpu_formats
 from serve_app.sizing.rules import fit
 
@@ -29,6 +33,7 @@ class PlanOptions:
     tokens_per_second: int | None
     min_replicas: int
     max_replicas: int
+    neighbours: int = 0  # the other models that are planned with it
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,20 @@ class Proposal:
     budget: MemoryBudget | BeyondFormula
     replica_tokens_per_s: int
     gateways: int  # for the most replicas, all of them full
-    document: dict[str, Any]  # a Serve config
+    least_gateways: int
+    entry: dict[str, Any]  # for `args.models`
 
 
-def propose(options: PlanOptions) -> Proposal:
-    entry = dict(options.entry)
+def propose(source: str, options: PlanOptions) -> Proposal:
+    try:
+        return _propose(options.entry | {"model": source}, options)
+    except ConfigError as error:
+        raise ConfigError(f"{source}: {error}" if options.neighbours else str(error)) from None
+
+
+def _propose(entry: dict[str, Any], options: PlanOptions) -> Proposal:
+    if options.neighbours and entry["revision"]:
+        raise ConfigError("--revision is for one model. Set 'revision' in the config instead.")
     if not entry["model"].strip():
         raise ConfigError("Name a model: a Hugging Face id or a folder.")
     if options.min_replicas > options.max_replicas:
@@ -58,6 +72,8 @@ def propose(options: PlanOptions) -> Proposal:
     if not gpu.has_bfloat16:
         # Memory is short, and a long prefill on so slow a GPU would stall the other streams.
         lean = {"dtype": best_dtype(config, gpu), "enforce_eager": True, "gpu_memory_utilization": 0.85}
+        if options.neighbours:  # the pool then gives each its share
+            del lean["gpu_memory_utilization"]
         entry.update(vllm=lean | entry["vllm"], prefill_tokens=512)
     image_tokens = largest_image_tokens(ModelSettings.model_validate(entry), config, download=True)
     if entry["image_processor"] is not None and not image_tokens:
@@ -67,8 +83,16 @@ def propose(options: PlanOptions) -> Proposal:
         return replace(setup_of(ModelSettings.model_validate(entry), gpu), image_tokens=image_tokens)
 
     sized: MemoryBudget | BeyondFormula
+    if any(str(name).endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
+        entry["task"] = "rerank"
+    else:  # the file that marks an embedder, which may be a decoder
+        with suppress(StartFailed):
+            marks = model_file(ModelSettings.model_validate(entry), "modules.json")
+            entry["task"] = "embed" if marks else None
+    # Its context must leave room for the others to sleep.
+    room = replace(gpu, memory_gib=gpu.memory_gib * large_share(gpu.memory_gib * GIB, options.neighbours))
     try:
-        _fill_in(entry, config, setup(), options.request_tokens)
+        _fill_in(entry, config, replace(setup(), gpu=room), options.request_tokens)
     except BeyondFormula:
         entry["slots"] = entry["slots"] or _MIN_SLOTS
     try:
@@ -77,14 +101,23 @@ def propose(options: PlanOptions) -> Proposal:
         sized = reason
     rate = options.tokens_per_second or (entry["slots"] or _MIN_SLOTS) * _STREAM_TOKENS_PER_S
     reply_tokens = max(_REPLY_SHARE * options.request_tokens, 1)
-    bounds = {"min_replicas": options.min_replicas, "max_replicas": options.max_replicas}
-    least, most = (gateways_for_traffic(replicas * rate, reply_tokens) for replicas in bounds.values())
+    bounds = options.min_replicas, options.max_replicas
+    least, most = (gateways_for_traffic(replicas * rate, reply_tokens) for replicas in bounds)
     model = {key: value for key, value in entry.items() if value not in (None, {})}
-    live = {"scaling": {entry["name"] or entry["model"]: bounds}}
-    document: dict[str, Any] = {"http_options": {"host": "127.0.0.1", "port": 8000}}
+    return Proposal(setup(), sized, rate, most, least, model)
+
+
+def serve_config_of(proposals: Sequence[Proposal], options: PlanOptions) -> dict[str, Any]:
+    entries = [each.entry for each in proposals]
+    bounds = {"min_replicas": options.min_replicas, "max_replicas": options.max_replicas}
+    scaling = {entry.get("name", entry["model"]): bounds for entry in entries}
+    if len(scaling) < len(entries):
+        raise ConfigError("Two of the models have the same name. Name each once, or rename a folder.")
     # The bound is doubled: the sizing rests on guesses, and a gateway that is not needed is never started.
-    document |= document_of(model, live, scaling_keys(least, 2 * most))
-    return Proposal(setup(), sized, rate, most, document)
+    least, most = max(each.least_gateways for each in proposals), 2 * max(each.gateways for each in proposals)
+    document = document_of(entries[0], {"scaling": scaling}, scaling_keys(least, most))
+    document["applications"][0]["args"]["models"] = entries
+    return {"http_options": {"host": "127.0.0.1", "port": 8000}, **document}
 
 
 def _gpu_type(given: str, memory_gib: float | None) -> GpuType:
@@ -105,7 +138,7 @@ def _fill_in(entry: dict[str, Any], config: dict[str, Any], setup: Setup, reques
     sized = budget(config, replace(setup, slots=entry["slots"] or _MIN_SLOTS))
     if not sized.shape.cached_layers:
         # An encoder reads its input in one step, and its usable context is the engine's to tell.
-        entry.update(task="embed", prefill_tokens=None)
+        entry.update(task=entry["task"] or "embed", prefill_tokens=None)
         return
     if entry["slots"] is None:
         # Rounded up: a spare slot costs little, and the gateway holds back what the cache cannot take.
