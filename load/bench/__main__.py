@@ -14,6 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from load.bench.adapters import adapters
+from load.bench.agents import agents
 from load.bench.background import background
 from load.bench.batch import batch
 from load.bench.burst import burst
@@ -116,7 +117,18 @@ def _register(benchmark: Benchmark) -> None:
     app.command(benchmark.__name__.replace("_", "-"), help=benchmark.__doc__)(command)
 
 
-for each in (*SHORT, follow_up, vllm, fast_steps, prefix_trace, chaos, background, batch, store_writes):
+for each in (
+    *SHORT,
+    follow_up,
+    agents,
+    vllm,
+    fast_steps,
+    prefix_trace,
+    chaos,
+    background,
+    batch,
+    store_writes,
+):
     _register(each)
 
 

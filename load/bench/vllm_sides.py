@@ -42,9 +42,9 @@ def one_replica(**model: Any) -> Config:
 class Sides:
     """Each method starts one server. An interpreter's path is not resolved, or it would leave its venv."""
 
-    def __init__(self, model: str, device: Device, slots: int) -> None:
+    def __init__(self, model: str, device: Device, slots: int, context_tokens: int = 1024) -> None:
         self._model, self._device = model, device
-        self._engine: dict[str, Any] = {"max_model_len": 1024, "max_num_seqs": slots}
+        self._engine: dict[str, Any] = {"max_model_len": context_tokens, "max_num_seqs": slots}
         self.env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
         if device is Device.CPU:
             self._engine |= {"dtype": "float32", "enforce_eager": True}
@@ -71,6 +71,7 @@ class Sides:
     async def vllm_serve(self, python: Path) -> AsyncIterator[Server]:
         port = reserve_port()
         arguments = {"model": self._model, "host": "127.0.0.1", "port": port, **self._engine}
+        arguments |= {"enable_prompt_tokens_details": True}
         flags = [
             "--" + name.replace("_", "-") + ("" if value is True else f"={value}")
             for name, value in (arguments | {"disable_uvicorn_access_log": True}).items()
