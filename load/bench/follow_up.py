@@ -32,7 +32,7 @@ from serve_app.cluster.launch.ports import reserve_port
 _SCRIPT = Path(__file__).with_name("follow_up_main.py")
 _TOKENIZER = "ibm-granite/granite-4.0-350m"
 _STEPS = {"few messages": 5, "many messages": 300}  # each is a call and its result
-_NEW_TOKENS, _STEP_MS, _STREAMS, _SHORT_CHATS = 1000, 10, 16, 100
+_NEW_TOKENS, _STEP_MS, _STREAMS, _SHORT_CHATS, _AT_ONCE = 1000, 10, 16, 100, 8
 _OURS, _OTHER, _SHORT = "this release", "the other", "a short chat"
 
 
@@ -42,15 +42,23 @@ class _Gateway:
     pid: int
     http: aiohttp.ClientSession
 
-    async def post(self, path: str, body: Json, times: int = 1) -> tuple[Json, float]:
+    async def post(self, path: str, payload: bytes) -> Json:
+        async with self.http.post(self.url + path, data=payload) as response:
+            if response.status != 200:
+                raise LoadError(f"{path} answered {response.status}: {(await response.text())[:300]}")
+            reply: Json = await response.json()
+        return reply
+
+    async def measure(self, path: str, body: Json, times: int = 1) -> tuple[Json, float]:
         """The reply, and the CPU ms that one took."""
-        payload, before_s = encode({"model": "sim", **body}), cpu_seconds(self.pid).total()
+        payload, before_s = _payload(body), cpu_seconds(self.pid).total()
         for _ in range(times):
-            async with self.http.post(self.url + path, data=payload) as response:
-                if response.status != 200:
-                    raise LoadError(f"{path} answered {response.status}: {(await response.text())[:300]}")
-                reply = await response.json()
+            reply = await self.post(path, payload)
         return reply, 1000 * (cpu_seconds(self.pid).total() - before_s) / times
+
+
+def _payload(body: Json) -> bytes:
+    return encode({"model": "sim", **body})
 
 
 async def follow_up(
@@ -82,12 +90,14 @@ async def follow_up(
             for turn in range(rounds + 1):
                 steps.append(step(chance, _NEW_TOKENS))
                 for side, gateway in sides.items():
-                    reply, spent_ms = await gateway.post(path, body_of(steps, last_ids.get(side)))
+                    reply, spent_ms = await gateway.measure(path, body_of(steps, last_ids.get(side)))
                     last_ids[side], sizes[case] = reply["id"], reply["usage"]
                     cpu_ms[case][side] += [spent_ms] if turn else []
         short = {"messages": [{"role": "user", "content": prompts.prose(chance, 50)}], "max_tokens": 1}
         for _, (side, gateway) in product(range(3 * rounds), sides.items()):
-            cpu_ms[_SHORT][side].append((await gateway.post("/v1/chat/completions", short, _SHORT_CHATS))[1])
+            cpu_ms[_SHORT][side].append(
+                (await gateway.measure("/v1/chat/completions", short, _SHORT_CHATS))[1]
+            )
         gaps_ms = await _gaps_ms(sides[_OURS], chance, prompt_tokens)
     figures = []
     for case, runs in cpu_ms.items():
@@ -110,21 +120,24 @@ async def _gateway(name: str, model: dict[str, Any], checkout: Path) -> AsyncIte
 async def _gaps_ms(gateway: _Gateway, chance: random.Random, prompt_tokens: int) -> dict[str, list[float]]:
     """The longest silence in any other stream during each turn. It includes the engine's step."""
     # Made first, since this process also reads the streams.
-    made = [
-        [step(chance, prompt_tokens // count) for _ in range(count + 1)]
-        for count in [*_STEPS.values()] * len(FORMATS)
-    ]
+    batches: list[tuple[str, str, list[bytes]]] = []
+    for (path, body_of), count in product(FORMATS.values(), _STEPS.values()):
+        steps = [step(chance, prompt_tokens // count) for _ in range(count)]
+        later = [_payload(body_of([*steps, step(chance, _NEW_TOKENS)], None)) for _ in range(1 + _AT_ONCE)]
+        batches += (
+            ("a cold prompt", path, [_payload(body_of(steps, None))]),
+            ("a follow-up", path, later[:1]),
+            (f"{_AT_ONCE} follow-ups at once", path, later[1:]),
+        )
     windows = defaultdict(list)
     with Client(gateway.url) as client:
         streams = [prompts.completion("sim", "Hi", 15_000)] * _STREAMS
         async with in_background(all_at_once(client, streams)):
             await asyncio.sleep(0.5)
-            for steps, ((path, body_of), _) in zip(made, product(FORMATS.values(), _STEPS), strict=True):
-                reply: Json = {}
-                for when, sent in (("a cold prompt", steps[:-1]), ("a follow-up", steps)):
-                    body, start = body_of(sent, reply.get("id")), perf_counter()
-                    reply, _ = await gateway.post(path, body)
-                    windows[when].append((start, perf_counter()))
+            for when, path, payloads in batches:
+                start = perf_counter()
+                await asyncio.gather(*(gateway.post(path, payload) for payload in payloads))
+                windows[when].append((start, perf_counter()))
             await asyncio.sleep(0.1)
     if any(each.outcome != "left" or not each.frame_times for each in client.replies):
         raise LoadError(f"A stream beside the turns failed. {client.replies[0].error}")

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from pydantic import BaseModel
+
 from serve_app.config.live import Limits
 from serve_app.core.errors import ContextExceeded, GenerationFailed, InvalidRequest
 from serve_app.core.prompt import Chat, Prompt
@@ -218,6 +220,8 @@ def _is_small(material: Any) -> bool:
             if isinstance(value, IllustratedChat):
                 return False
             pending += (value.messages, value.tools, value.template_kwargs)
+        elif isinstance(value, BaseModel):
+            pending.append(list(vars(value).values()))
         elif isinstance(value, str | list | tuple | Mapping):
             if (budget := budget - len(value) - 4) < 0:
                 return False

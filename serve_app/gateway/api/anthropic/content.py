@@ -56,12 +56,12 @@ class ContentBlock(InnerBlock):
     name: str | None = None
     input: dict[str, Any] = Field(default_factory=dict)
     tool_use_id: str | None = None
-    content: Annotated[
-        list[InnerBlock], FIRST_ERROR, BeforeValidator(_as_blocks, str | list[InnerBlock])
-    ] = []
+    content: Annotated[list[InnerBlock], FIRST_ERROR, BeforeValidator(_as_blocks, str | list[InnerBlock])] = (
+        Field(default_factory=list)
+    )
     is_error: bool = False
     tool: ToolName | None = None
-    tool_changes: Annotated[list[ToolChange], FIRST_ERROR] = []
+    tool_changes: Annotated[list[ToolChange], FIRST_ERROR] = Field(default_factory=list)
 
 
 System = Annotated[list[InnerBlock], FIRST_ERROR, BeforeValidator(_as_blocks, str | list[InnerBlock])]
@@ -98,7 +98,7 @@ class Transcript:
         self._conversation = Conversation()
         self._attachments = attachments = self._conversation.attachments
         for index, part in enumerate(system):
-            for piece in self._pieces(dict(part), f"system[{index}]"):
+            for piece in self._pieces(part.as_dict(), f"system[{index}]"):
                 billing = isinstance(piece, str) and piece.startswith(_BILLING_LINE)
                 self._conversation.add_content("system", str(piece).partition("\n")[2] if billing else piece)
         newest = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=-1)
@@ -114,7 +114,7 @@ class Transcript:
         self.messages, self.ignored = self._conversation.messages(), attachments.ignored
 
     def _add(self, role: str, block: ContentBlock, where: str) -> None:
-        conversation, fields = self._conversation, dict(block)
+        conversation, fields = self._conversation, block.as_dict()
         match block.type, role:
             case "thinking", "assistant":
                 conversation.add_reasoning(block.thinking or _hidden_thinking(block.signature, where))
@@ -145,7 +145,7 @@ class Transcript:
         pieces: list[Piece] = ["Error: "] if block.is_error else []
         given: list[Piece] = []
         for index, part in enumerate(block.content):
-            fields, at = dict(part), f"{where}.content[{index}]"
+            fields, at = part.as_dict(), f"{where}.content[{index}]"
             if block.type == "tool_result" or part.type in _PIECES:
                 given += self._pieces(fields, at)
                 continue

@@ -33,6 +33,8 @@ def no_media(kind: str, where: str) -> InvalidRequest:
 
 def joined(pieces: Iterable[Piece], between: str) -> list[Piece]:
     """Neighbouring texts become one. Nothing goes between a text and an image."""
+    if len(pieces := list(pieces)) < 2:
+        return pieces
     result: list[Piece] = []
     for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
         alike = list(run)

@@ -1,7 +1,7 @@
 """Input items, and the conversation that they spell."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, ModelWrapValidatorHandler, model_validator
 
@@ -58,7 +58,9 @@ class Item(LenientBody):
     output: Parts | None = None
     tools: Annotated[list[ResponsesTool], FIRST_ERROR] | None = None
 
-    _given: dict[str, Any]  # for an item of one of OpenAI's own tools
+    __slots__ = ("_given",)
+    if TYPE_CHECKING:
+        _given: dict[str, Any]  # for an item of one of OpenAI's own tools
 
     @model_validator(mode="wrap")
     @classmethod
@@ -230,7 +232,7 @@ def _add_foreign(conversation: Conversation, item: Item, where: str, last_calls:
 
 def _piece(part: ItemPart, attachments: Attachments, where: str) -> Piece:
     if part.type == "input_file":
-        return attachments.file(dict(part), part.type, where)
+        return attachments.file(part.as_dict(), part.type, where)
     if part.type in MEDIA:
         return attachments.unreadable(MEDIA[part.type], part.type, where)
     if part.type != "input_image":
