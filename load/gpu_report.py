@@ -30,7 +30,7 @@ def main(
     rounds: Annotated[int, typer.Option(min=1, help="How many times to measure each side.")] = 3,
     tokens: Annotated[int, typer.Option(min=1, help="The length of each measured reply.")] = 256,
 ) -> None:
-    """Run the vLLM tests, and measure tokens/s beside `vllm serve`."""
+    """Run the vLLM tests, with sleep and wake, and measure tokens/s beside `vllm serve`."""
     gpus = _output_of("nvidia-smi --query-gpu=name,memory.total,driver_version --format=csv,noheader")
     lines = [*_versions(gpus), ""]
     if device is Device.CUDA and not gpus:
@@ -39,6 +39,7 @@ def main(
     with TemporaryDirectory(prefix="forebay-report-") as folder:
         results = Path(folder, "results.xml")
         pytest = [sys.executable, "-m", "pytest", "-q", f"--junitxml={results}", *(tests or ["tests/vllm"])]
+        pytest += ["-o", "junit_family=legacy"]  # which keeps the figures that a test records
         tested = subprocess.run(pytest, cwd=ROOT, env=environment)
         lines += [*summarise_tests(results), ""]
 
@@ -49,12 +50,12 @@ def main(
 
 
 def summarise_tests(results: Path) -> list[str]:
-    """A line for each file of a JUnit report, and one for each of its first failures."""
+    """A line for each file of a JUnit report, each recorded figure, and each of the first failures."""
     if not results.exists():
         return ["pytest did not finish. Its output is above."]
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    failures = []
-    for case in ElementTree.parse(results).iter("testcase"):
+    failures, report = [], ElementTree.parse(results)
+    for case in report.iter("testcase"):
         path = (case.get("classname") or case.get("name", "")).split(".")
         file = next((part for part in path if part.startswith("test_")), path[-1])
         problem = next((each for each in case if each.tag in ("failure", "error")), None)
@@ -69,6 +70,7 @@ def summarise_tests(results: Path) -> list[str]:
         f"{file:<{width}}  {', '.join(f'{number} {outcome}' for outcome, number in sorted(count.items()))}"
         for file, count in counts.items()
     ]
+    rows += [f"{each.get('name')}: {each.get('value')}" for each in report.iter("property")]
     more = len(failures) - _MOST_FAILURES
     return [*rows, *failures[:_MOST_FAILURES], *([f"... and {more} more"] if more > 0 else [])]
 

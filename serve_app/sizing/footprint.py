@@ -13,7 +13,7 @@ from serve_app.sizing.fit import check_formula, largest_image_tokens, read_model
 from serve_app.sizing.memory import GIB, MemoryBudget, Setup, budget
 
 # Allowances, not measurements.
-_CONTEXT_BYTES = GIB // 2  # CUDA's own, which no engine counts
+_CONTEXT_BYTES = GIB * 7 // 8  # CUDA's own and its libraries', which no engine counts
 _USABLE = Setup.gpu_memory_utilization
 _UNSIZED_WORKING_BYTES = 4 * GIB
 # A small generator's cache holds so many usual requests, or one whole context if that takes more.

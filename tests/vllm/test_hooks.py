@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from functools import reduce
 from importlib import import_module
 
@@ -13,6 +15,7 @@ from serve_app.config.formats import ToolFormat
 from serve_app.config.model import ModelSettings
 from serve_app.core import hooks as status
 from serve_app.core.errors import GenerationFailed, InvalidRequest
+from serve_app.core.gpus import Footprint
 from serve_app.core.prompt import Choice, Ebnf, JsonSchema, Regex
 from serve_app.core.request import Request, Sampling
 from serve_app.engines.vllm import loading
@@ -149,3 +152,31 @@ def test_an_inspection_runs_in_another_process_and_its_error_comes_back():
     assert head_start._run_forked(lambda: os.getpid()) != os.getpid()
     with pytest.raises(ZeroDivisionError):
         head_start._run_forked(lambda: 1 / 0)
+
+
+def test_a_granted_share_reaches_vllm_and_a_refused_sleep_mode_steps_aside(tiny_model):
+    model = ModelSettings(model=tiny_model, gpus_per_replica=1, vllm={"enforce_eager": True})
+    granted = Footprint(share=0.3, usable_share=0.25, kv_bytes=2**28, sleeps=True)
+
+    config = build_config(model, footprint=granted)
+
+    assert config.cache_config.gpu_memory_utilization == 0.25
+    assert config.cache_config.kv_cache_memory_bytes == 2**28
+    assert config.model_config.enable_sleep_mode == ON_GPU
+    assert ("vllm_sleep" in {hook.name for hook in status.lost_hooks()}) != ON_GPU
+
+
+def test_a_worker_that_has_vllm_forks_its_engine_core_with_no_second_import():
+    program = """
+import sys
+from serve_app.config.model import ModelSettings
+from serve_app.engines import prepare_process
+from serve_app.engines.vllm.hooks import head_start, preload
+sys.mark = "inherited"
+prepare_process(model := ModelSettings(model="any"))
+head_start.start_fork_server(model)
+assert head_start._run_forked(lambda: sys.mark) == "inherited"
+"""
+    environment = {name: value for name, value in os.environ.items() if "MULTIPROC_METHOD" not in name}
+
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True, timeout=300)

@@ -25,6 +25,7 @@ from serve_app.engines.vllm.hooks.head_start import start_fork_server
 from serve_app.engines.vllm.hooks.steps import Steps
 from serve_app.engines.vllm.hooks.trials import Trials
 from serve_app.engines.vllm.outputs import DIED
+from serve_app.engines.vllm.read_ahead import read_ahead
 from serve_app.engines.warmup import warm_up
 from serve_app.models.failures import explaining_failure
 
@@ -51,6 +52,7 @@ class VllmEngine(SleepingEngine):
         self._checksums: list[int] = []  # of each rank's weights, from the first time that they were dropped
 
     async def start(self) -> Capacity:
+        read_ahead(self._model)
         # With no size for its cache, vLLM counts every change in the GPU's free memory as its own.
         measures = not self.grant.footprint.kv_bytes
         try:

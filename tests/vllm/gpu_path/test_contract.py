@@ -259,6 +259,10 @@ class TestWithoutHooks(GpuPathContract):
         with pytest.raises(InvalidRequest, match="input embeddings is refused"):
             await subject.engine.embed(embed_request([70], "input_mean"))
 
+    async def test_a_wake_brings_back_the_same_model_with_an_empty_cache(self, subject):
+        """To drop the weights takes a hook."""
+        await super().test_a_wake_brings_back_the_same_model_with_an_empty_cache(subject, keep_weights=True)
+
     async def test_adapters_are_refused(self, subject, adapter_folder):
         with pytest.raises(AdapterRefused, match=r"refuses all adapters.*vllm:Gone"):
             await subject.engine.load_adapter("tuned", adapter_folder)
