@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import os
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 
 from serve_app.config.live import LiveSettings
@@ -44,14 +44,13 @@ class LocalBackend(Scheduler):
         self._runners[replica_id] = (model.name, runner)
         runner.connect(_GATEWAY, self.hear)
         self._tasks.append(asyncio.create_task(runner.beat_until_dead()))
-        self.list_replicas(model.name, set(self._runners))
         return replica_id
 
     def status(self) -> Status:
         self._post()
         return super().status()
 
-    def exposition(self) -> bytes:
+    def exposition(self) -> Iterator[bytes]:
         self._post()
         return super().exposition()
 
@@ -69,7 +68,8 @@ class LocalBackend(Scheduler):
             status = ReplicaStatus(id=replica_id, state="running", node="local", pid=os.getpid())
             runner.describe(status)
             self._controller.post_replica(ReplicaHeartbeat(model, status))
-        self.take_summary(self._controller.post_gateway(self.heartbeat()))
+        while self.take_summary(self._controller.post_gateway(self.heartbeat())):
+            pass
 
     def _keep_controller(self) -> None:
         self._post()
@@ -85,6 +85,7 @@ async def local_service(
     backend = LocalBackend(settings, live)
     try:
         service = await Service.create(settings, backend.live, backend, backend.recorder)
+        backend.follow_catalog(service.set_models)
         for model in settings.models:
             for _ in range(live.scaling_of(model.name).min_replicas or 1):
                 await backend.add_replica(

@@ -1,6 +1,6 @@
 """What the front of a gateway needs from the fleet behind it."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -39,6 +39,7 @@ class Ticket:
     reply_tokens: int = 0  # the most that all its choices may make
     # Like a beam search, it comes in steps that each wait their turn in the fair queue.
     stepwise: bool = False
+    fingerprint: str = ""  # of the model whose token ids it has; by default, the present one
     urgency: Urgency = field(default_factory=current_urgency.get)
     trail: Trail | None = field(default_factory=current_trail.get)
     # What its key is charged. The scheduler adds up the work done, and a complete reply sets it to its usage.
@@ -60,11 +61,21 @@ class Backend(Protocol):
     def check_queue(self, model: str, key_name: str) -> None:
         """Raises `QueueFull` if the key's next request would be refused, whatever its size."""
 
+    def set_models(self, models: Sequence[Any], /) -> None:
+        """Take new work only for these `ModelSettings`. What has begun stays with its own version."""
+
+    def is_awake(self, model: str, /) -> bool:
+        """Whether a replica takes requests now."""
+
+    @property
+    def gateways(self) -> int:
+        """How many the cluster has."""
+
     def status(self) -> Status:
         """The whole cluster's state. Forebay is healthy while no model has a `problem`."""
 
     def quota(self, key_name: str) -> Quota:
         """As of the key's last admission, refusal or finished request in this gateway."""
 
-    def exposition(self) -> bytes:
-        """The whole cluster's metrics, in Prometheus's text format."""
+    def exposition(self) -> Iterator[bytes]:
+        """The whole cluster's metrics, in Prometheus's text format. Each piece takes little time."""

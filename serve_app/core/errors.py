@@ -79,9 +79,12 @@ class QueueTimeout(Unavailable):
 
 
 class ModelReplaced(Unavailable):
-    """An update has taken the model from this gateway. A newer one may be waited for, for `patience_s`."""
+    """An update has changed or removed the request's model.
 
-    def __init__(self, message: str, model: str = "", patience_s: float = 0) -> None:
+    If this gateway is outdated too, a newer one may be waited for, for `patience_s`.
+    """
+
+    def __init__(self, message: str, model: str = "", patience_s: float | None = None) -> None:
         super().__init__(message)
         self.model, self.patience_s = model, patience_s
 

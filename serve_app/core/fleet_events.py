@@ -1,11 +1,13 @@
 """What happened to the fleet. A process records events here, and they leave with its next heartbeat."""
 
+import itertools
 import logging
 import time
 from collections import deque
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 logger = logging.getLogger("forebay")
 
@@ -18,12 +20,23 @@ EventKind = Literal[
     "rollout_started",
     "rollout_finished",
     "rollout_stopped",
+    "replica_started",
+    "replica_woke",
+    "replica_slept",
+    "replica_stopped",
 ]
+SWAPS = {
+    "replica_started": "start",
+    "replica_woke": "wake",
+    "replica_slept": "sleep",
+    "replica_stopped": "stop",
+}
+"""The action of each event that tells of one of the GPU pool's decisions."""
 
 MAX_EVENTS = 100
 _MAX_MESSAGE_CHARS = 2000
 _REPEAT_S = 60
-_ALWAYS_NEW = ("rollout_started", "rollout_finished", "rollout_stopped")
+_ALWAYS_NEW = ("rollout_started", "rollout_finished", "rollout_stopped", *SWAPS)
 
 
 class FleetEvent(Struct):
@@ -35,7 +48,7 @@ class FleetEvent(Struct):
     requests: int = 0  # how many it touched, where that is known
 
 
-_unsent: deque[FleetEvent] = deque(maxlen=MAX_EVENTS)
+_unsent: deque[FleetEvent] = deque(maxlen=10 * MAX_EVENTS)
 
 
 def record_event(
@@ -53,23 +66,33 @@ class EventLog:
     """The latest events of every process, as the controller keeps them."""
 
     def __init__(self) -> None:
-        self.events: deque[FleetEvent] = deque(maxlen=MAX_EVENTS)
+        self.events: dict[int, FleetEvent] = {}  # by a number that rises
+        self._numbers = itertools.count()
+        # Swaps are routine, and must not push the other events out.
+        self._swaps, self._others = deque[int](), deque[int]()
 
-    def add(self, event: FleetEvent) -> None:
-        """Every gateway sees the same loss, and each migrates its own requests. That is one event."""
-        for earlier in reversed(self.events):
-            if _repeats(event, earlier):
-                earlier.requests += event.requests
-                return
-        self.events.append(event)
+    def add(self, event: FleetEvent) -> list[int]:
+        """Returns the numbers of the events that have changed or gone."""
+        kept = self._swaps if event.kind in SWAPS else self._others
+        # Every gateway sees the same loss, and each migrates its own requests. That is one event.
+        for number in () if event.kind in _ALWAYS_NEW else reversed(kept):
+            if _repeats(event, earlier := self.events[number]):
+                self.events[number] = replace(earlier, requests=earlier.requests + event.requests)
+                return [number]
+        kept.append(number := next(self._numbers))
+        self.events[number], changed = event, [number]
+        if len(kept) > MAX_EVENTS:
+            changed.append(kept.popleft())
+            del self.events[changed[-1]]
         about = " ".join(filter(None, (event.model, event.replica)))
         title = event.kind.replace("_", " ").capitalize() + (f" ({about})" if about else "")
-        routine = event.kind in ("rollout_started", "rollout_finished", "requests_migrated")
+        routine = event.kind in ("rollout_started", "rollout_finished", "requests_migrated", *SWAPS)
         logger.log(logging.INFO if routine else logging.WARNING, "%s: %s", title, event.message)
+        return changed
 
 
 def _repeats(event: FleetEvent, earlier: FleetEvent) -> bool:
-    if event.kind in _ALWAYS_NEW or event.time - earlier.time > _REPEAT_S:
+    if event.time - earlier.time > _REPEAT_S:
         return False
     if (event.kind, event.model) != (earlier.kind, earlier.model):
         return False

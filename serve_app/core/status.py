@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from serve_app.core.fleet_events import FleetEvent
 from serve_app.core.hooks import LostHook
 
-ReplicaState = Literal["starting", "running", "draining"]
+ReplicaState = Literal["starting", "running", "draining", "asleep", "waking"]
 
 
 class Demand(Struct, kw_only=True):
@@ -53,6 +53,7 @@ class Download(Struct):
 class ReplicaStatus(Struct, kw_only=True):
     id: str
     state: ReplicaState
+    host: str | None = None
     node: str | None = None  # None while it waits for a place in the cluster
     pid: int | None = None
     gpu_ids: list[str] = []
@@ -68,6 +69,27 @@ class ReplicaStatus(Struct, kw_only=True):
     adapter_loads: int = 0
     refused_adapters: dict[str, str] = {}  # why, by digest
     lost_hooks: list[LostHook] = []
+
+
+class WorkerStatus(Struct, kw_only=True):
+    """One replica, as its host sees it."""
+
+    id: str
+    model: str
+    state: Literal["starting", "awake", "draining", "sleeping", "asleep", "waking", "stopping"]
+    share: float = 0.0  # of each of the host's GPUs, that it holds now
+    reason: str = ""  # why it was put in this state
+
+
+class HostStatus(Struct, kw_only=True):
+    """One GPU, or a group of them that work together, with what is awake and asleep on it."""
+
+    id: str
+    node: str | None = None
+    group: str = ""  # its Serve deployment
+    gpu_ids: list[str] = []
+    state: Literal["running", "leaving"] = "running"
+    workers: list[WorkerStatus] = []
 
 
 class ScalingDecision(Struct, kw_only=True):
@@ -125,6 +147,7 @@ class AdapterStatus(Struct, kw_only=True):
 
 class Status(Struct, kw_only=True):
     models: list[ModelStatus]
+    hosts: list[HostStatus] = []
     adapters: list[AdapterStatus] = []
     gateways: int = 1
     gateway_pids: list[int] = []

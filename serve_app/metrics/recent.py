@@ -1,21 +1,22 @@
 """Figures over the last ten seconds, from counters that only rise."""
 
-import math
 from collections import deque
-from typing import TypeVar
+from operator import sub
+from typing import NamedTuple, TypeVar
 
 from serve_app.core.status import Recent
-from serve_app.metrics.samples import Samples
+from serve_app.metrics.recorder import WAIT_BUCKETS_S, Reading, Series
 
 _WINDOW_S = 10.0
 _FIRST_TOKEN = "forebay_time_to_first_token_seconds"
-_REQUESTS, _GENERATED = "forebay_requests", "forebay_generated_tokens"
+_REQUESTS, _GENERATED = "forebay_requests_total", "forebay_generated_tokens_total"
+WATCHED = frozenset({_FIRST_TOKEN, _REQUESTS, _GENERATED})
 _NO_ERROR = ("ok", "cancelled")
 
-Reading = TypeVar("Reading")
+T = TypeVar("T")
 
 
-def _slide(window: deque[tuple[float, Reading]], reading: Reading, now_s: float) -> tuple[float, Reading]:
+def _slide(window: deque[tuple[float, T]], reading: T, now_s: float) -> tuple[float, T]:
     """Add a reading, and return the one at the window's start with its time."""
     window.append((now_s, reading))
     while len(window) > 1 and window[1][0] <= now_s - _WINDOW_S:
@@ -35,42 +36,50 @@ class Rate:
         self.per_second = round(max(total - first, 0) / max(now_s - first_s, _WINDOW_S), 1)
 
 
+class _Counts(NamedTuple):
+    tokens: float = 0
+    first_tokens: Reading = (0,) * (len(WAIT_BUCKETS_S) + 1)
+    errors: dict[str, float] = {}
+
+
 class RecentFigures:
-    """One model's tokens a second, first-token times and errors, from the cluster's counters."""
+    """One model's tokens a second, first-token times and errors, from the rises of the cluster's counters."""
 
-    def __init__(self) -> None:
-        self._window: deque[tuple[float, Samples]] = deque()
-        self.tokens, self.figures = Rate(), Recent()
+    def __init__(self, now_s: float) -> None:
+        self._counts = _Counts()
+        self._window = deque([(now_s, self._counts)])
+        self.tokens_per_second, self.figures = 0.0, Recent()
 
-    def observe(self, samples: Samples, model: str, now_s: float) -> None:
-        self.tokens.observe(samples.get((_GENERATED, f"{_GENERATED}_total", (("model", model),)), 0), now_s)
-        latest = {
-            series: value
-            for series, value in samples.items()
-            if series[0] in (_FIRST_TOKEN, _REQUESTS) and ("model", model) in series[2]
-        }
-        _, earliest = _slide(self._window, latest, now_s)
-        total_s = 0.0
-        buckets: dict[float, float] = {}
-        self.figures = recent = Recent()
-        for series, value in latest.items():
-            rise, (family, name, labels) = value - earliest.get(series, 0), series
-            if name == f"{_FIRST_TOKEN}_bucket":
-                buckets[float(dict(labels)["le"])] = rise
-            elif name == f"{_FIRST_TOKEN}_sum":
-                total_s = rise
-            elif family == _REQUESTS and rise > 0 and (code := dict(labels)["outcome"]) not in _NO_ERROR:
-                recent.errors[code] = recent.errors.get(code, 0) + round(rise)
-        if (count := buckets.get(math.inf, 0)) > 0:
+    def add(self, series: Series, rise: Reading) -> None:
+        """Take the rise of a series whose metric is `WATCHED`."""
+        tokens, first_tokens, errors = self._counts
+        if series[0] == _GENERATED:
+            tokens += rise[0]
+        elif series[0] == _FIRST_TOKEN:
+            first_tokens = tuple(map(sum, zip(first_tokens, rise, strict=True)))
+        elif (code := series[-1]) not in _NO_ERROR:
+            errors = errors | {code: errors.get(code, 0) + rise[0]}
+        self._counts = _Counts(tokens, first_tokens, errors)
+
+    def observe(self, now_s: float) -> bool:
+        """Bring the figures up to date, and return whether anything has happened in the window."""
+        last = self._counts
+        first_s, first = _slide(self._window, last, now_s)
+        self.tokens_per_second = round((last.tokens - first.tokens) / max(now_s - first_s, _WINDOW_S), 1)
+        errors = ((code, round(count - first.errors.get(code, 0))) for code, count in last.errors.items())
+        self.figures = recent = Recent(errors={code: count for code, count in errors if count})
+        *counts, total_s = map(sub, last.first_tokens, first.first_tokens)
+        if count := sum(counts):
             recent.first_token_mean_s = round(total_s / count, 4)
-            recent.first_token_p95_s = round(min(_quantile(buckets, 0.95 * count), total_s), 4)
+            recent.first_token_p95_s = round(min(_quantile(counts, 0.95 * count), total_s), 4)
+        return first is not last
 
 
-def _quantile(buckets: dict[float, float], rank: float) -> float:
+def _quantile(counts: list[float], rank: float) -> float:
     """As Prometheus estimates it: on a line through the bucket that holds the rank."""
-    lower_s = below = 0.0
-    for upper_s, count in sorted(buckets.items())[:-1]:
+    lower_s = 0.0
+    for upper_s, count in zip(WAIT_BUCKETS_S[:-1], counts, strict=False):
         if count >= rank:
-            return lower_s + (upper_s - lower_s) * (rank - below) / (count - below)
-        lower_s, below = upper_s, count
+            return lower_s + (upper_s - lower_s) * rank / count
+        lower_s, rank = upper_s, rank - count
     return lower_s

@@ -1,10 +1,12 @@
 """Reading a model's tokenizer. Only one with no tokenizer.json imports transformers, which is slow."""
 
+import hashlib
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from weakref import WeakValueDictionary
 
 import tokenizers
 
@@ -21,10 +23,13 @@ _TEKKEN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>",
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _SAMPLE = "The river's 42 gates,\nand 鱻  too."
 
+# By content. Fine-tunes have their base model's tokenizer, which can take 100 MB.
+_in_use: WeakValueDictionary[tuple[bytes, str], tokenizers.Tokenizer] = WeakValueDictionary()
+
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerFiles:
-    backend: tokenizers.Tokenizer
+    backend: tokenizers.Tokenizer  # other models may have it too, so it must not be changed
     folder: Path
     options: dict[str, Any]  # from tokenizer_config.json
     named_tokens: dict[str, str]  # by the names in `TOKEN_NAMES`
@@ -57,8 +62,9 @@ def read_tokenizer(model: ModelSettings) -> TokenizerFiles:
     else:
         source = str(folder) if is_bucket(source) or local_folder(source) else source
         backend, named = _convert(source, revision, model.trust_remote_code)
-    backend.no_truncation()
-    backend.no_padding()
+    if backend.truncation or backend.padding:  # never so for one that is in use
+        backend.no_truncation()
+        backend.no_padding()
 
     eos_ids, bos_ids = (
         description.token_ids(kind, backend.token_to_id(named.get(f"{kind}_token", "")))
@@ -88,18 +94,21 @@ def _content(token: Any) -> str:
 
 
 def _read_backend(path: Path, options: dict[str, Any]) -> tokenizers.Tokenizer:
+    listed = options.get("added_tokens_decoder") or {}
     try:
+        key = hashlib.sha256(path.read_bytes()).digest(), repr(listed)
+        if (backend := _in_use.get(key)) is not None:
+            return backend
         backend = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # the library raises nothing narrower
         raise StartFailed(f"{path} is not a tokenizer that can be read: {error}") from error
     # Some models list their newest tokens only in tokenizer_config.json.
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
-    listed = options.get("added_tokens_decoder") or {}
     for token in (listed[token_id] for token_id in sorted(listed, key=int)):
         if token["content"] not in known:
             flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
             backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
-    return backend
+    return _in_use.setdefault(key, backend)
 
 
 def _convert_tekken(path: Path) -> tokenizers.Tokenizer:

@@ -1,14 +1,21 @@
-"""What gateways and replicas post on the controller, and what they read there."""
+"""What gateways and replicas post on the controller, and what they read there.
+
+A gateway's heartbeat and its answer carry only the entries that have changed (see `changes`).
+"""
 
 from msgspec import Struct, field
 
+from serve_app.config.model import ModelSettings
 from serve_app.core.engine import Capacity
 from serve_app.core.fleet_events import FleetEvent
-from serve_app.core.status import Demand, Recent, ReplicaStatus, ScalingDecision
-from serve_app.metrics.samples import Samples
+from serve_app.core.status import Demand, HostStatus, Recent, ReplicaStatus, ScalingDecision
+from serve_app.metrics.recorder import Reading, Series
+from serve_app.metrics.totals import Parts
 from serve_app.policy.scaling import Bounds
 
 POST_EVERY_S = 0.5
+# The most entries in one message. The rest follows at once, in further heartbeats.
+MODELS_AT_ONCE, SERIES_AT_ONCE = 32, 256
 REMOVED = "removed"
 """In place of a fingerprint, for a model that the cluster no longer has."""
 
@@ -23,14 +30,6 @@ class Contact(Struct, frozen=True):
     gateway_secret: bytes = b""
 
 
-class Totals(Struct):
-    """The counters as a gateway last heard them, from which a new controller counts on."""
-
-    controller_id: str = ""
-    cluster: Samples = {}
-    own: Samples = {}  # the gateway's part of them
-
-
 class ModelHeartbeat(Struct):
     demand: Demand
     bounds: Bounds
@@ -41,14 +40,22 @@ class ModelHeartbeat(Struct):
     kill_after_s: float = 15
 
 
-class GatewayHeartbeat(Struct):
+class GatewayHeartbeat(Struct, kw_only=True):
     contact: Contact
     pid: int
+    number: int  # rises with each heartbeat
+    answered: int  # the number of the last whose answer came
+    session: str  # as of that answer
     configured_s: float  # Unix time of its live settings: the newest bounds win
-    models: dict[str, ModelHeartbeat]
-    samples: Samples
     closing: bool
-    totals: Totals | None  # empty at first, and then None unless the controller has asked
+    urgent: bool  # requests have just begun to wait for a model with no replica awake
+    generation: str  # of the catalog that it serves
+    refusal: tuple[str, str] | None  # a generation that it could not load, and why
+    retired: list[tuple[str, str]]  # the name and fingerprint of each earlier version with open requests
+    models: dict[str, ModelHeartbeat | None]
+    origin: str  # its name in the `Parts` of a counter
+    counts: dict[Series, Reading | None]
+    totals: dict[Series, Parts | None]  # for a new controller, as it heard them from the last
 
 
 class ReplicaHeartbeat(Struct):
@@ -71,14 +78,26 @@ class ModelSummary(Struct):
     context_tokens: int | None = None  # of those replicas, where the config sets it
 
 
+class Catalog(Struct):
+    """The models that gateways should serve."""
+
+    generation: str
+    names: list[str]  # in the config's order
+
+
 class Summary(Struct):
     """The controller's answer to a gateway's heartbeat."""
 
-    models: dict[str, ModelSummary] = {}
-    samples: Samples | None = {}  # None asks for the gateway's `totals`
+    models: dict[str, ModelSummary | None] = {}
     gateway_pids: list[int] = []
-    condemned: list[str] = []  # replicas that the reader should kill
     closing: bool = False  # the server is shutting down
-    events: list[FleetEvent] = []
     stopped_rollout: str | None = None
-    controller_id: str = ""
+    condemned: list[str] = []  # replicas that the reader should kill
+    session: str = ""  # a new one means that the controller knows nothing of this gateway
+    more: bool = False  # more changes wait for the next heartbeat
+    start_over: bool = False  # the gateway was given up for gone, and must count from zero under a new origin
+    totals: dict[Series, Parts | None] = {}
+    hosts: dict[str, HostStatus | None] = {}
+    events: dict[int, FleetEvent | None] = {}
+    settings: dict[str, ModelSettings | None] = {}
+    catalog: Catalog | None = None  # once all its `settings` have been sent, and until the gateway serves it

@@ -13,9 +13,12 @@ from serve_app.policy.capacity import FreeCapacity, Need
 
 HEARTBEAT_S = 0.25
 
-Cause = Literal["died", "frozen", "stalled", "drained", "dropped", "yielded"]
+Cause = Literal["died", "frozen", "stalled", "drained", "dropped", "yielded", "swapped"]
 """Why a request migrates."""
 FAULTS = ("died", "frozen", "stalled")
+
+Readiness = Literal["running", "draining", "asleep"]
+"""A draining replica gets no new work. One that sleeps or stops has dropped all it had, and falls silent."""
 
 
 class Assignment(Struct):
@@ -62,3 +65,4 @@ class Report(Struct, array_like=True):
     leaving: bool = False  # it has drained and will exit, so the end of its link is no loss
     adapters: AdapterCapacity | None = None  # None without `lora`
     prefixes: list[list[int]] = []  # the keys of prompts that it has accepted from other gateways
+    state: Readiness = "running"

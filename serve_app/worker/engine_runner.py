@@ -17,7 +17,7 @@ from serve_app.core.hooks import lost_hooks
 from serve_app.core.request import Request, Work
 from serve_app.core.status import ReplicaStatus
 from serve_app.metrics.recent import Rate
-from serve_app.protocol.messages import HEARTBEAT_S, Assignment, Cancellation, Ending, Report
+from serve_app.protocol.messages import HEARTBEAT_S, Assignment, Cancellation, Ending, Readiness, Report
 from serve_app.worker.adapters import ReplicaAdapters
 from serve_app.worker.occupancy import Occupancy, Reservation
 from serve_app.worker.stall_detector import StallDetector
@@ -91,6 +91,7 @@ class EngineRunner:
         self._rate = Rate()
         self._generated_tokens = self._generations = self._lone_embeddings = 0
         self._flush_due = self._capacity_freed = self._died = self._leaving = False
+        self._state: Readiness = "running"
 
     def connect(self, gateway_id: str, send: Callable[[Report], None]) -> None:
         self._outboxes[gateway_id] = _Outbox(send)
@@ -100,6 +101,14 @@ class EngineRunner:
         """Also cancels the gateway's attempts."""
         for attempt in list(self._outboxes.pop(gateway_id).attempts.values()):
             self._end(attempt)
+
+    def set_state(self, state: Readiness) -> None:
+        """Before the engine sleeps or stops, `asleep` drops every attempt. The gateways take them back."""
+        self._state = state
+        for outbox in self._outboxes.values() if state == "asleep" else ():
+            for attempt in list(outbox.attempts.values()):
+                self._end(attempt)
+        self._flush(everyone=True)
 
     async def drain(self) -> None:
         """Return when no attempt is left, having told the gateways that this replica is leaving."""
@@ -114,6 +123,9 @@ class EngineRunner:
             self.beat(time.monotonic())
 
     def beat(self, now_s: float) -> None:
+        if self._state == "asleep":
+            self._stalls, self._rate = StallDetector(), Rate()
+            return
         stats = self._engine.stats()
         self._died |= not stats.alive
         running = self._occupancy.running
@@ -147,6 +159,8 @@ class EngineRunner:
             self._end(attempt)
 
     def _accept_or_refuse(self, outbox: _Outbox, assignment: Assignment) -> None:
+        if self._state == "asleep":
+            return  # it was sent before the gateway heard of that, and has been taken back since
         self._flush_soon()
         adapter, adapters = assignment.work.adapter, self._adapters
         lacks_slot = adapter and not (adapters and adapters.admits(adapter, assignment))
@@ -266,6 +280,7 @@ class EngineRunner:
                 self._leaving,
                 self._adapters.capacity() if self._adapters else None,
                 prefixes=outbox.prefixes,
+                state=self._state,
             )
             outbox.accepted, outbox.results, outbox.endings, outbox.prefixes = [], [], [], []
             outbox.send(report)

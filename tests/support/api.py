@@ -83,9 +83,9 @@ def script(api, *texts, then=None):
 
 def counted(api, **labels):
     """`forebay_requests_total`, summed over the series that have these labels."""
-    [family] = api.service.recorder.requests.collect()
-    totals = (sample for sample in family.samples if sample.name.endswith("_total"))
-    return sum(sample.value for sample in totals if labels.items() <= sample.labels.items())
+    family = api.service.recorder.requests
+    named = ((dict(zip(family.label_names, key[1:], strict=True)), it) for key, it in family.members.items())
+    return sum(counter.numbers[0] for own, counter in named if labels.items() <= own.items())
 
 
 def events(response):

@@ -16,6 +16,7 @@ from serve_app.gateway.scheduler.scheduler import Scheduler
 from serve_app.protocol.heartbeats import POST_EVERY_S, Contact, ModelSummary, Summary
 from serve_app.protocol.messages import HEARTBEAT_S
 from serve_app.worker.engine_runner import EngineRunner
+from tests.support.metrics import own_sample
 
 _ids = itertools.count()
 _senders = {}  # what each request's ticket says, by its id
@@ -137,11 +138,11 @@ class Bench:
         return self.pool().replicas[name].running
 
     def demand(self, gateway=0):
-        return self.gateways[gateway].heartbeat().models["sim"].demand
+        return self.pool(gateway).dispatcher.demand()
 
     def resumes(self, cause):
         labels = {"model": "sim", "cause": cause}
-        return self.gateway.recorder.registry.get_sample_value("forebay_resumes_total", labels) or 0
+        return own_sample(self.gateway.recorder, "forebay_resumes_total", labels) or 0
 
     async def undisturbed(self, request):
         return await collect(SimulatedEngine(self.model).generate(request))

@@ -1,5 +1,6 @@
 """The routes for probes, scrapers and operators. None of them wakes a model."""
 
+import asyncio
 from contextlib import suppress
 
 from fastapi import APIRouter, Request
@@ -44,7 +45,7 @@ def router(service: Service, version: str) -> APIRouter:
 
     @routes.get("/status", openapi_extra=describe(reply=Status))
     async def status() -> Response:
-        """Each model's queue, replicas and latest scaling decisions, and each adapter's state."""
+        """Each model's queue, replicas and latest scaling decisions, each GPU and each adapter."""
         status = backend.status()
         status.adapters = await service.adapters.describe(status)
         return json_reply(status)
@@ -62,6 +63,10 @@ def router(service: Service, version: str) -> APIRouter:
     @routes.get("/metrics", openapi_extra=describe(stream=_METRICS))
     async def metrics() -> Response:
         """The whole cluster's metrics."""
-        return Response(backend.exposition(), media_type="text/plain; version=0.0.4")
+        pieces = []
+        for piece in backend.exposition():
+            pieces.append(piece)
+            await asyncio.sleep(0)
+        return Response(b"".join(pieces), media_type="text/plain; version=0.0.4")
 
     return routes

@@ -149,8 +149,13 @@ class Adapters:
     ) -> None:
         self._names, self._live, self._recorder = names, live, recorder
         self._models, self._versions = models, versions
-        self._configured: Mapping[str, AdapterSettings] = {}
+        self._configured: Mapping[str, AdapterSettings] | None = None
         self._entries: dict[str, _Entry] = {}
+
+    def set_models(self, models: Mapping[str, ServedModel]) -> None:
+        """An adapter whose base model has changed is checked again."""
+        self._models, self._configured = models, None
+        self.follow_settings()
 
     def follow_settings(self) -> None:
         """Start to check the adapters that are new or changed."""
@@ -162,8 +167,9 @@ class Adapters:
             if now is None or (now.path, now.revision) != (was.path, was.revision):
                 entry.release()
         for name, settings in configured.items():
-            if name not in old or (entry := old[name]).settings != settings:
-                entry = _Entry(name, settings, self._models[self._names.base_of(name).name], self._versions)
+            base = self._models[self._names.base_of(name).name]
+            if name not in old or (entry := old[name]).settings != settings or entry.model is not base:
+                entry = _Entry(name, settings, base, self._versions)
                 entry.check()
             self._entries[name] = entry
         for name in old.keys() - configured.keys():

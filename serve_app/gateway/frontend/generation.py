@@ -210,6 +210,7 @@ async def _admitted(runs: Sequence[Generation]) -> AsyncIterator[Ticket]:
         reply_tokens=task.n * sum(prompt.max_tokens for prompt in prompts)
         - sum(map(len, task.delivered_ids)),
         stepwise=task.beam_length_penalty is not None and task.max_tokens != 0,
+        fingerprint=first.served.settings.fingerprint,
     )
     image_bytes = sum(len(image.data) for prompt in prompts for image in prompt.images)
     with first.image_limits.holding(task.key_name, image_bytes) if image_bytes else nullcontext():

@@ -46,14 +46,18 @@ def base_name(stored_name: str) -> str:
 
 class Names:
     def __init__(self, models: Sequence[ModelSettings], live: Callable[[], LiveSettings]) -> None:
-        self._models, self._live = models, live
-        self._exact = {name: Named(model) for model in models for name in model.names}
+        self._live = live
         self._retired: FIFOCache[str, None] = FIFOCache(_RETIRED_NAMES)
+        self._by_pattern: FIFOCache[str, Named | None] = FIFOCache(_RETIRED_NAMES)
+        self.set_models(models)
+
+    def set_models(self, models: Sequence[ModelSettings]) -> None:
+        self._models = models
+        self._exact = {name: Named(model) for model in models for name in model.names}
         # True even while none is listed, since the last one may just have been removed.
         self.has_adapters = any(model.lora for model in models)
         # Whether clients have a choice, so that even the older API formats must refuse an unknown name.
         self.strict = self.has_adapters or len({model.task for model in models}) < len(models)
-        self._by_pattern: FIFOCache[str, Named | None] = FIFOCache(_RETIRED_NAMES)
         self._adapters_seen: object = None  # those for which `_by_pattern` holds
 
     def find(self, name: str) -> Named | None:

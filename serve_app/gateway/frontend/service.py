@@ -37,7 +37,7 @@ from serve_app.gateway.frontend.task import CheckedTask, Embeddings, Scores, Tas
 from serve_app.gateway.frontend.token_cache import TokenCache
 from serve_app.gateway.frontend.usage import Series
 from serve_app.metrics.recorder import Recorder
-from serve_app.models.versions import Versions
+from serve_app.models.versions import Versions, check_files
 
 T = TypeVar("T")
 
@@ -84,17 +84,34 @@ class Service:
         service.adapters.follow_settings()
         return service
 
+    async def set_models(self, models: Sequence[ModelSettings]) -> None:
+        """Serve these from now on, or raise `StartFailed` and change nothing. Open requests go on."""
+
+        def load(model: ModelSettings) -> ServedModel:
+            check_files(model, weights=False)
+            return load_served_model(model)
+
+        served = {}
+        for model in models:
+            known = self._models.get(model.name)
+            same = known is not None and (known.settings is model or known.settings == model)
+            served[model.name] = known if known and same else await asyncio.to_thread(load, model)
+        self.settings, self._models = self.settings.model_copy(update={"models": list(models)}), served
+        self.backend.set_models(models)
+        self.names.set_models(models)
+        self.adapters.set_models(served)
+
     def model(self, name: str | None, task: str = "generate") -> ModelSettings:
         """For an adapter's name, its base model."""
         return self.named(name, task).model
 
     def named(self, name: str | None, task: str = "generate") -> Named:
         """The model or adapter of that name, or with None the first model that does the task."""
-        able = [model for model in self.settings.models if model.task == task]
+        able = (model for model in self.settings.models if model.task == task)
         if name is None:
-            if not able:
+            if (first := next(able, None)) is None:
                 raise ModelNotFound(f"No model here serves {_KINDS[task]}. Add one with 'task: {task}'.")
-            return Named(able[0])
+            return Named(first)
         named = self.names.require(name)
         if (model := named.model).task != task:
             is_open = self.live().is_open_to_all
@@ -236,7 +253,7 @@ class Service:
         prompt_tokens += await off_loop_if_large(
             lambda: sum(len(encode(one)[0].prompt_ids) for one in later), later
         )
-        ticket = Ticket(key_name, prompt_tokens, stepwise=True)
+        ticket = Ticket(key_name, prompt_tokens, stepwise=True, fingerprint=served.settings.fingerprint)
         async with self.backend.admit(ticket):
             while part:
                 vectors += await together(map(vector_of, part))

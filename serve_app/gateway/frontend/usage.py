@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from time import monotonic, time
-from typing import Any
 
 from serve_app.core.backend import Ticket
 from serve_app.gateway.frontend.task import Delta
-from serve_app.metrics.recorder import Recorder
+from serve_app.metrics.recorder import Counter, Family, Recorder
 
 
 class Series:
@@ -16,16 +15,15 @@ class Series:
     """
 
     def __init__(self, recorder: Recorder, model: str, key_name: str, adapter: str | None = None) -> None:
-        def counters(kind: str, total: Any) -> tuple[Any, ...]:
+        def counters(kind: str, total: Family[Counter]) -> tuple[Counter, ...]:
             own = [recorder.adapter_tokens.labels(model, adapter, kind)] if adapter else []
             return total.labels(model), recorder.key_tokens.labels(model, key_name, kind), *own
 
         self._prompt = counters("prompt", recorder.prompt_tokens)
         self._requests = recorder.adapter_requests.labels(model, adapter) if adapter else None
         self.generated = counters("generated", recorder.generated_tokens)
-        self.unread = recorder.tokens.unread
         self.time_to_first_token = recorder.time_to_first_token.labels(model)
-        self.inter_token = recorder.tokens.gaps_of(model)
+        self.inter_token = recorder.inter_token.labels(model)
 
     def count_prompt(self, tokens: int, ticket: Ticket) -> None:
         for counter in self._prompt:
@@ -70,7 +68,8 @@ class UsageMeter:
                 series.time_to_first_token.observe(now - self._arrived)
         if tokens:
             self.total_tokens += tokens
-            series.unread[series.generated] = series.unread.get(series.generated, 0) + tokens
+            for counter in series.generated:
+                counter.inc(tokens)
             if (trail := self._trail) is not None:
                 trail.generated_tokens += tokens
                 trail.first_token_s = trail.first_token_s or time()

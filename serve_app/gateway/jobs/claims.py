@@ -167,7 +167,7 @@ class Claims:
             generations = max(1, int(live.limits.queue_requests * share) // lanes_of[base_name(model)])
             jobs = generations
             if allowed := live.share_of(key_name).max_concurrent_requests:
-                jobs = math.ceil(allowed / max(1, self._service.backend.status().gateways))
+                jobs = math.ceil(allowed / self._service.backend.gateways)
             if self._has_capacity(lane, jobs, generations) and await self._room.may_grow(key_name):
                 job_ids = await self._store.ids(lane, _CLAIMS_AT_ONCE)
                 await self._fill(handler, lane, job_ids, jobs, generations)

@@ -74,6 +74,7 @@ class Deployment:
         self._store, self._service, self._site = store, service, site
         self._name = service.settings.jobs.deployment
         self._listing: Listing | None = None  # a deployment that the settings name has none
+        self._listed_from: object = service.settings
         self._finding: asyncio.Task[str] | None = None
         self._leave: Callable[[], None] | None = None
 
@@ -83,6 +84,9 @@ class Deployment:
             if self._finding is None or self._finding.done():
                 self._finding = asyncio.create_task(self._find_name())
             self._name = await asyncio.shield(self._finding)
+        elif self._listing and self._listed_from is not self._service.settings:
+            self._listed_from = self._service.settings
+            self._finding = asyncio.create_task(self._list_anew(self._listing))
         return self._name
 
     async def may_read(self, name: str) -> bool:
@@ -147,6 +151,19 @@ class Deployment:
             )
         self._listing = now
         return now.name
+
+    async def _list_anew(self, listing: Listing) -> str:
+        """After a change of models. A server that is restarted with them must still find its work."""
+        models = frozenset((model.name, model.model) for model in self._service.settings.models)
+        self._listing = listing = replace(listing, models=models)
+        try:
+            while listing not in (listed := _decoded(stored := await self._store.deployments())):
+                others = [each for each in listed if each.name != listing.name]
+                await self._store.swap_deployments(stored, msgspec.json.encode([self._listing, *others]))
+                listing = self._listing
+        except StoreUnavailable:
+            self._listed_from = None  # the next use tries again
+        return listing.name
 
     async def _earlier(self, listed: list[Listing], now: Listing) -> Listing | None:
         def likeness(each: Listing) -> tuple[bool, bool, bool, int]:

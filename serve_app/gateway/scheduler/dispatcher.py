@@ -34,6 +34,7 @@ from serve_app.policy.routing import RULES, Candidate
 from serve_app.protocol.messages import FAULTS, Assignment, Cause, Ending, Report, Send
 
 _CLAIM_LOOKS = 4  # full replicas that the routing rule chooses among for a claim
+_attempts = itertools.count()
 
 _INVALID = {"invalid": InvalidRequest, "bad_adapter": AdapterRefused}
 _FAILURES: dict[str, type[ForebayError]] = {"transient": TransientFailure, "unavailable": Unavailable}
@@ -56,7 +57,7 @@ class Dispatcher:
         self.placements, self.offered = self.directory.placements, self.directory.offered
         self.backlog, self._quarantine = Backlog(), Quarantine()
         self._blocked: RequestState | None = None  # the head, when it last fitted nowhere
-        self._numbers = itertools.count()
+        self.open: dict[RequestState, None] = {}  # from `submit` to `withdraw`, the oldest first
         self._claimed = ""  # the replica that is saving capacity for this gateway
         self._slot_claimant: RequestState | None = None  # the oldest whose adapter has no slot anywhere
         self._slot_claimed = ""  # the replica that is freeing one for it
@@ -70,6 +71,7 @@ class Dispatcher:
         if self.capacity.prefix_cache or not self.placements:
             request.prefix_keys = prefix_keys(work)
         self._stats.arrived(request)
+        self.open[request] = None
         if not self.backlog and (choice := self._choose(request)):
             queue.fair.pass_through(lane)
             self._send(request, choice)
@@ -89,20 +91,26 @@ class Dispatcher:
         if not request.timed:
             self._stats.timed(request, self._clock(), self._live(), answered=False)
         self._stats.left(request)
+        del self.open[request]
 
-    def time_out(self, limit_s: float, error: ForebayError) -> None:
+    def time_out(self, limit_s: float, error: ForebayError, *, swapped_too: bool) -> None:
         since_s, queue = self._clock() - limit_s, self.backlog.live
         while queue.earliest_s < since_s:
             foremost = queue.foremost()
             queue.earliest_s = min((request.waiting_since_s for request in foremost), default=math.inf)
             for request in foremost:
-                if request.waiting_since_s < since_s:
+                if request.waiting_since_s >= since_s:
+                    continue
+                if request.swapped and not swapped_too:
+                    request.waiting_since_s = self._clock()
+                else:
                     self._fail_queued(request, error)
 
-    def fail_waiting(self, error: ForebayError) -> None:
-        while waiting := [request for queue in self.backlog.queues for request in queue.foremost()]:
-            for request in waiting:
+    def fail_waiting(self, error: ForebayError, *, begun_too: bool) -> None:
+        for request in list(self.open) if self.backlog else ():
+            if request.state == "queued" and (begun_too or not request.ticket.begun):
                 self._fail_queued(request, error)
+        self.pump()
 
     def pump(self, changed: Placement | None = None) -> None:
         """Send what fits. After one replica has `changed`, a blocked head is tried only on that one."""
@@ -190,8 +198,15 @@ class Dispatcher:
     def demand(self) -> Demand:
         live, due = self.backlog.live, self.backlog.due
         busy = [each for each in self.placements.values() if each.attempts]
+        unanswered = (
+            each.arrived_s
+            for each in (self.open if len(live) > live.paused else ())
+            if each.state == "queued" and not (each.output_ids or each.preemptible)
+        )
         return replace(
             self._stats.totals,
+            paused=live.paused + due.paused,
+            oldest_wait_s=(now_s := self._clock()) - next(unanswered, now_s),
             queued=len(live) + len(due),
             running=sum(attempt.request.is_demand for each in busy for attempt in each.attempts.values()),
             kv_tokens=self.backlog.kv_tokens(self.capacity) + sum(each.kv_held_tokens for each in busy),
@@ -239,7 +254,7 @@ class Dispatcher:
         return not vacant & self.directory.adapters.able(adapter.digest)
 
     def _send(self, request: RequestState, choice: Candidate) -> None:
-        placement, need, number = self.offered[choice.id], choice.need, next(self._numbers)
+        placement, need, number = self.offered[choice.id], choice.need, next(_attempts)
         request.state, request.replica_id, request.attempt = "sent", placement.id, number
         prompt_tokens = min(need.prompt_kv_tokens, request.charged_prompt_tokens)
         request.promised_tokens = prompt_tokens + need.headroom_tokens
@@ -296,7 +311,7 @@ class Dispatcher:
         if attempt.accepted_s:
             request.suspicion.leave(len(request.output_ids) - attempt.first_token, lost=cause in FAULTS)
             request.idle_yields = 0 if attempt.prefilled else request.idle_yields + 1
-            request.waiting_since_s = self._clock()
+            request.waiting_since_s, request.swapped = self._clock(), cause == "swapped"
         if why := request.suspicion.conviction:
             self._stats.convicted(request)
             message = f"This request was running at {why}. It was stopped to protect the other replicas."

@@ -31,6 +31,7 @@ class RequestQueue:
         self.prefixes = SharedPrefixes()
         self.earliest_s = math.inf  # no wait began before this, so most ticks need not look for time-outs
         self.requests = self.prompt_tokens = self.kv_tokens = 0
+        self.paused = 0  # the requests that have had a token
         self.charged_tokens = 0  # of the prompts, with one that several generations share counted once
 
     def __len__(self) -> int:
@@ -93,6 +94,7 @@ class RequestQueue:
     def _count(self, request: RequestState, sign: int) -> None:
         tokens = sign * request.tokens
         self.requests += sign
+        self.paused += sign * bool(request.output_ids)
         self.earliest_s = min(self.earliest_s, request.waiting_since_s)
         self.prompt_tokens += tokens
         self.kv_tokens += tokens + sign * request.headroom_tokens

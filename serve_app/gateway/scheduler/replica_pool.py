@@ -1,4 +1,4 @@
-"""One model's replicas as a gateway knows them: which are usable, which must go, which are lost."""
+"""One version of a model's replicas, as a gateway knows them: which are usable, must go or are lost."""
 
 from collections.abc import Set
 from dataclasses import dataclass
@@ -37,17 +37,24 @@ class ReplicaView:
     fault: Cause | None = None
     faulty_s: float = 0.0  # since the last fault
     was_listed: bool = False
+    draining: bool = False
     leaving: bool = False
     unlisted_s: float = 0.0
 
 
 class ReplicaPool:
     def __init__(self, model: ModelSettings, dispatcher: Dispatcher) -> None:
-        self._model, self.fingerprint, self.dispatcher = model, model.fingerprint, dispatcher
+        self.model, self.fingerprint, self.dispatcher = model, model.fingerprint, dispatcher
         self.replicas: dict[str, ReplicaView] = {}
         self.usable: dict[str, ReplicaView] = {}
-        self._listed: Set[str] = frozenset()
+        self.retired = False  # the gateway has changed or removed the model
+        self._listed: Set[str] | None = None
         self._serving_s = self.outdated_s = 0.0
+
+    @property
+    def is_idle(self) -> bool:
+        """Then it needs no ticks."""
+        return not (self.replicas or self.dispatcher.open)
 
     def list_replicas(self, replica_ids: Set[str]) -> None:
         """Take the cluster's word on which replicas may be given work."""
@@ -57,11 +64,12 @@ class ReplicaPool:
         self.dispatcher.pump()
 
     def hear(self, report: Report, recovery: Recovery) -> None:
-        if report.fingerprint != self.fingerprint:
-            return  # another revision of the model, during an update
         if (replica := self.replicas.get(report.replica_id)) is None:
+            if report.state == "asleep":
+                return
             replica = self.replicas[report.replica_id] = ReplicaView(report.replica_id)
         replica.running, replica.leaving, replica.silent_s = report.running, report.leaving, 0.0
+        replica.draining = report.state != "running"
         placement = self.dispatcher.receive(report)
         if not report.alive:
             self.lose(replica.id, "died", crashed=True)
@@ -70,6 +78,11 @@ class ReplicaPool:
         elif replica.fault != "stalled" and replica.faulty_s > _SECOND_CHANCE_S:
             replica.fault = None  # it still speaks, so the fault was the network's
         self._review(replica)
+        if report.state == "asleep":
+            # To forget it is to expect no heartbeat of it, and no cached prefix when it wakes.
+            self.dispatcher.evacuate(replica.id, "swapped")
+            self.dispatcher.forget(self.replicas.pop(replica.id).id)
+            return
         if report.endings:
             self.dispatcher.pump()
         self.dispatcher.pump(placement)
@@ -77,7 +90,7 @@ class ReplicaPool:
     def tick(self, live: LiveSettings, summary: ModelSummary) -> None:
         """Call every `HEARTBEAT_S`. Time is counted in ticks, so no replica is blamed for a pause here."""
         dispatcher, recovery = self.dispatcher, live.recovery
-        will_be_replaced = summary.fingerprint == self.fingerprint
+        will_be_replaced = summary.fingerprint == self.fingerprint and not self.retired
         dispatcher.claim_adapter_slot()
         for replica in self.replicas.values():
             replica.silent_s += HEARTBEAT_S
@@ -96,26 +109,34 @@ class ReplicaPool:
             # The same while the model is being changed or its context cut: its streams finish here.
             elif replica.unlisted_s > recovery.drain_grace_s and (self.usable or will_be_replaced):
                 dispatcher.evacuate(replica.id, "drained", longest=summary.context_tokens)
-            if replica.silent_s > _FORGET_S + recovery.kill_after_s and replica.unlisted_s:
+            if replica.silent_s > _FORGET_S + recovery.kill_after_s and (
+                replica.unlisted_s if self._listed else all(replica.id != it.id for it in summary.replicas)
+            ):
                 dispatcher.forget(self.replicas.pop(replica.id).id)
-        outdated = summary.fingerprint is not None and not will_be_replaced
+        outdated = self.retired or summary.fingerprint not in (None, self.fingerprint)
         self.outdated_s = self.outdated_s + HEARTBEAT_S if outdated else 0.0
         self._serving_s = self._serving_s + HEARTBEAT_S if self.usable else 0.0
         if self.usable:
             if self._serving_s > live.limits.queue_wait_s:  # time with no replica has its own limit
                 self._time_out(live.limits.queue_wait_s, "queue_wait_s")
+        elif self.retired:
+            # What has begun cannot go to another version, so it waits a while for a replica of its own.
+            self.hand_over(begun_too=self.outdated_s > _OUTDATED_S)
         elif self.outdated_s > _OUTDATED_S:
-            message = f"An update has changed or removed '{self._model.name}'. Send the request again."
-            dispatcher.fail_waiting(ModelReplaced(message, self._model.name, live.limits.startup_wait_s))
+            dispatcher.fail_waiting(replaced(self.model.name, live.limits.startup_wait_s), begun_too=True)
         else:
-            self._time_out(live.limits.startup_wait_s, "startup_wait_s")
+            self._time_out(live.limits.startup_wait_s, "startup_wait_s", swapped_too=bool(summary.failure))
+
+    def hand_over(self, *, begun_too: bool = False) -> None:
+        """Have the waiting requests start again from their bodies."""
+        self.dispatcher.fail_waiting(replaced(self.model.name), begun_too=begun_too)
 
     def heartbeat(self, live: LiveSettings) -> ModelHeartbeat:
         kill_after_s = max(live.recovery.kill_after_s, live.recovery.heartbeat_timeout_s)
         faulty = [each for each in self.replicas.values() if each.fault and not each.leaving]
         return ModelHeartbeat(
             self.dispatcher.demand(),
-            Bounds(**live.scaling_of(self._model.name).model_dump()),
+            Bounds(**live.scaling_of(self.model.name).model_dump()),
             self.dispatcher.capacity,
             ready=list(self.usable),
             silent=[each.id for each in faulty if each.fault == "frozen" and each.silent_s >= kill_after_s],
@@ -125,10 +146,11 @@ class ReplicaPool:
 
     def status(self, scaling: Scaling, summary: ModelSummary) -> ModelStatus:
         """The controller's summary, corrected by what this gateway knows itself."""
-        model, replicas = self._model, []
+        model, replicas = self.model, []
         for posted in summary.replicas:
             view = self.replicas.get(posted.id)
-            if state := self.state(view.id) if view else "starting":
+            unheard = posted.state if posted.state in ("asleep", "waking") else "starting"
+            if state := self.state(view.id) if view else unheard:
                 replicas.append(replace(posted, state=state, running=view.running if view else 0))
         target = scaling.min_replicas if summary.target_replicas is None else summary.target_replicas
         unplaced = target - len(replicas)
@@ -166,12 +188,12 @@ class ReplicaPool:
             return "running"
         if replica.fault or replica.silent_s > _QUIET_S:
             return None
-        return "draining" if replica.was_listed else "starting"
+        return "draining" if replica.was_listed or replica.draining else "starting"
 
     def _review(self, replica: ReplicaView) -> None:
-        if replica.id in self._listed:
+        if listed := not replica.draining and (self._listed is None or replica.id in self._listed):
             replica.was_listed, replica.unlisted_s = True, 0
-        if usable := replica.id in self._listed and replica.fault is None:
+        if usable := listed and replica.fault is None:
             self.usable[replica.id] = replica
         else:
             self.usable.pop(replica.id, None)
@@ -180,18 +202,24 @@ class ReplicaPool:
     def lose(self, replica_id: str, cause: Cause, crashed: bool = False) -> None:
         replica = self.replicas[replica_id]
         if replica.fault is None and not replica.leaving:
-            record_event(
-                "replica_lost", _WHY_LOST[cause, crashed], model=self._model.name, replica=replica_id
-            )
+            record_event("replica_lost", _WHY_LOST[cause, crashed], model=self.model.name, replica=replica_id)
             self.dispatcher.note_loss(replica_id, cause, crashed=crashed)
         replica.fault, replica.faulty_s = cause, 0
         self._review(replica)
         if cause != "frozen":
             self.dispatcher.evacuate(replica_id, cause)
 
-    def _time_out(self, limit_s: float, setting: str) -> None:
+    def _time_out(self, limit_s: float, setting: str, *, swapped_too: bool = False) -> None:
+        """A stream that made way for another model waits for as long as its own can be expected back."""
+        if not self.dispatcher.backlog:
+            return
         message = (
-            f"No replica of '{self._model.name}' had capacity within {limit_s:g} s ({setting}). "
+            f"No replica of '{self.model.name}' had capacity within {limit_s:g} s ({setting}). "
             "Retry later, or see /status for why."
         )
-        self.dispatcher.time_out(limit_s, QueueTimeout(message, retry_after_s=5))
+        self.dispatcher.time_out(limit_s, QueueTimeout(message, retry_after_s=5), swapped_too=swapped_too)
+
+
+def replaced(model: str, patience_s: float | None = None) -> ModelReplaced:
+    message = f"An update has changed or removed '{model}'. Send the request again."
+    return ModelReplaced(message, model, patience_s)

@@ -51,6 +51,7 @@ class RequestState:
         self.arrival = next(_arrivals)
         self.prefix_keys: list[int] = []
         self.common_tokens = 0  # the prefix that most replicas cached at the last search
+        self.swapped = False  # it waits because its replica gave up its GPU
         self.idle_yields = 0  # attempts in a row that made way before their first token
         self.suspicion = Suspicion()
         # Every token received, read by the client or not. The next attempt continues after them.

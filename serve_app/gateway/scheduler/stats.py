@@ -55,7 +55,7 @@ class TrafficStats:
         self.totals.finished += request.is_demand and request.started
 
     def evacuated(self, replica_id: str, cause: Cause, requests: int) -> None:
-        if requests:
+        if requests and cause != "swapped":  # the swap has an event of its own
             message = f"Requests left the replica for others ({cause})."
             record_event(
                 "requests_migrated", message, model=self._model, replica=replica_id, requests=requests

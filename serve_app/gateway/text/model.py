@@ -2,8 +2,10 @@
 
 import logging
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import tokenizers
 
@@ -21,6 +23,8 @@ _SIMULATED_TEMPLATE = (
     "{% for message in messages %}{{ message.role + ':\\n' + message.content + eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
 )
+
+_in_use: WeakValueDictionary[tuple[int | None, ...], Tokenizer] = WeakValueDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +48,10 @@ def load_model_text(model: ModelSettings) -> ModelText:
     templates = _templates(files.folder, options)
     if not (templates or model.chat_template) and tekken.is_file():
         templates = _tekken_templates(tekken)
+    if (tokenizer := _in_use.get(key := (id(files.backend), files.bos_id, *files.eos_ids))) is None:
+        tokenizer = _in_use[key] = Tokenizer(files.backend, eos_ids=files.eos_ids, bos_id=files.bos_id)
     return ModelText(
-        tokenizer=Tokenizer(files.backend, eos_ids=files.eos_ids, bos_id=files.bos_id),
+        tokenizer=tokenizer,
         vocab_size=files.vocab_size,
         context_tokens=files.description.context_tokens,
         templates=templates,
@@ -56,6 +62,7 @@ def load_model_text(model: ModelSettings) -> ModelText:
     )
 
 
+@cache
 def simulated_model_text() -> ModelText:
     """With the built-in tokenizer: a token for each byte, and one for each of the engine's words."""
     vocabulary = {

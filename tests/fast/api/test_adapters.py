@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from serve_app.models.adapter_checks import check_base
 from serve_app.models.adapter_files import CONFIG, WEIGHTS, read_adapter
 from tests.support.adapters import blank_adapter, edit_config
 from tests.support.api import HI, ROUTES, open_api
+from tests.support.metrics import own_sample
 
 shared = pytest.mark.asyncio(loop_scope="module")
 
@@ -44,7 +46,7 @@ async def state(api, name):
 @shared
 async def test_every_route_runs_the_adapter_and_none_answers_for_a_mistyped_one(api, tmp_path):
     configure(api, tuned=blank_adapter(tmp_path))
-    sample = api.service.recorder.registry.get_sample_value
+    sample = partial(own_sample, api.service.recorder)
     posts = [route.post for route in ROUTES]
     for path, body in (
         ("/v1/responses", {"input": "Hi"}),

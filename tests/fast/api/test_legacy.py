@@ -19,6 +19,7 @@ from tests.support.api import (
     open_api,
     script,
 )
+from tests.support.metrics import own_sample
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -111,9 +112,7 @@ async def test_a_false_stream_does_not_clash(api):
 async def test_embedding_uses_the_language_model_unless_told_otherwise(api):
     async def embedded_by(client, **fields):
         def total(model):
-            return client.service.recorder.registry.get_sample_value(
-                "forebay_prompt_tokens_total", {"model": model}
-            )
+            return own_sample(client.service.recorder, "forebay_prompt_tokens_total", {"model": model})
 
         before = {model: total(model) or 0 for model in ("sim", "vectors")}
         assert (await client.post("/embedding", json={"prompt": "Hi", **fields})).json()["response"]

@@ -1,19 +1,17 @@
-from prometheus_client.parser import text_string_to_metric_families
-
 from serve_app.controller.controller import Controller
 from serve_app.core.status import Demand, Recent, ReplicaStatus
-from serve_app.protocol.heartbeats import POST_EVERY_S, REMOVED, Contact, ReplicaHeartbeat
+from serve_app.protocol.heartbeats import POST_EVERY_S, Contact, ReplicaHeartbeat
 from tests.support.fleet import Bench, make_request
 from tests.support.local import until
+from tests.support.metrics import scraped
 
 
 def figure(gateway, name):
-    families = text_string_to_metric_families(gateway.exposition().decode())
-    return [sample.value for family in families for sample in family.samples if sample.name == name]
+    return [sample.value for sample in scraped(gateway.exposition()) if sample.name == name]
 
 
 def post(controller, *gateways):
-    for gateway in (*gateways, *gateways):
+    for gateway in gateways * 3:
         gateway.take_summary(controller.post_gateway(gateway.heartbeat()))
 
 
@@ -130,9 +128,12 @@ def test_a_failed_start_is_no_problem_once_the_model_rests_at_zero():
 
 def test_a_gateway_hears_that_its_model_was_removed():
     controller, gateway = Controller(), Bench().gateway
-    assert controller.post_gateway(gateway.heartbeat()).models["sim"].fingerprint is None
+    post(controller, gateway)
+    assert not gateway.is_outdated("sim")
     controller.target("its successor", "f")
-    assert controller.post_gateway(gateway.heartbeat()).models["sim"].fingerprint == REMOVED
+    pass_time(controller, 1)
+    post(controller, gateway)
+    assert gateway.is_outdated("sim")
 
 
 def test_a_removed_model_keeps_its_replica_until_its_last_gateway_has_gone():

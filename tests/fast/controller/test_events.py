@@ -5,7 +5,7 @@ def logged(*events):
     log = EventLog()
     for event in events:
         log.add(FleetEvent(**{"time": 0, "model": "sim", "replica": "a", "message": "It died.", **event}))
-    return [(each.kind, each.replica, each.requests) for each in log.events]
+    return [(each.kind, each.replica, each.requests) for each in log.events.values()]
 
 
 def test_what_several_gateways_saw_is_one_event():

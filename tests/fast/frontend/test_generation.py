@@ -1,5 +1,6 @@
 import json
 from contextlib import aclosing
+from functools import partial
 
 import jsonschema
 import pytest
@@ -10,6 +11,7 @@ from serve_app.core.request import Sampling
 from serve_app.core.simulated import EOS_ID
 from serve_app.gateway.frontend.task import Task, ToolChoice
 from tests.support.local import simulated_service
+from tests.support.metrics import own_sample
 from tests.support.text import WEATHER, scripted_service, write_llama_style_model
 
 HI = Chat([{"role": "user", "content": "hi"}])
@@ -28,7 +30,7 @@ async def collect(service, **fields):
 
 def counted(service):
     """Prompt and generated tokens, which the counters by key must agree with."""
-    value = service.recorder.registry.get_sample_value
+    value = partial(own_sample, service.recorder)
     kinds, labels = ("prompt", "generated"), {"model": "sim"}
     totals = [value(f"forebay_{kind}_tokens_total", labels) for kind in kinds]
     assert totals == [

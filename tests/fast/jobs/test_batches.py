@@ -10,6 +10,7 @@ from serve_app.core.errors import QueueFull
 from serve_app.gateway.api.openai.batches.work import would_miss_window
 from tests.support.jobs import QUICK, batch_line, file_api, json_lines
 from tests.support.local import until
+from tests.support.metrics import own_sample
 
 INSTANT = {"simulated": {"step_ms": 0}}
 ONE_SLOT = {"slots": 1, "context_tokens": 100_000}
@@ -194,7 +195,7 @@ async def test_a_batch_is_preemptible_work_until_it_would_miss_its_window(sqlite
 
         assert api.urgencies == ["preemptible"] * 10 + ["due"] * 10
         first_tokens = "forebay_time_to_first_token_seconds_count", {"model": "sim"}
-        assert api.service.recorder.registry.get_sample_value(*first_tokens) == 0
+        assert own_sample(api.service.recorder, *first_tokens) == 0
 
 
 @pytest.mark.parametrize(

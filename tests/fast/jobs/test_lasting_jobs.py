@@ -16,6 +16,7 @@ from serve_app.gateway.jobs.store import StoreUnavailable
 from serve_app.gateway.jobs.stored import open_store
 from tests.support.jobs import QUICK, JobClient, eventually, gateway, job_api, job_input, outcome
 from tests.support.local import until
+from tests.support.metrics import own_sample
 from tests.support.redis_server import RedisServer
 
 STREAM = job_input(60, batch_size=2)
@@ -84,9 +85,7 @@ async def test_a_restart_finishes_a_stream_with_no_yield_repeated(connect):
 
     async with job_api(await connect()) as api:
         report = await api.until(job_id, "COMPLETED")
-        generated = api.service.recorder.registry.get_sample_value(
-            "forebay_generated_tokens_total", {"model": "sim"}
-        )
+        generated = own_sample(api.service.recorder, "forebay_generated_tokens_total", {"model": "sim"})
 
         assert taken + await api.take(job_id) == report["output"]
         assert outcome(report["output"]) == await undisturbed(api)
@@ -126,11 +125,11 @@ async def test_a_write_whose_reply_was_lost_is_not_repeated(sqlite):
 async def test_two_gateways_run_each_job_once(connect):
     async with job_api(await connect()) as one, job_api(await connect()) as two:
         reports = await asyncio.gather(*(api.runsync(job_input()) for api in (one, two) for _ in range(6)))
-        registries = [api.service.recorder.registry for api in (one, two)]
+        recorders = [api.service.recorder for api in (one, two)]
 
     assert [len(report["output"]) for report in reports] == [1] * 12
     name, labels = "forebay_generated_tokens_total", {"model": "sim"}
-    assert sum(registry.get_sample_value(name, labels) or 0 for registry in registries) == 12 * 8
+    assert sum(own_sample(each, name, labels) or 0 for each in recorders) == 12 * 8
 
 
 async def test_a_cancel_at_one_gateway_frees_the_slot_at_another(connect):

@@ -126,7 +126,7 @@ class Gate:
             try:
                 await self._app(scope, receive, reply)
             except ModelReplaced as error:
-                if self._successor is None or BODY not in scope:
+                if BODY not in scope or (self._successor is None and error.patience_s is not None):
                     raise
                 counted = not await hand_over(
                     self._successor, error, scope, receive, send, started=bool(status)

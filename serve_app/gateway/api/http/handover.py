@@ -1,6 +1,7 @@
-"""Handing a request over to a newer gateway, when an update has replaced its model while it waited.
+"""Handing a request over, when an update has replaced its model while it waited.
 
-Its token ids may mean something else to the new model, so the newer gateway starts again from the body.
+Its token ids may mean something else to the new model, so it starts again from the body: in this gateway,
+or in a newer one if Forebay itself is being upgraded.
 """
 
 import asyncio
@@ -25,7 +26,13 @@ Successor = Callable[[str, dict[str, Any], bytes], AsyncGenerator[list[Message],
 
 
 async def hand_over(
-    successor: Successor, error: ModelReplaced, scope: Scope, receive: Receive, send: Send, *, started: bool
+    successor: Successor | None,
+    error: ModelReplaced,
+    scope: Scope,
+    receive: Receive,
+    send: Send,
+    *,
+    started: bool,
 ) -> bool:
     """Returns whether a gateway took it.
 
@@ -33,11 +40,17 @@ async def hand_over(
     """
     request = {key: scope[key] for key in _PASSED_ON if key in scope} | {"headers": list(scope["headers"])}
     answered, refusal = False, None
+
+    def ask() -> AsyncGenerator[list[Message], None]:
+        if successor is None or error.patience_s is None:
+            return answer(scope["app"], request.copy(), scope[BODY])
+        return successor(error.model, request, scope[BODY])
+
     async with WhileConnected(receive):
         with suppress(TimeoutError):
             async with asyncio.timeout(error.patience_s) as patience:
                 while not answered:
-                    async with aclosing(successor(error.model, request, scope[BODY])) as batches:
+                    async with aclosing(ask()) as batches:
                         async for messages in batches:
                             answered = True
                             patience.reschedule(None)

@@ -32,6 +32,7 @@ class ModelCard(Struct):
     max_model_len: int
     root: str  # the model's own name, where `id` is an alias
     parent: str | None  # an adapter's base model
+    awake: bool  # if not, a request waits while a replica wakes or starts
 
 
 class ModelList(Struct):
@@ -85,8 +86,8 @@ def router(service: Service) -> APIRouter:
 
     def entry(name: str, named: Named) -> ModelCard:
         model, parent = named.model, named.model.name if named.adapter else None
-        context_tokens = service.context_tokens(model.name)
-        return ModelCard(name, "model", started, "forebay", model.task, context_tokens, named.name, parent)
+        tokens, awake = service.context_tokens(model.name), service.backend.is_awake(model.name)
+        return ModelCard(name, "model", started, "forebay", model.task, tokens, named.name, parent, awake)
 
     @routes.get("/v1/models", openapi_extra=describe(reply=ModelList, error=OpenAIError))
     async def list_models(request: Request) -> Response:
