@@ -8,6 +8,7 @@ from serve_app.core.fleet_events import FleetEvent
 from serve_app.core.hooks import LostHook
 
 ReplicaState = Literal["starting", "running", "draining", "asleep", "waking"]
+MissCause = Literal["max_replicas", "no_gpu", "cold_start", "slow_prompts"]
 
 
 class Demand(Struct, kw_only=True):
@@ -104,7 +105,7 @@ class TargetStatus(Struct, kw_only=True, frozen=True):
     first_token_s: float
     miss_share: float  # the target
     actual_miss_share: float | None = None  # None before the first request
-    cause: Literal["max_replicas", "no_replica", "slow_prompts"] | None = None  # of a target out of reach
+    cause: MissCause | None = None  # where no fleet within the bounds could have met the target
     explanation: str | None = None  # of the cause
 
 
