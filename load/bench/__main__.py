@@ -19,6 +19,7 @@ from load.bench.background import background
 from load.bench.batch import batch
 from load.bench.burst import burst
 from load.bench.chaos import chaos
+from load.bench.cold_start import cold_start
 from load.bench.failover import failover
 from load.bench.fast_steps import fast_steps
 from load.bench.fleet_size import fleet_size
@@ -122,6 +123,7 @@ for each in (
     follow_up,
     agents,
     vllm,
+    cold_start,
     fast_steps,
     prefix_trace,
     chaos,
