@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 from typing import Any
 
 from ray import serve
@@ -68,8 +69,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         serve.ingress()(Gateway),
         name=GATEWAY,
         user_config={},
-        # A gateway's streams die with it, and the head is the one node that is never scaled away.
-        ray_actor_options=_options(num_cpus=0, resources=ON_HEAD),
+        **_gateway_placement(),
         health_check_period_s=2,
         max_surge_percent=100,
         **_SHARED,
@@ -115,6 +115,14 @@ def worker_deployment(
         **_SHARED,
     )
     return with_version(deployment, _version(replica_settings(model), code))
+
+
+def _gateway_placement() -> dict[str, Any]:
+    """For a config that leaves it open. The chart's Service reaches only pods that run a gateway."""
+    if os.environ.get("FOREBAY_GATEWAY_PODS") == "1":
+        return {"num_replicas": 2, "ray_actor_options": _options(num_cpus=0, resources={"gateway": 1})}
+    # A gateway's streams die with it, and the head is the one node that is never scaled away.
+    return {"ray_actor_options": _options(num_cpus=0, resources=ON_HEAD)}
 
 
 def _options(**resources: Any) -> dict[str, Any]:

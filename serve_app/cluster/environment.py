@@ -4,6 +4,7 @@ Ray gives an application's `runtime_env` to its builder, but not to a deployment
 """
 
 import json
+import os
 from typing import Any
 
 import ray
@@ -27,7 +28,9 @@ def inherited_environment() -> dict[str, Any]:
     environment = _own_environment()
     variables = environment.get("env_vars", {})
     passed_on = {name: value for name, value in variables.items() if name not in _OF_THE_NODE}
-    return environment | {"env_vars": _ONE_THREAD | passed_on}
+    # At Ray's default of 15, gateways and replicas would yield to everything else on their node.
+    niceness = {"RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0")}  # noqa: SIM112
+    return environment | {"env_vars": _ONE_THREAD | niceness | passed_on}
 
 
 def variables_left_out() -> list[str]:

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import socket
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing, suppress
@@ -25,6 +26,7 @@ from serve_app.cluster.logs import start_logging
 from serve_app.cluster.precedence import give_way_to_engines
 from serve_app.cluster.rollout.code import require_protocol
 from serve_app.cluster.rollout.gateways import first_live_settings, wait_for_turn
+from serve_app.cluster.takeover import URL_VARIABLE, Takeover, read_sizes
 from serve_app.config.file import GATEWAY, parse_live
 from serve_app.config.keys import check_keys, is_loopback
 from serve_app.config.settings import Settings
@@ -87,7 +89,7 @@ class Gateway:
             live = parse_live(user_config, self._settings)
             if live.http != self._scheduler.live().http:  # a slip in the keys file holds up no other change
                 check_keys(live, self._host)
-            self._scheduler.configure(live)
+            self._takeover.configure(live)
             self._adapters.follow_settings()
         except ConfigError as error:
             # Raising would make Serve kill this gateway, and its streams with it.
@@ -128,6 +130,7 @@ class Gateway:
         self._scheduler = backend = Scheduler(
             settings, live, contact, links.send, ask_controller=ask_controller
         )
+        self._takeover = Takeover(live, {model.name for model in settings.models}, backend.configure)
         links.listen(backend.hear, backend.lose)
         self._exits.callback(links.close)
         for model in settings.models:
@@ -146,6 +149,10 @@ class Gateway:
         self._exits.push_async_callback(self._post)  # so that the last tokens are counted
         for loop in (every(HEARTBEAT_S, backend.tick), every(POST_EVERY_S, self._post)):
             self._exits.callback(asyncio.create_task(loop).cancel)
+        if url := os.environ.get(URL_VARIABLE):
+            read = partial(read_sizes, url, live, lambda: {node["NodeID"] for node in ray.nodes()})
+            await self._takeover.catch_up(read, backend.status, settings.rollout_timeout_s)
+            self._exits.callback(asyncio.create_task(self._takeover.follow(read)).cancel)
         if reason := _why_no_jobs(settings):
             logger.info("Nothing is stored: no jobs, responses, files or batches. %s", reason)
             self._stored = Stored(reason)

@@ -1,8 +1,9 @@
 """The settings of the job store."""
 
-from typing import Annotated, Literal
+import os
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from serve_app.config.base import Section, any_case
 
@@ -45,3 +46,15 @@ class JobSettings(Section):
     """Once a batch's results are this large, its other requests fail."""
     unfinished_batches: PositiveInt = 100
     """The most batches that one key may have waiting or running."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _store_of_the_cluster(cls, data: Any) -> Any:
+        """So that a config which names no store uses the Redis that its cluster has."""
+        if (
+            isinstance(data, dict)
+            and data.get("store") is None
+            and (store := os.environ.get("FOREBAY_STORE"))
+        ):
+            return data | {"store": store}
+        return data

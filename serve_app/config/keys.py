@@ -122,6 +122,18 @@ def check_keys(live: LiveSettings, host: str | None, variables: Mapping[str, str
     return keys
 
 
+def operator_secrets(live: LiveSettings) -> list[str]:
+    """The secrets in the variable and the file that may be an operator's, to call another cluster with."""
+    sources = read_sources(live)
+    lines = (*_entries(sources.variable, in_file=False), *_entries(sources.file_text, in_file=True))
+    keys = [entry for _, entry in lines if entry]
+    return [
+        secret
+        for name, secret in keys
+        if len(keys) == 1 or name == "operator" or live.share_of(name).role == "operator"
+    ]
+
+
 def share_mismatches(live: LiveSettings, keys: Keys) -> list[str]:
     """A sentence for each entry of `shares` that matches no key, and for each key that it shuts out."""
     names = sorted(set(keys.names.values())) if keys.sources.required else [ANONYMOUS]

@@ -66,7 +66,7 @@ spec:
                 - {name: RAY_SERVE_HAPROXY_MAXCONN, value: "20000"}
                 # Ray writes this into HAProxy's defaults. It times out a silent client, and sees one hang up.
                 - name: RAY_SERVE_HAPROXY_BALANCE_ALGORITHM
-                  value: "leastconn\n    timeout http-request 10s\n    option http-ignore-probes\n    no option splice-request"
+                  value: "leastconn\n    timeout http-request 10s\n    option http-ignore-probes\n    no option splice-request\n    option srvtcpka\n    srvtcpka-idle 5s\n    srvtcpka-intvl 5s\n    default-server tcp-ut 20s"
                 # A gateway that is slow during a flood must not be taken for dead.
                 - {name: RAY_SERVE_HAPROXY_HEALTH_CHECK_FALL, value: "24"}
                 - {name: RAY_SERVE_HAPROXY_TIMEOUT_CONNECT_S, value: "60"}

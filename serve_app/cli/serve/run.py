@@ -24,9 +24,13 @@ def run(words: list[str]) -> None:
     line = translate(flags)
     export(line)
     config = fit_to_machine(line, engine, printing)
-    if "host" not in flags:
+    if "host" not in flags and not printing:
         line.notes.append("Listening on 127.0.0.1 alone. For other machines, add --host 0.0.0.0 and a key.")
     if printing:
+        if "host" not in flags:
+            # `forebay up` then listens on loopback, and a cluster on every address, with keys.
+            del config.document["http_options"]["host"]
+            line.notes.append(f"On a cluster it listens on every address, so set {KEYS_VARIABLE} there.")
         if Path(template := line.model.get("chat_template", "")).suffix in (".jinja", ".j2"):
             line.notes.append(f"The cluster's nodes need the file {template}.")
         line.notes += [f"No config holds a secret. Set {name} on the cluster." for name in line.secrets]

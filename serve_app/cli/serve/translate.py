@@ -87,7 +87,7 @@ class Translation:
         from serve_app.engines.vllm.arguments import engine_arguments
 
         runtime_env = {"env_vars": self.variables} if self.variables else None  # parsing drops what is None
-        document: dict[str, Any] = {"proxy_location": "HeadOnly", "http_options": self.http_options}
+        document: dict[str, Any] = {"http_options": self.http_options}
         document |= document_of(
             self.model, self.live, {"num_replicas": self.gateways}, runtime_env=runtime_env
         )

@@ -8,6 +8,7 @@ from serve_app.core.errors import ConfigError
 
 _MOST_CONNECTIONS = 32768
 _HEADER_TIMEOUT_S = 10
+_SILENCE_S = 20
 _OTHER_FILES = 128
 
 
@@ -34,7 +35,7 @@ def connection_limits() -> ConnectionLimits:
     return ConnectionLimits(wanted, _whole_number("FOREBAY_HEADER_TIMEOUT_S", _HEADER_TIMEOUT_S))
 
 
-def haproxy_balance(header_timeout_s: int = _HEADER_TIMEOUT_S) -> str:
+def haproxy_balance(header_timeout_s: int = _HEADER_TIMEOUT_S, silence_s: int = _SILENCE_S) -> str:
     """The value of `RAY_SERVE_HAPROXY_BALANCE_ALGORITHM` that also carries what Ray has no setting for.
 
     Ray writes this value, as it is, at the end of HAProxy's `defaults`.
@@ -46,6 +47,12 @@ def haproxy_balance(header_timeout_s: int = _HEADER_TIMEOUT_S) -> str:
         "option http-ignore-probes",
         # Once it has spliced a body that came after its headers, HAProxy 2.8 does not see the client hang up.
         "no option splice-request",
+        # A gateway whose node has vanished closes nothing. The kernel answers these probes, so a gateway
+        # that is only slow is safe. `tcp-ut` ends a connection whose probes or data go unanswered.
+        "option srvtcpka",
+        f"srvtcpka-idle {max(silence_s // 4, 1)}s",
+        f"srvtcpka-intvl {max(silence_s // 4, 1)}s",
+        f"default-server tcp-ut {silence_s}s",
     )
     return "\n    ".join(lines)
 
