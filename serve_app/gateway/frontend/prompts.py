@@ -1,6 +1,5 @@
 """Prompts as token ids that fit the context."""
 
-import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,6 +17,7 @@ from serve_app.gateway.frontend.images.placing import Placed, locate, place
 from serve_app.gateway.frontend.served_model import ServedModel
 from serve_app.gateway.frontend.task import NO_LIMIT, CheckedTask
 from serve_app.gateway.frontend.token_cache import LEAST_CHARS, TokenCache
+from serve_app.gateway.text.threads import off_loop
 from serve_app.gateway.text.tokenizer.tokenizer import check_unicode
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class EncodedPrompt:
 
 
 async def off_loop_if_large(work: Callable[[], T], material: Any) -> T:
-    return work() if _is_small(material) else await asyncio.to_thread(work)
+    return work() if _is_small(material) else await off_loop(work)
 
 
 def encode_prompts(

@@ -11,10 +11,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import sha256
 
+from serve_app.gateway.text.threads import end_turn
 from serve_app.gateway.text.tokenizer.tokenizer import MOST_CHARS_PER_TOKEN, Tokenizer
 from serve_app.policy.prefixes import block_hashes
 
 LEAST_CHARS = 2048  # of a piece: a longer one makes fewer entries, and more to tokenize again at each turn
+_LONG_CHARS = 8192  # a few milliseconds of tokenizing, for which another thread may as well run
 _ENTRY_BYTES = 500  # beside its ids and their hashes
 _TOKEN_BYTES = 5  # an id, and its share of a block's hash
 _EVICTED_SHARE = 16  # a key gives up a sixteenth at once, since finding that key looks at all of them
@@ -61,6 +63,8 @@ class TokenCache:
         far_beyond = max(new_chars, len(text) // 4) > MOST_CHARS_PER_TOKEN * limit
         if far_beyond and tokenizer.encode_within(text, special=False, limit=limit) is None:
             return None, ()
+        if new_chars > _LONG_CHARS:
+            end_turn()
         # In one call, since each must wait to get the GIL back.
         encodings = cutter.backend.encode_batch_fast(list(new.values()), add_special_tokens=False)
         for digest, encoding in zip(new, encodings, strict=True):

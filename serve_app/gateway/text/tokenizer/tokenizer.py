@@ -8,6 +8,7 @@ from typing import Literal
 import tokenizers
 
 from serve_app.core.errors import InvalidRequest
+from serve_app.gateway.text.threads import end_turn
 from serve_app.gateway.text.tokenizer.controls import ESCAPE, ControlTokens
 from serve_app.gateway.text.tokenizer.pieces import Cutter
 
@@ -154,6 +155,7 @@ class Tokenizer:
         """Encode one end of `text`, and say if it was all. The context bounds the work, not the request."""
         chars = MOST_CHARS_PER_TOKEN * (enough + _CUT_SLACK_TOKENS)
         backend = self.controls.backend if ESCAPE in text else self.backend
+        end_turn()
         while True:
             window = text[:chars] if keep == "start" else text[-chars:]
             # Of the encoding methods, only those for batches release the GIL.

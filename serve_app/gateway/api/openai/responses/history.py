@@ -32,8 +32,10 @@ async def whole_conversation(body: ResponsesCountRequest, stored: Stored, key_na
             "previous_response_id",
         )
     earlier = (await stored_input(stored.responses, job)).items
-    earlier += (await current_response(stored.responses, job))["output"]
-    return await off_loop_if_large(lambda: [Item.parse(item) for item in earlier], earlier) + items
+    output = (await current_response(stored.responses, job))["output"]
+    return await off_loop_if_large(
+        lambda: [*map(Item.from_store, earlier), *map(Item.parse, output), *items], [earlier, output]
+    )
 
 
 async def _resolved(given: list[Item], stored: Stored, key_name: str) -> list[Item]:

@@ -58,19 +58,29 @@ class Item(LenientBody):
     output: Parts | None = None
     tools: Annotated[list[ResponsesTool], FIRST_ERROR] | None = None
 
-    __slots__ = ("_given",)
+    __slots__ = ("_given", "_stored")
     if TYPE_CHECKING:
         _given: dict[str, Any]  # for an item of one of OpenAI's own tools
+        _stored: dict[str, Any] | None
+
+    @classmethod
+    def from_store(cls, listed: dict[str, Any]) -> Self:
+        """Every turn stores the whole conversation again, and this spares it making the same form anew."""
+        item = cls.parse(listed)
+        object.__setattr__(item, "_stored", listed)
+        return item
 
     @model_validator(mode="wrap")
     @classmethod
     def _keep_foreign_shapes(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
         """OpenAI's own tools use some of the same names for values of other shapes."""
         if not isinstance(data, dict) or not _is_foreign(kind := str(data.get("type"))):
-            return handler(data)
-        checked = ("type", "id", "call_id", "name", *["tools"] * (kind == "tool_search_output"))
-        item = handler({key: data[key] for key in checked if key in data})
-        item._given = data
+            item = handler(data)
+        else:
+            checked = ("type", "id", "call_id", "name", *["tools"] * (kind == "tool_search_output"))
+            item = handler({key: data[key] for key in checked if key in data})
+            item._given = data
+        object.__setattr__(item, "_stored", None)  # pydantic's own way is ten times as slow
         return item
 
     @property
@@ -88,6 +98,8 @@ class Item(LenientBody):
 
     def listed(self, default_id: str) -> dict[str, Any]:
         """As `input_items` shows it, which is also how it is stored."""
+        if self._stored:
+            return self._stored
         item: dict[str, Any] = {"id": default_id, "type": self.kind, "status": "completed"}
         if _is_foreign(self.kind):
             return item | {key: value for key, value in self._given.items() if value is not None}
