@@ -25,6 +25,7 @@ from load.bench.fast_steps import fast_steps
 from load.bench.fleet_size import fleet_size
 from load.bench.follow_up import follow_up
 from load.bench.gateway import gateway, long_prompt
+from load.bench.heartbeats import heartbeats
 from load.bench.hooks import hooks
 from load.bench.overload import fair_shares, overload
 from load.bench.prefix import prefix
@@ -126,6 +127,7 @@ for each in (
     cold_start,
     fast_steps,
     prefix_trace,
+    heartbeats,
     chaos,
     background,
     batch,
