@@ -41,6 +41,7 @@ _PANELS: list[tuple[str, str, dict[str, str]]] = [
         {
             "{{model}} running": _now("replicas"),
             "{{model}} starting": _now("replicas_starting"),
+            "{{model}} asleep": _now("replicas_asleep"),
             "{{model}} target": _now("replicas_target"),
             "{{model}} most allowed": _now("replicas_max"),
         },
@@ -58,6 +59,12 @@ _PANELS: list[tuple[str, str, dict[str, str]]] = [
             + f" / {_rate('replica_prefix_cache_queried_tokens_total')}"
         },
     ),
+    (
+        "GPU memory, by model",
+        "percentunit",
+        {"{{host}} {{model}} {{state}}": _now("replica_gpu_memory_ratio", "host, model, state")},
+    ),
+    ("Swaps a minute", "short", {"{{model}} {{action}}": f"60 * {_rate('swaps_total', 'model, action')}"}),
     ("Migrations a minute", "short", {"{{cause}}": f"60 * {_rate('resumes_total', 'cause')}"}),
     ("Requests, by outcome", "reqps", {"{{outcome}}": _rate("requests_total", "outcome")}),
     ("Tokens a second, by key", "short", {"{{key}}": _rate("key_tokens_total", "key")}),

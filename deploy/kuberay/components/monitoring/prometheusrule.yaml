@@ -56,7 +56,7 @@ spec:
           annotations:
             summary: Over 5% of requests to {{ $labels.model }} wait more than 3 s for a first token.
         - alert: ForebayReplicasFailing
-          expr: sum by (job, namespace, model, cause) (increase(forebay_resumes_total{cause!~"drained|yielded"}[10m])) > 0
+          expr: sum by (job, namespace, model, cause) (increase(forebay_resumes_total{cause!~"drained|swapped|yielded"}[10m])) > 0
           labels:
             severity: warning
           annotations:
