@@ -112,7 +112,7 @@ class Engine(ABC):
     async def sleep(self, *, keep_weights: bool) -> None:
         """Give the GPUs' memory back, with the weights kept in host memory or dropped.
 
-        The engine must hold no work, and takes none, nor any change of adapters, until it has woken.
+        It must hold no work, and takes none until it has woken. A change of adapters waits till then.
         A sleeper may be told again, to drop its weights. After any error it is fit only to be closed.
         """
         raise NotImplementedError

@@ -25,12 +25,24 @@ class SleepingEngine(Engine):
         self._adapter_folders: dict[str, Path] = {}  # of those that are loaded, by digest
         self._asleep = self._kept_weights = False
         self._expected: list[float] = []
+        self._weights_in_use = asyncio.Lock()  # by a change of adapters, or by a sleep until its wake
+
+    async def load_adapter(self, digest: str, folder: Path, /) -> None:
+        async with self._weights_in_use:
+            await self._load_adapter(digest, folder)
+            self._adapter_folders[digest] = folder
+
+    async def unload_adapter(self, digest: str, /) -> None:
+        async with self._weights_in_use:
+            del self._adapter_folders[digest]
+            await self._unload_adapter(digest)
 
     async def sleep(self, *, keep_weights: bool) -> None:
         if not self._asleep:
             await asyncio.sleep(0)  # work that was just cancelled lets go
             if self._holds_work:
                 raise EngineDied(BUSY)
+            await self._weights_in_use.acquire()
             self._expected, self._asleep = await self._probe(), True
         elif keep_weights or not self._kept_weights:
             return
@@ -48,6 +60,7 @@ class SleepingEngine(Engine):
         if not math.dist(found, self._expected) <= _TOLERANCE * math.hypot(1, *self._expected):  # or NaN
             await self.close()
             raise EngineDied(f"After waking, '{self._model.name}' did not answer as it did before it slept.")
+        self._weights_in_use.release()
 
     def _require_awake(self) -> None:
         if self._asleep:
@@ -56,6 +69,12 @@ class SleepingEngine(Engine):
     @property
     @abstractmethod
     def _holds_work(self) -> bool: ...
+
+    @abstractmethod
+    async def _load_adapter(self, digest: str, folder: Path) -> None: ...
+
+    @abstractmethod
+    async def _unload_adapter(self, digest: str) -> None: ...
 
     @abstractmethod
     async def _release(self, keep_weights: bool) -> None:

@@ -1,5 +1,6 @@
 """The Transformers engine's sleep, with real models on a logical GPU."""
 
+import asyncio
 import shutil
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -67,8 +68,13 @@ async def test_a_wake_keeps_adapters_and_refuses_weights_that_have_changed(tmp_p
         plain, adapted = await subject.all_ids(*requests)
 
         await subject.engine.sleep(keep_weights=False)
+        late = asyncio.create_task(subject.engine.load_adapter("late", Path(tuned)))
         await subject.engine.wake()
+        await late
         assert await subject.all_ids(*requests) == [plain, adapted]
+        assert (
+            await subject.ids(replace(subject.request(), adapter=Adapter("late", "late", tuned))) == adapted
+        )
         assert plain != adapted
 
         await subject.engine.sleep(keep_weights=False)

@@ -82,16 +82,6 @@ class TransformersEngine(SleepingEngine):
     def submit(self, work: Work, listener: Listener, /) -> Cancel:
         return relay(self._results(work), listener)
 
-    async def load_adapter(self, digest: str, folder: Path, /) -> None:
-        self._require_awake()
-        assert self._loaded, "start() comes first"
-        self._adapters[digest] = await asyncio.to_thread(self._loaded.read_adapter, folder)
-        self._adapter_folders[digest] = folder
-
-    async def unload_adapter(self, digest: str, /) -> None:
-        del self._adapter_folders[digest]
-        self._adapters.pop(digest, None)
-
     def stats(self) -> EngineStats:
         if not ((loop := self._loop) and self._loaded):
             return EngineStats(steps=self._earlier_steps, alive=not self._closed)
@@ -118,6 +108,13 @@ class TransformersEngine(SleepingEngine):
         self._loaded, self._vocabulary, self._loop = loaded, loaded.vocabulary, StepLoop(loaded.batch)
         return loaded
 
+    async def _load_adapter(self, digest: str, folder: Path) -> None:
+        assert self._loaded, "start() comes first"
+        self._adapters[digest] = await asyncio.to_thread(self._loaded.read_adapter, folder)
+
+    async def _unload_adapter(self, digest: str) -> None:
+        del self._adapters[digest]
+
     async def _release(self, keep_weights: bool) -> None:
         self._adapters.clear()
         if self._loaded and keep_weights and self._device != "cpu":
@@ -131,12 +128,12 @@ class TransformersEngine(SleepingEngine):
 
     async def _restore(self) -> None:
         with explaining_failure(self._model):
-            if loaded := self._loaded:
-                await asyncio.to_thread(loaded.move_to, self._device)
+            if self._loaded:
+                await asyncio.to_thread(self._loaded.move_to, self._device)
             else:
-                loaded = await self._load(self._vocabulary)
-        for digest, folder in list(self._adapter_folders.items()):
-            self._adapters[digest] = await asyncio.to_thread(loaded.read_adapter, folder)
+                await self._load(self._vocabulary)
+        for digest, folder in self._adapter_folders.items():
+            await self._load_adapter(digest, folder)
 
     async def _results(self, work: Work) -> AsyncGenerator[Result, None]:
         self._require_awake()

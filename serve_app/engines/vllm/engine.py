@@ -90,20 +90,6 @@ class VllmEngine(SleepingEngine):
                 )
             return relay(self._results(work, params), listener)
 
-    async def load_adapter(self, digest: str, folder: Path, /) -> None:
-        self._require_awake()
-        for name in ("vllm_adapters", "vllm_cpu_worker"):
-            if reason := self.hooks.lost.get(name):
-                raise AdapterRefused(f"this replica refuses all adapters. {reason}")
-        with self._in_our_terms():
-            await self._adapters.load(self.llm, digest, folder)
-        self._adapter_folders[digest] = folder
-
-    async def unload_adapter(self, digest: str, /) -> None:
-        del self._adapter_folders[digest]
-        with self._in_our_terms():
-            await self._adapters.unload(self.llm, digest)
-
     def stats(self) -> EngineStats:
         if self.llm is None:
             return EngineStats(alive=not self._closed)
@@ -127,6 +113,17 @@ class VllmEngine(SleepingEngine):
     @property
     def _holds_work(self) -> bool:
         return bool(self._open or (self._steps and self._steps.holds_work))
+
+    async def _load_adapter(self, digest: str, folder: Path) -> None:
+        for name in ("vllm_adapters", "vllm_cpu_worker"):
+            if reason := self.hooks.lost.get(name):
+                raise AdapterRefused(f"this replica refuses all adapters. {reason}")
+        with self._in_our_terms():
+            await self._adapters.load(self.llm, digest, folder)
+
+    async def _unload_adapter(self, digest: str) -> None:
+        with self._in_our_terms():
+            await self._adapters.unload(self.llm, digest)
 
     async def _release(self, keep_weights: bool) -> None:
         """vLLM empties its prefix, encoder and image caches as it falls asleep."""

@@ -27,7 +27,7 @@ _PRELOAD = f"{__package__}.preload"
 
 def copy_as_fork_server(model: ModelSettings) -> None:
     """A worker that was itself forked with vLLM imported needs no second import. It must have one thread."""
-    server: Any = forkserver._forkserver  # type: ignore[attr-defined]
+    server: Any = forkserver._forkserver
     if _PRELOAD not in sys.modules or not _applies(model) or not hasattr(server, "_forkserver_alive_fd"):
         return
     with socket.socket(socket.AF_UNIX) as listener:
