@@ -3,11 +3,11 @@
 import asyncio
 import random
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby, takewhile
+from itertools import count, groupby, takewhile
 from math import inf
 from operator import itemgetter
-from time import perf_counter
 from typing import Any
 
 from load import prompts
@@ -38,20 +38,21 @@ class Replay:
         turns: float = inf,
     ) -> None:
         """Keep `clients` sessions going, in the file's order. A refused or failed turn is not sent again."""
-        end = perf_counter() + duration_s
-
-        def goes_on(_: object = None) -> bool:
-            return len(client.replies) < turns and perf_counter() < end
+        over, sent = asyncio.Event(), count(1)
 
         async def play(session: Session) -> None:
             for turn, body in self.requests(session, random.Random(chance.getrandbits(64))):
-                pause_s = min(turn.think_s / self.speed, end - perf_counter())
-                await asyncio.sleep(pause_s if goes_on() else 0)
-                if not goes_on():
+                with suppress(TimeoutError):  # a pause can last hours, and must not outlast the run
+                    await asyncio.wait_for(over.wait(), turn.think_s / self.speed)
+                if over.is_set():
                     return
+                if next(sent) >= turns:
+                    over.set()
                 await client.stream(body)
 
-        await closed_loop(play, takewhile(goes_on, sessions), clients)
+        if duration_s < inf:
+            asyncio.get_running_loop().call_later(duration_s, over.set)
+        await closed_loop(play, takewhile(lambda _: not over.is_set(), sessions), clients)
 
     def requests(self, session: Session, chance: random.Random) -> Iterator[tuple[Turn, dict[str, Any]]]:
         """A block keeps the role and the text that it first had, so equal blocks make equal prompts."""

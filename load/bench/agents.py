@@ -34,8 +34,8 @@ async def agents(
         sys.executable
     ),
     scale: Annotated[float, Option(min=0.001, help="Multiply the sessions' sizes by this.")] = 0.1,
-    clients: Count = 16,
-    turns: Count = 480,
+    clients: Count = 64,
+    turns: Count = 1600,
     rounds: Rounds = 3,
     tokenizer: str = MODEL,
     device: Device = Device.CPU,
@@ -85,7 +85,7 @@ async def agents(
             return len(replies) / (end - start)
 
         for name in servers:
-            await measure(name, 2 * clients)
+            await measure(name, clients)
         details.clear()
         runs = await in_turn({name: partial(measure, name, turns) for name in servers}, rounds)
     figures = [

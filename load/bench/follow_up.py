@@ -86,7 +86,7 @@ async def follow_up(
         }
         for (name, (path, body_of)), (shape, count) in product(FORMATS.items(), _STEPS.items()):
             progress(case := f"{name}, {shape}")
-            steps, last_ids = [step(chance, prompt_tokens // count) for _ in range(count)], {}
+            steps, last_ids = [step(chance, prompt_tokens // count) for _ in range(count)], dict[str, str]()
             for turn in range(rounds + 1):
                 steps.append(step(chance, _NEW_TOKENS))
                 for side, gateway in sides.items():

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 _VOCAB_SIZE, _WIDTH, _HEADS = 2048, 128, 2
 _LEAST_HEAD_WIDTH = 32  # that vLLM takes
+_WINDOW = {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 128}
 _END = "<|end|>"
 
 
@@ -32,15 +33,22 @@ def write_model(folder: Path) -> None:
 
 
 def write_chat_model(folder: Path, source: str, context_tokens: int) -> None:
-    """The same with a real model's tokenizer and template, and one head: a CPU is slow over long contexts."""
+    """The same with a real model's tokenizer and template.
+
+    It has one head and a sliding window, since on a CPU attention over a long context would hide the server.
+    """
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download(source, name), folder / name)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     texts = tokenizer.decode_batch([[token_id] for token_id in range(tokenizer.get_vocab_size())])
-    _write_weights(folder, [text.strip().isalpha() for text in texts], _LEAST_HEAD_WIDTH, 1, context_tokens)
+    _write_weights(
+        folder, [text.strip().isalpha() for text in texts], _LEAST_HEAD_WIDTH, 1, context_tokens, **_WINDOW
+    )
 
 
-def _write_weights(folder: Path, is_word: list[bool], width: int, heads: int, context_tokens: int) -> None:
+def _write_weights(
+    folder: Path, is_word: list[bool], width: int, heads: int, context_tokens: int, **changes: object
+) -> None:
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -56,7 +64,7 @@ def _write_weights(folder: Path, is_word: list[bool], width: int, heads: int, co
         "tie_word_embeddings": False,
         "dtype": "float32",
     }
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | changes))
     layer, chance = "model.layers.0", np.random.default_rng(0)
     heights = dict.fromkeys(("model.embed_tokens", "lm_head"), len(is_word))
     heights |= {f"{layer}.self_attn.{part}_proj": width for part in "qkvo"}

@@ -55,7 +55,7 @@ class TokenCache:
         texts = list(cutter.pieces(text, self._least_chars))
         digests = [sha256(scope + each.encode()).digest() for each in texts]
         with self._lock:
-            held = self._pieces.get(key_name, {})
+            held = self._pieces.get(key_name) or OrderedDict()
             pieces = {digest: held[digest] for digest in digests if digest in held}
         new = {digest: each for digest, each in zip(digests, texts, strict=True) if digest not in pieces}
         new_chars = sum(map(len, new.values()))

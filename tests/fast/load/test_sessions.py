@@ -61,6 +61,16 @@ async def test_the_report_counts_turns_in_the_servers_own_tokens(path):
     assert report["server_cpu_ms_per_request"] > 0
 
 
+@pytest.mark.parametrize("limit", [{"requests": 2}, {"duration_s": 0.1}])
+async def test_a_run_ends_without_sitting_out_the_pauses(path, limit):
+    workload = Workload(sessions=path, scale=0.1, speed=0.001, **limit)
+    async with simulated_service() as service, serve_http(create_app(service)) as url:
+        with Client(url) as client:
+            report = await generate(client, workload, Slo(60, 60))
+
+    assert report["outcomes"] == {"ok": 2}
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

@@ -50,7 +50,7 @@ def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 class _Sandbox(ImmutableSandboxedEnvironment):
     """The same rules, with short ways to what a template does for every message.
 
-    Jinja's general checks take three quarters of the time that a long conversation needs.
+    Jinja's general checks would take most of the time that a long conversation needs.
     """
 
     def getattr(self, obj: Any, attribute: str) -> Any:
@@ -67,7 +67,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
                 pass
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         kind = type(function)
         if kind is Macro or (kind is BuiltinMethodType and type(function.__self__) in (str, dict)):
             kwargs.pop("_loop_vars", None)
