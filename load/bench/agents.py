@@ -25,7 +25,6 @@ from load.report import computed_share, span
 from load.sessions import read_sessions
 
 _TEMPLATE_TOKENS = 4096  # room for what the template adds
-_OUTSIDE = "CPU ms a turn outside the engine core"
 
 
 async def agents(
@@ -35,7 +34,7 @@ async def agents(
     ),
     scale: Annotated[float, Option(min=0.001, help="Multiply the sessions' sizes by this.")] = 0.1,
     clients: Count = 64,
-    turns: Count = 1600,
+    turns: Count = 1280,
     rounds: Rounds = 3,
     tokenizer: str = MODEL,
     device: Device = Device.CPU,
@@ -56,6 +55,9 @@ async def agents(
             Sides(model, device, clients, context_tokens),
             Replay(model=model, scale=scale, speed=inf),
         )
+        if device is Device.CPU:
+            # As on one GPU. Otherwise the engine is two processes that spin while they wait for each other.
+            sides.env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         starts = {OURS: sides.forebay(python), VLLM_SERVE: sides.vllm_serve(python)}
         async with asyncio.TaskGroup() as group:
             servers = {
@@ -75,7 +77,7 @@ async def agents(
                 "first token, ms": 1000 * median(reply.first_token_s for reply in replies),
                 "input computed, %": 100 * (computed_share(replies) or 1),
                 "CPU ms a turn in the engine core": 1000 * engine_s / len(replies),
-                _OUTSIDE: 1000 * spent.total() / len(replies),
+                "CPU ms a turn outside the engine core": 1000 * spent.total() / len(replies),
                 **{
                     f"CPU ms a turn in {kind}": 1000 * each / len(replies)
                     for kind, each in spent.most_common(2)
