@@ -18,11 +18,13 @@ from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.scheduler.scheduler import Scheduler
 from serve_app.models.hub import with_local_files
 from serve_app.models.versions import pinned
-from serve_app.protocol.heartbeats import POST_EVERY_S, Contact, ReplicaHeartbeat
+from serve_app.protocol.heartbeats import POST_EVERY_S, Contact
+from serve_app.protocol.hosts import Group, HostHeartbeat, Place, WorkerRecord
 from serve_app.protocol.messages import HEARTBEAT_S, Assignment, Cancellation
 from serve_app.worker.engine_runner import EngineRunner
 
 _GATEWAY = "local"
+_PLACE = Place(id="local", group=Group(0), node="local")
 
 
 class LocalBackend(Scheduler):
@@ -64,10 +66,14 @@ class LocalBackend(Scheduler):
         self._runners[replica_id][1].receive(_GATEWAY, message)
 
     def _post(self) -> None:
-        for replica_id, (model, runner) in self._runners.items():
-            status = ReplicaStatus(id=replica_id, state="running", node="local", pid=os.getpid())
+        workers = []
+        for id, (model, runner) in self._runners.items():
+            status = ReplicaStatus(id=id, state="running", host=_PLACE.id, node=_PLACE.node, pid=os.getpid())
             runner.describe(status)
-            self._controller.post_replica(ReplicaHeartbeat(model, status))
+            workers.append(WorkerRecord(id=id, model=model, status=status, state="awake"))
+        self._controller.post_host(
+            HostHeartbeat(place=_PLACE, worker_ids=list(self._runners), changed=workers)
+        )
         while self.take_summary(self._controller.post_gateway(self.heartbeat())):
             pass
 

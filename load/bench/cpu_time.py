@@ -13,7 +13,9 @@ _FORK_SERVER = "multiprocessing.forkserver"
 _KINDS = {
     "VLLM::": ENGINE_CORE,  # with the processes that run the model for it
     ":Gateway": "gateway",
-    ":Worker-": "worker",
+    ":Host-": "host",
+    "serve_app.host.fork_server": "worker",  # with the process that it was forked from
+    ":Worker-": "worker",  # in earlier releases
     "ServeController": "Serve's controller",
     "api_server": "API server",
 }
@@ -36,7 +38,7 @@ def _cpu_s(process: psutil.Process) -> float:
 
 def _kind(process: psutil.Process) -> str:
     words = process.cmdline() or [process.name()]
-    head = " ".join(words[:3])
+    head = " ".join(words[:4])
     if kind := next((kind for mark, kind in _KINDS.items() if mark in head), None):
         return kind
     if _FORK_SERVER in head and (parent := process.parent()) and parent.cmdline() == words:

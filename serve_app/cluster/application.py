@@ -1,7 +1,5 @@
-"""The Serve application: a gateway in front of one worker deployment for each model."""
+"""The Serve application: gateways in front of one deployment of hosts for each kind of GPU group."""
 
-import hashlib
-import json
 import logging
 import os
 from typing import Any
@@ -15,30 +13,28 @@ from serve_app.cluster.environment import inherited_environment, variables_left_
 from serve_app.cluster.gateway import Gateway
 from serve_app.cluster.hooks.fit import REQUIRED, require_fit
 from serve_app.cluster.hooks.rollouts import with_version
-from serve_app.cluster.logs import start_logging
+from serve_app.cluster.host import HostReplica
 from serve_app.cluster.rollout.code import code_version
-from serve_app.cluster.rollout.plan import RolloutPlan, plan_rollout, resources_of
-from serve_app.cluster.rollout.replicas import RollingWorker, StoppedRollout
-from serve_app.cluster.scaling import FollowController
+from serve_app.cluster.rollout.plan import plan_build
+from serve_app.cluster.rollout.replicas import AwaitedRollout, StoppedRollout
+from serve_app.cluster.scaling import FollowController, until_running
 from serve_app.config.file import GATEWAY
-from serve_app.config.model import ModelSettings
-from serve_app.controller.release import STOPPED, deployment_name, parse_args, replica_settings
+from serve_app.controller.release import DRAIN_TIMEOUT_S, Build, digest_of, parse_args
 from serve_app.core.errors import ForebayError
 from serve_app.core.hooks import disabled_speed_hooks
+from serve_app.core.logs import start_logging
 from serve_app.models.failures import SourceUnavailable
+from serve_app.protocol.hosts import Group
 
 logger = logging.getLogger("forebay")
-
-DRAIN_TIMEOUT_S = 600
 
 _SHARED: dict[str, Any] = {
     # Forebay does its own admission. Whatever waited in Serve would be invisible to it.
     "max_ongoing_requests": 1_000_000,
     "graceful_shutdown_wait_loop_s": 0.25,
-    "graceful_shutdown_timeout_s": DRAIN_TIMEOUT_S,
     "logging_config": {"enable_access_log": False},
 }
-_ONE_AT_A_TIME = 1e-6  # a share of the replicas, which Serve rounds up to one
+_AT_ONCE: dict[str, Any] = {"upscale_delay_s": 0, "downscale_delay_s": 0, "downscale_to_zero_delay_s": 0}
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -47,24 +43,23 @@ def build(args: dict[str, Any]) -> serve.Application:
     try:
         require_fit(REQUIRED)
         disabled_speed_hooks()
-        settings, plan = parse_args(args), plan_rollout(args, code)
+        settings, (built, is_first) = parse_args(args), plan_build(args, code)
     except SourceUnavailable:
         raise  # for Serve to try again
     except ForebayError as error:
         # Serve would try any other exception three more times, and bury the message in a traceback.
         raise RayServeException(str(error)) from None
-    settings = settings.model_copy(update={"models": plan.models})
+    settings = settings.model_copy(update={"models": [model.settings for model in built.models.values()]})
     for name in variables_left_out():
         logger.warning("runtime_env.env_vars.%s does not reach replicas. Set it before Ray starts.", name)
-    workers = {
-        model.name: worker_deployment(model, plan, code).bind(model, code) for model in settings.models
-    }
-    others = [worker_deployment(model, plan, code).bind(model, code) for model in plan.leaving]
-    if cause := args.get(STOPPED):
-        notice: serve.Deployment = serve.deployment(
-            StoppedRollout, ray_actor_options=_options(num_cpus=0), max_constructor_retry_count=1
+    others = [_rollout_deployment(built).bind(built)]
+    for group in built.environments:
+        engines = sorted(
+            {model.settings.engine for model in built.models.values() if model.groups[0] == group}
         )
-        others.append(notice.bind(cause))
+        others.append(host_deployment(group, built, is_first).bind(group, engines, code))
+    if cause := built.release.stopped:
+        others.append(_notice(StoppedRollout).bind(cause))
     gateway: serve.Deployment = serve.deployment(
         serve.ingress()(Gateway),
         name=GATEWAY,
@@ -72,49 +67,59 @@ def build(args: dict[str, Any]) -> serve.Application:
         **_gateway_placement(),
         health_check_period_s=2,
         max_surge_percent=100,
+        graceful_shutdown_timeout_s=DRAIN_TIMEOUT_S,
         **_SHARED,
     )
-    return with_version(gateway, _version(settings.model_dump(), code)).bind(settings, workers, others, code)
+    # A gateway takes changes of its models from the controller.
+    return with_version(gateway, digest_of(settings.jobs.model_dump(), code)).bind(settings, others, code)
 
 
-def worker_deployment(
-    model: ModelSettings, plan: RolloutPlan | None = None, code: str = ""
-) -> serve.Deployment:
-    plan = plan or RolloutPlan()
-    name = deployment_name(model.name)
-    options = _options(num_gpus=model.gpus, num_cpus=resources_of(model).get("CPU", 0))
-    if model.gpu:
-        options["accelerator_type"] = model.gpu
-    tried = name not in plan.replicas if plan.tried is None else model.name in plan.tried
+def host_deployment(group: Group, built: Build, is_first: bool = False) -> serve.Deployment:
+    """Its name holds all that its hosts depend on, so Serve never replaces them."""
+    options = {"num_gpus": group.gpus, "num_cpus": group.cpus, "runtime_env": built.environments[group]}
+    if group.gpu:
+        options["accelerator_type"] = group.gpu
     deployment: serve.Deployment = serve.deployment(
-        RollingWorker,
-        name=name,
+        HostReplica,
+        name=group.name,
         ray_actor_options=options,
         # The bounds and delays are the controller's, so that they can change without touching this.
         autoscaling_config=AutoscalingConfig(
             min_replicas=0,
             max_replicas=100_000,
-            # One replica shows that a new version works. A fleet that runs keeps its size.
-            initial_replicas=1 if tried and not plan.replicas.get(name) else None,
-            upscale_delay_s=0,
-            downscale_delay_s=0,
-            downscale_to_zero_delay_s=0,
+            initial_replicas=1 if is_first else None,  # a fleet that runs keeps its size
             policy=AutoscalingPolicy(
                 policy_function=FollowController,
-                policy_kwargs={
-                    "model": model.name,
-                    "fingerprint": model.fingerprint,
-                    "context_tokens": model.context_tokens,
-                    "code": code,
-                },
+                policy_kwargs={"group": group.name, "code": built.release.code},
             ),
+            **_AT_ONCE,
         ),
         health_check_period_s=1,
-        rolling_update_percentage=_ONE_AT_A_TIME,
-        max_surge_percent=int(model.name in plan.new_first),
+        # A host that must go waits for its workers' replacements, and then for their streams.
+        graceful_shutdown_timeout_s=built.timeout_s + DRAIN_TIMEOUT_S,
         **_SHARED,
     )
-    return with_version(deployment, _version(replica_settings(model), code))
+    return with_version(deployment, group.environment)
+
+
+def _rollout_deployment(built: Build) -> serve.Deployment:
+    """Its one replica goes once it has started."""
+    policy = AutoscalingPolicy(policy_function=until_running)
+    scaling = AutoscalingConfig(min_replicas=0, initial_replicas=1, policy=policy, **_AT_ONCE)
+    name = f"Rollout-{digest_of(built.time_s)[:6]}"
+    return _notice(AwaitedRollout, name=name, autoscaling_config=scaling)
+
+
+def _notice(replica: type, **options: Any) -> serve.Deployment:
+    deployment: serve.Deployment = serve.deployment(
+        replica,
+        ray_actor_options=_options(num_cpus=0, resources=ON_HEAD),
+        max_constructor_retry_count=1,
+        graceful_shutdown_timeout_s=1,
+        **_SHARED,
+        **options,
+    )
+    return deployment
 
 
 def _gateway_placement() -> dict[str, Any]:
@@ -127,7 +132,3 @@ def _gateway_placement() -> dict[str, Any]:
 
 def _options(**resources: Any) -> dict[str, Any]:
     return {**resources, "runtime_env": inherited_environment()}
-
-
-def _version(settings: dict[str, Any], code: str) -> str:
-    return hashlib.sha256(json.dumps([code, settings], sort_keys=True).encode()).hexdigest()

@@ -5,7 +5,7 @@ import gc
 import logging
 import os
 import socket
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
 from functools import partial
 from typing import Any
@@ -13,27 +13,25 @@ from typing import Any
 import ray
 from ray import serve
 from ray.serve.exceptions import RayServeException
-from ray.serve.handle import DeploymentHandle
 
-from serve_app.cluster.controller_actor import ON_HEAD, ControllerClient, process_age_s
+from serve_app.cluster.controller_actor import ON_HEAD, ControllerClient
 from serve_app.cluster.gateway_scaling import LoopLoad
 from serve_app.cluster.hooks.ingress import hook_ingress
 from serve_app.cluster.hooks.plain_routes import shorten_plain_routes
 from serve_app.cluster.hooks.ray_start import is_lean
-from serve_app.cluster.hooks.replica_set import ReplicaSet
 from serve_app.cluster.hooks.rollouts import StoredVersions, http_address, leave_without_notice
-from serve_app.cluster.logs import start_logging
-from serve_app.cluster.precedence import give_way_to_engines
 from serve_app.cluster.rollout.code import require_protocol
-from serve_app.cluster.rollout.gateways import first_live_settings, wait_for_turn
+from serve_app.cluster.rollout.gateways import first_live_settings, is_configured, wait_for_turn
 from serve_app.cluster.takeover import URL_VARIABLE, Takeover, read_sizes
 from serve_app.config.file import GATEWAY, parse_live
 from serve_app.config.keys import check_keys, is_loopback
+from serve_app.config.model import ModelSettings
 from serve_app.config.settings import Settings
 from serve_app.core.background import every
+from serve_app.core.cpu_priority import give_way_to_engines
 from serve_app.core.errors import ConfigError, ForebayError
 from serve_app.core.fleet_events import record_event
-from serve_app.core.status import ReplicaStatus
+from serve_app.core.logs import start_logging
 from serve_app.gateway.api.app import create_app
 from serve_app.gateway.api.http import handover
 from serve_app.gateway.api.stored import open_stored
@@ -42,17 +40,15 @@ from serve_app.gateway.jobs.deployment import Site
 from serve_app.gateway.jobs.stored import Stored
 from serve_app.gateway.scheduler.scheduler import Scheduler
 from serve_app.models.versions import check_files
-from serve_app.protocol.heartbeats import POST_EVERY_S, ReplicaHeartbeat, Summary
+from serve_app.protocol.heartbeats import Summary
 from serve_app.protocol.link import GatewayLinks
 from serve_app.protocol.messages import HEARTBEAT_S
 
 logger = logging.getLogger("forebay")
 
-_Workers = dict[str, DeploymentHandle[Any]]  # by model name
-
 
 class Gateway:
-    async def __init__(self, settings: Settings, workers: _Workers, others: object, code: str = "") -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings, others: object, code: str) -> None:  # type: ignore[misc]
         """`others` are deployments that it never calls. Serve deploys only what the gateway is given."""
         start_logging()
         require_protocol(code)
@@ -60,15 +56,15 @@ class Gateway:
         hook_ingress()
         is_lean()
         context = serve.get_replica_context()
-        self._settings, self._controller = settings, ControllerClient(context.app_name, code)
+        self._app_name, self._controller = context.app_name, ControllerClient(context.app_name, code)
+        self._deferred: list[Any] = []  # the newest `user_config`, until its models are served
         self._exits, self._stored = AsyncExitStack(), Stored()
         self._gateways: Any = None
+        self._changing = asyncio.Lock()
         try:
-            await self._start(context, workers)
+            await self._start(context, settings)
         except ForebayError as error:
-            status = ReplicaStatus(id=context.replica_id.unique_id, state="starting")
-            note = ReplicaHeartbeat("", status, str(error), process_age_s())
-            await self._controller.call("post_replica", note)
+            await self._controller.call("post_gateway_failure", context.replica_id.unique_id, str(error))
             raise
         # Start-up leaves many lasting objects. Out of the collector's sight, they cause no pauses.
         gc.freeze()
@@ -85,12 +81,27 @@ class Gateway:
         return self._load.read()
 
     async def reconfigure(self, user_config: Any) -> None:
+        self._deferred = [user_config]
+        await self._change()
+
+    async def _change(self, models: Sequence[ModelSettings] = ()) -> None:
+        """Take new models, if any. Live settings that came with a change of models apply with that."""
+        async with self._changing:
+            coming = models or self._service.settings.models
+            is_due = bool(self._deferred) and await asyncio.to_thread(is_configured, self._app_name, coming)
+            deferred = self._deferred
+            if models:
+                await self._service.set_models(models)
+            if is_due and deferred:
+                self._apply_live(deferred.pop())
+
+    def _apply_live(self, user_config: Any) -> None:
         try:
-            live = parse_live(user_config, self._settings)
+            live = parse_live(user_config, self._service.settings)
             if live.http != self._scheduler.live().http:  # a slip in the keys file holds up no other change
                 check_keys(live, self._host)
             self._takeover.configure(live)
-            self._adapters.follow_settings()
+            self._service.adapters.follow_settings()
         except ConfigError as error:
             # Raising would make Serve kill this gateway, and its streams with it.
             self._scheduler.reject_settings(str(error))
@@ -106,8 +117,7 @@ class Gateway:
     async def _ask_successor(self, *request: Any) -> AsyncGenerator[Any, None]:
         """Serve picks one of the gateways that take requests now."""
         if self._gateways is None:
-            app_name = serve.get_replica_context().app_name
-            self._gateways = serve.get_deployment_handle(GATEWAY, app_name).options(stream=True)
+            self._gateways = serve.get_deployment_handle(GATEWAY, self._app_name).options(stream=True)
         with suppress(ray.exceptions.RayError, RayServeException):  # that gateway has gone
             batches = self._gateways.answer.remote(*request)
             try:
@@ -119,9 +129,8 @@ class Gateway:
     async def __del__(self) -> None:
         await self._exits.aclose()
 
-    async def _start(self, context: serve.context.ReplicaContext, workers: _Workers) -> None:
-        settings = self._settings
-        live = first_live_settings(context, settings)
+    async def _start(self, context: serve.context.ReplicaContext, settings: Settings) -> None:
+        live = first_live_settings(context.app_name, settings)
         self._host, port = http_address()
         check_keys(live, self._host)
         links = GatewayLinks()
@@ -138,16 +147,11 @@ class Gateway:
         versions = StoredVersions(context.app_name)
         service = await Service.create(settings, backend.live, backend, backend.recorder, versions)
         service.keys.exposed = not is_loopback(self._host)
-        self._adapters = service.adapters
+        self._service = service
         await wait_for_turn(context.app_name, self._controller)
-        self._replica_sets = {
-            model: ReplicaSet(handle.deployment_id, partial(backend.list_replicas, model))
-            for model, handle in workers.items()
-        }
-        for replicas in self._replica_sets.values():
-            self._exits.callback(replicas.close)
+        backend.follow_catalog(self._change)
         self._exits.push_async_callback(self._post)  # so that the last tokens are counted
-        for loop in (every(HEARTBEAT_S, backend.tick), every(POST_EVERY_S, self._post)):
+        for loop in (every(HEARTBEAT_S, backend.tick), backend.keep_posting(self._post)):
             self._exits.callback(asyncio.create_task(loop).cancel)
         if url := os.environ.get(URL_VARIABLE):
             read = partial(read_sizes, url, live, lambda: {node["NodeID"] for node in ray.nodes()})
@@ -173,9 +177,6 @@ class Gateway:
         if summary.closing:
             leave_without_notice()
             await self._stored.hand_back()
-        for model, replicas in self._replica_sets.items():
-            for replica_id in self._scheduler.condemned(model):
-                await asyncio.to_thread(replicas.kill, replica_id)
 
 
 def _why_no_jobs(settings: Settings) -> str | None:

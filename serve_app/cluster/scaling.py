@@ -15,15 +15,15 @@ _LOOK_EVERY_S = 0.25
 
 
 class FollowController:
-    def __init__(self, model: str, fingerprint: str, context_tokens: int | None, code: str) -> None:
-        self._question = {"model": model, "fingerprint": fingerprint, "context_tokens": context_tokens}
-        self._code = code
+    def __init__(self, group: str, code: str) -> None:
+        self._group, self._code = group, code
         self._controller: Any = None
         self._answer: Any = None
-        self._target: int | None = None
+        self._wanted: int | None = None
         self._looked_s = 0.0
 
     def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+        running, target = context.running_replicas, context.target_num_replicas
         if self._answer is not None:
             self._collect()
         elif abs((now_s := context.current_time or 0) - self._looked_s) >= _LOOK_EVERY_S:
@@ -31,14 +31,25 @@ class FollowController:
             with suppress(ValueError):  # there is no controller yet
                 name = f"controller-{context.app_name}@{self._code}"
                 self._controller = self._controller or ray.get_actor(name, "forebay")
-                ask = self._controller.target.remote
-                self._answer = ask(**self._question, current=context.target_num_replicas).future()
-        return context.target_num_replicas if self._target is None else self._target, {}
+                # After a deploy, Serve says DEPLOYING until it has its hosts or their number changes. So the
+                # first answer leaves out those that wait for a node, which may never come.
+                self._answer = self._controller.hosts_wanted.remote(
+                    group=self._group,
+                    running=[each.unique_id for each in running],
+                    at_hand=self._wanted is None,
+                ).future()
+        # Serve would choose which host to stop. So the target falls only once the chosen one has exited.
+        return target if self._wanted is None else max(self._wanted, min(target, len(running))), {}
 
     def _collect(self) -> None:
         if self._answer.done():
             answer, self._answer = self._answer, None
             try:
-                self._target = answer.result()
+                self._wanted = answer.result()
             except ray.exceptions.RayError:
                 self._controller = None
+
+
+def until_running(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+    """For a replica whose work is done once it has started."""
+    return 0 if context.running_replicas else context.target_num_replicas, {}

@@ -1,139 +1,235 @@
-"""The one place that sees the whole cluster: it sums the gateways' figures and sizes each model.
+"""The one place that sees the whole cluster: it sums the gateways' figures, and decides what runs where.
 
-No token passes through it. While it is away, requests flow and only scaling and figures wait.
+No token passes through it. While it is away, requests flow and only scaling, swaps and figures wait.
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+import asyncio
+import hashlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import replace
 
-from serve_app.controller.gateways import QUIET_S, Gateways
-from serve_app.controller.rollout import Rollout
+from serve_app.config.live import Scaling
+from serve_app.controller.fleet import Fleet
+from serve_app.controller.gateways import Gateways
+from serve_app.controller.nodes import Nodes
+from serve_app.controller.pool import Measure, Pool, Want
+from serve_app.controller.release import Build, ModelVersion, Release
+from serve_app.controller.rollout import History, Rollout
 from serve_app.controller.scalers import Scalers
 from serve_app.core.fleet_events import FleetEvent, record_event
+from serve_app.core.gpus import Footprint
+from serve_app.core.status import Demand
 from serve_app.policy.allowance import Entry, KeyLedger, Verdict
+from serve_app.policy.pool.plan import ACTIVE
+from serve_app.policy.pool.traffic import Traffic
+from serve_app.policy.scaling import Bounds
 from serve_app.protocol.heartbeats import (
     POST_EVERY_S,
     REMOVED,
-    Contact,
     GatewayHeartbeat,
+    ModelHeartbeat,
     ModelSummary,
-    ReplicaHeartbeat,
     Summary,
 )
+from serve_app.protocol.hosts import HostHeartbeat, HostReply
 
-Posting = TypeVar("Posting")
-
-
-@dataclass
-class _Posted(Generic[Posting]):
-    content: Posting
-    age_s: float = 0.0
+_LISTEN_TICKS = 4  # for which a new controller only learns what runs
+_ORDERS_WAIT_S = 3
+_REMOVED = Bounds(**Scaling(min_replicas=0).model_dump())
 
 
 class Controller:
-    def __init__(self) -> None:
-        self.gateways = Gateways()
-        self._scalers = Scalers(self.gateways)
-        self._replicas: dict[str, _Posted[ReplicaHeartbeat]] = {}
-        self._failures: dict[str, str] = {}
-        self._wanted: dict[str, _Posted[tuple[str, int | None]]] = {}  # fingerprint and context
-        self.rollout = Rollout(self._failures)
-        self._keys = KeyLedger()
-        self._now_s = 0.0  # of the last tick
+    def __init__(self, measure: Measure = lambda *_: Footprint()) -> None:
+        self.gateways, self.fleet, self.nodes = Gateways(), Fleet(), Nodes()
+        self._pool = Pool(self.fleet, self.nodes, measure)
+        self.rollout = Rollout(self.fleet, self._pool.has_room)
+        self.scalers, self._keys = Scalers(self.gateways), KeyLedger()
+        self._traffic: defaultdict[str, Traffic] = defaultdict(Traffic)
+        self._heard: dict[str, ModelHeartbeat] = {}  # from the gateway with the newest settings
+        self._catalog: dict[str, ModelVersion] = {}
+        self._generation = ""
+        self._published: tuple[Build | None, bool] = None, False
+        self._listen_ticks = self._unasked_ticks = 0
+        self.superseded = False  # a newer Forebay's controller starts the workers now
+        self.now_s = 0.0
 
     @property
     def deserted(self) -> bool:
-        return not (self.gateways or self._replicas or self._wanted)
+        return not (self.gateways or self.fleet.hosts) and self._unasked_ticks > _LISTEN_TICKS
+
+    def recover(self, history: History | None, working: Release | None) -> None:
+        """Take over from an earlier controller, if there was one."""
+        self.rollout.adopt(history, working)
+        self._listen_ticks = _LISTEN_TICKS if history and history.target else 0
 
     def failures(self) -> list[str]:
-        return list(self._failures.values())
+        causes = [self.rollout.gateway_failure, *(each.cause for each in self.fleet.failures.values())]
+        return list(filter(None, causes))
+
+    def awaited(self) -> dict[str, str | None]:
+        """The models that have yet to have a worker, each with the host on which one is starting."""
+        workers = {name: self.fleet.workers[name].values() for name in sorted(self.rollout.untried)}
+        return {name: next((each.status.host for each in found), None) for name, found in workers.items()}
 
     def stop_admitting(self) -> int | None:
         """Close the gateways to new work. Returns the requests still open, once all have closed."""
         self.gateways.closing = True
         return self.gateways.open_requests()
 
+    def release_hosts(self) -> None:
+        """The application has gone, or newer gateways have taken over."""
+        for host in self.fleet.hosts.values():
+            host.released = True
+
+    def hosts_wanted(self, group: str, running: Collection[str] = (), at_hand: bool = False) -> int | None:
+        """Serve asks, and says which of the group's hosts are alive."""
+        self._unasked_ticks = 0
+        self.fleet.list_hosts(group, running)
+        return self._pool.hosts_wanted(group, at_hand=at_hand)
+
+    def post_build(self, build: Build) -> None:
+        self.rollout.propose(build)
+        self._act()
+
+    def verdict(self, time_s: float) -> bool | str | None:
+        return self.rollout.verdict(time_s)
+
+    def gateway_may_start(self) -> bool:
+        return self.rollout.gateway_may_start(self.now_s)
+
+    def post_gateway_failure(self, gateway_id: str, cause: str) -> None:
+        self.rollout.gateway_failure = cause
+        record_event("start_failed", cause, replica=gateway_id)
+
     def post_events(self, events: list[FleetEvent]) -> None:
         self.gateways.add_events(events)
+
+    def post_key_entries(self, gateway_id: str, entries: list[Entry]) -> list[Verdict]:
+        return [self._keys.apply(gateway_id, entry, self.now_s) for entry in entries]
 
     def post_gateway(self, heartbeat: GatewayHeartbeat) -> Summary:
         self.gateways.stopped_rollout = self.rollout.stopped
         summary = self.gateways.post(heartbeat)
-        summary.condemned = self.gateways.condemned(self._replicas, self._now_s)
         if heartbeat.urgent:
-            self._decide(heartbeat.models)
+            self._scale(heartbeat.models)
+            self._act()
         return summary
 
-    def post_key_entries(self, gateway_id: str, entries: list[Entry]) -> list[Verdict]:
-        return [self._keys.apply(gateway_id, entry, self._now_s) for entry in entries]
+    def post_host(self, heartbeat: HostHeartbeat) -> HostReply:
+        self.fleet.post(heartbeat, self.now_s)
+        if self.fleet.moved:
+            self._act()
+        self._publish()
+        return self.fleet.reply_to(heartbeat, self.gateways.contacts())
 
-    def post_replica(self, heartbeat: ReplicaHeartbeat) -> list[Contact]:
-        """Return the gateways that the replica should report to."""
-        model, status = heartbeat.model, heartbeat.status
-        if heartbeat.failure:
-            self._replicas.pop(status.id, None)
-            self.rollout.note_start_failure(model, heartbeat.failure, self._now_s - heartbeat.startup_s)
-            record_event("start_failed", heartbeat.failure, model=model or None, replica=status.id)
-        else:
-            known = self._replicas.get(status.id)
-            self._replicas[status.id] = _Posted(heartbeat)
-            if status.state == "running" and (known is None or known.content.status.state == "starting"):
-                self._failures.pop(model, None)
-        self._publish([model])
-        return self.gateways.contacts()
-
-    def target(
-        self, model: str, fingerprint: str, context_tokens: int | None = None, current: int = 0
-    ) -> int | None:
-        """How many replicas the model should have. None until a gateway has told its bounds."""
-        self._wanted[model] = _Posted((fingerprint, context_tokens))
-        if scaler := self._scalers.get(model):
-            scaler.meet_cluster(current, self._now_s)
-        self._publish([model])
-        if scaler is None or (target := scaler.target) is None:
-            return None
-        if self.gateways.contacts() and not self.rollout.under_way and not self.gateways.about(model):
-            return 0  # it was removed, and the last gateway that served it has gone
-        return self.rollout.bound(model, target, current)
+    async def wait_for_orders(self, host_id: str, obeyed: int) -> bool:
+        """Whether the host has orders to fetch. It is told at once, since a request may be waiting."""
+        if (host := self.fleet.hosts.get(host_id)) is None:
+            await asyncio.sleep(POST_EVERY_S)
+            return False
+        if host.last_order <= obeyed:
+            host.told.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(host.told.wait(), _ORDERS_WAIT_S)
+        return host.last_order > obeyed
 
     def tick(self, now_s: float) -> None:
         """Call every `POST_EVERY_S`. Ages are counted in ticks, so a pause here condemns nobody."""
-        lost = {posted.content.model for posted in self._replicas.values() if posted.age_s >= QUIET_S}
-        _age(self._replicas, QUIET_S)
-        _age(self._wanted, QUIET_S)
-        self._now_s = now_s
+        self.now_s, self._listen_ticks = now_s, max(self._listen_ticks - 1, 0)
+        self._unasked_ticks += 1
         self.gateways.tick(now_s)
+        self.fleet.tick()
         self._keys.keep_only({contact.gateway_id for contact in self.gateways.contacts()})
-        self._decide(self._scalers.due() | lost)
+        heard = {record.id for _, record in self.fleet.each() if not record.silent}
+        self.fleet.kill(self.gateways.condemned(heard, now_s), now_s)
+        self._scale(self.scalers.due())
+        self._act()
+        self._publish()
+        self.gateways.publish_hosts(self.fleet.statuses())
 
-    def _decide(self, models: Collection[str]) -> None:
-        startups_s = {id: posted.content.startup_s for id, posted in self._replicas.items()}
-        for model in models:
-            self._scalers.decide(model, startups_s, self._now_s)
-        self._publish(models)
-
-    def _publish(self, models: Collection[str]) -> None:
-        summaries = {}
+    def _scale(self, models: Iterable[str]) -> None:
         for name in models:
-            scaler, wanted = self._scalers.get(name), self._wanted.get(name)
-            summaries[name] = ModelSummary(
+            workers = self.fleet.workers[name].values()
+            self.scalers.decide(name, {each.id: each.ready_s for each in workers}, self.now_s)
+            if (heartbeats := self.gateways.about(name)) and (scaler := self.scalers.get(name)):
+                *_, self._heard[name] = heartbeats.values()
+                if not self._listen_ticks and name not in self.rollout.untried:
+                    scaler.meet_cluster(sum(each.state in ACTIVE for each in workers), self.now_s)
+                self._traffic[name].observe(self.now_s, scaler.demand)
+            self.fleet.touched.add(name)
+
+    def _act(self) -> None:
+        """Move the rollout on, and have the pool give its orders."""
+        rollout, gateways = self.rollout, self.gateways
+        if (target := rollout.history.target) is None or self._listen_ticks or not self.nodes.totals:
+            return
+        self._pool.survey(target.environments)
+        if not self.superseded:
+            follow = gateways.all_serve(self._generation)
+            rollout.step(follow, gateways.refusal(self._generation), self.now_s)
+        self._follow_catalog(rollout.history)
+        assert rollout.build is not None
+        models = rollout.history.retiring | rollout.history.catalog | rollout.build.models
+        wants = {name: self._want(model, rollout.build) for name, model in models.items()}
+        self._pool.decide(wants, self.now_s)
+        self.fleet.moved = False
+
+    def _follow_catalog(self, history: History) -> None:
+        if history.catalog is not self._catalog:
+            self._catalog = history.catalog
+            digests = "".join(model.digest for model in self._catalog.values())
+            self._generation = hashlib.sha256(digests.encode()).hexdigest()[:16]
+            self.gateways.set_models(self._generation, [model.settings for model in self._catalog.values()])
+        if history.retiring and self.gateways.all_serve(self._generation):
+            in_use = {name for name, _ in self.gateways.retired()}
+            for name in history.retiring.keys() - in_use - self._catalog.keys():
+                self.scalers.forget(name)
+                for table in (self._heard, self._traffic, self.fleet.took_s):
+                    table.pop(name, None)
+            if (kept := history.retiring.keys() & in_use - self._catalog.keys()) != history.retiring.keys():
+                history.retiring = {name: history.retiring[name] for name in kept}
+
+    def _want(self, model: ModelVersion, build: Build) -> Want:
+        name, rollout = model.name, self.rollout
+        heard, scaler, configured = self._heard.get(name), self.scalers.get(name), build.bounds.get(name)
+        bounds, traffic = heard.bounds if heard else configured or _REMOVED, self._traffic[name]
+        if scaler and scaler.target is not None:
+            replicas = scaler.target
+        else:  # until a gateway has told of its traffic, nothing that runs is put away
+            replicas = sum(each.state == "awake" for each in self.fleet.workers[name].values())
+        if configured is None:  # it serves until the gateways have dropped it, and its streams have ended
+            bounds = replace(bounds, min_replicas=0)
+            if name not in self._catalog:
+                replicas, traffic.demand = min(replicas, 1), Demand()
+        elif name in rollout.changed:
+            least = max(bounds.min_replicas, min(configured.min_replicas, 1))
+            most = configured.max_replicas
+            replicas, bounds = min(replicas, most), replace(bounds, min_replicas=min(least, most))
+        return Want(
+            model=model,
+            replicas=replicas,
+            bounds=bounds,
+            traffic=traffic,
+            slots=heard.capacity.slots if heard else model.settings.spec.usual_slots,
+            trial=name in rollout.untried,
+        )
+
+    def _publish(self) -> None:
+        build, names, self.fleet.touched = self.rollout.build, self.fleet.touched, set()
+        if build is not self._published[0] or self.superseded != self._published[1]:
+            self._published = build, self.superseded
+            names |= self._heard.keys()
+        for name in names:
+            scaler, model = self.scalers.get(name), build.models.get(name) if build else None
+            failure = self.fleet.failures.get(model.version) if model else None
+            summary = ModelSummary(
                 target_replicas=scaler.target if scaler else None,
+                replicas=self.fleet.replicas(name),
                 decisions=list(scaler.decisions) if scaler else [],
-                failure=self._failures.get(name),
-                fingerprint=wanted.content[0] if wanted else REMOVED if self._wanted else None,
-                context_tokens=wanted.content[1] if wanted else None,
+                failure=failure.cause if failure else None,
+                fingerprint=REMOVED if self.superseded else model.fingerprint if model else None,
+                context_tokens=model.settings.context_tokens if model else None,
             )
-        for posted in self._replicas.values():
-            if summary := summaries.get(posted.content.model):
-                summary.replicas.append(posted.content.status)
-        for name, summary in summaries.items():
-            self.gateways.publish(name, summary)
-
-
-def _age(posts: dict[str, _Posted[Posting]], limit_s: float) -> None:
-    """Age the posts by one tick, and take down those past the limit."""
-    for key, posted in list(posts.items()):
-        posted.age_s += POST_EVERY_S
-        if posted.age_s > limit_s:
-            del posts[key]
+            self.gateways.publish(name, summary if scaler or summary.replicas or model else None)

@@ -1,8 +1,9 @@
-"""One application's entry in a Serve config, and what differs between two of them."""
+"""One application's entry in a Serve config, and what its builder made of it."""
 
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +12,10 @@ from serve_app.config.live import LiveSettings
 from serve_app.config.model import ModelSettings
 from serve_app.config.settings import Settings
 from serve_app.core.errors import ConfigError
+from serve_app.policy.scaling import Bounds
+from serve_app.protocol.hosts import Group
 
+DRAIN_TIMEOUT_S = 600
 STOPPED = "stopped_rollout"
 """The key in `args` under which a restored config carries the cause."""
 
@@ -32,8 +36,8 @@ _OF_THE_GATEWAY = {
 }
 
 
-def deployment_name(model: str) -> str:
-    return "Worker-" + re.sub(r"[^\w.-]", "--", model)
+def digest_of(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def replica_settings(model: ModelSettings) -> dict[str, Any]:
@@ -67,10 +71,6 @@ class Release:
             return False
 
     @property
-    def models(self) -> dict[str, ModelSettings]:
-        return {model.name: model for model in self.settings.models}
-
-    @property
     def stopped(self) -> str | None:
         """Why this config was brought back, if it was."""
         return self._args.get(STOPPED)
@@ -78,31 +78,8 @@ class Release:
     def restored(self, cause: str) -> "Release":
         return Release(self.config | {"args": self._args | {STOPPED: cause}}, self.code)
 
-    def serves(self, running: Mapping[str, int]) -> bool:
-        """Whether a client can use any of its models, given each deployment's running replicas."""
-        return bool(running.get(GATEWAY)) and any(
-            running.get(deployment_name(name)) or not self.live.scaling_of(name).min_replicas
-            for name in self.models
-        )
-
     def needs_rollout_from(self, earlier: "Release") -> bool:
         return self._processes != earlier._processes
-
-    def restarted_models(self, earlier: "Release") -> list[str]:
-        """The models that need new replicas, added ones included."""
-        kept = earlier.models if self.shares_environment(earlier) else {}
-        return [
-            name
-            for name, model in self.models.items()
-            if name not in kept or replica_settings(model) != replica_settings(kept[name])
-        ]
-
-    def shares_environment(self, other: "Release") -> bool:
-        return self._environment == other._environment
-
-    @property
-    def _environment(self) -> tuple[dict[str, Any], str]:
-        return self.config.get("runtime_env") or {}, self.code
 
     @property
     def _args(self) -> dict[str, Any]:
@@ -114,6 +91,68 @@ class Release:
 
     @property
     def _processes(self) -> tuple[Any, ...]:
-        """All that cannot change in a running process."""
+        """All but the live settings and the number of gateways."""
         args = {key: value for key, value in self._args.items() if key != STOPPED}
-        return args, self._environment, self._gateway.get("ray_actor_options")
+        return args, self.config.get("runtime_env") or {}, self.code, self._gateway.get("ray_actor_options")
+
+
+@dataclass(frozen=True)
+class ModelVersion:
+    """A model with its files pinned."""
+
+    name: str
+    fingerprint: str
+    version: str  # of all that a worker reads
+    digest: str  # of all that a gateway reads
+    groups: tuple[Group, ...]  # whose hosts can run it, in order of preference
+    settings: ModelSettings = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Build:
+    release: Release
+    models: dict[str, ModelVersion]
+    environments: dict[Group, dict[str, Any]]  # each group that has a deployment, with its `runtime_env`
+    bounds: dict[str, Bounds]  # as configured when it was built
+    timeout_s: float  # `rollout_timeout_s`
+    time_s: float  # Unix time, which also names it
+
+    @classmethod
+    def of(
+        cls,
+        release: Release,
+        pinned: Sequence[ModelSettings],
+        environment: dict[str, Any],
+        served: "Build | None",
+        time_s: float,
+    ) -> "Build":
+        """It keeps the groups of the build that serves, so that going back restarts nothing."""
+        stamp = digest_of(environment, release.code)
+        groups = {model.name: _group_of(model, stamp) for model in pinned}
+        environments = dict.fromkeys(groups.values(), environment)
+        models = {}
+        for model in pinned:
+            own = groups[model.name]
+            # A model that takes any GPU can use the hosts that others have asked for by type.
+            typed = [each for each in environments if each.gpu and each.gpus == own.gpus and not own.gpu]
+            models[model.name] = ModelVersion(
+                model.name,
+                model.fingerprint,
+                digest_of(replica_settings(model), model.folder_stamps, stamp),
+                digest_of(model.model_dump(), model.folder_stamps),
+                (own, *typed),
+                model,
+            )
+        if served is not None:
+            environments |= {
+                it: served.environments[it] for each in served.models.values() for it in each.groups
+            }
+        live = release.live if release.is_valid else LiveSettings()
+        bounds = {name: Bounds(**live.scaling_of(name).model_dump()) for name in models}
+        # A copy, so that what `release` has parsed does not travel with it.
+        plain = Release(release.config, release.code)
+        return cls(plain, models, environments, bounds, release.settings.rollout_timeout_s, time_s)
+
+
+def _group_of(model: ModelSettings, stamp: str) -> Group:
+    return Group(model.gpus, model.gpu, int(model.spec.loads_weights and not model.gpus), stamp)

@@ -1,210 +1,294 @@
-"""Follows a change of config: when the new gateways may take over, and when to go back.
+"""Follows a change of config: which models are wanted, which the gateways serve, and when to go back.
 
-Serve replaces a changed model's replicas one at a time. The old gateways serve meanwhile, so clients do not
-notice a rollout that fails. Going back is one more deploy, of the last config that worked.
+The pool replaces a changed model's workers. The gateways keep the old settings meanwhile, so clients do not
+notice a rollout that fails. Serve is then given the last config that worked.
 """
 
-import math
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from serve_app.controller.release import Release
+from serve_app.controller.fleet import Fleet
+from serve_app.controller.release import Build, ModelVersion, Release
 from serve_app.core.fleet_events import record_event
 
-GATEWAYS = ""
-"""In place of a model's name, for the gateways."""
-_PLACE_WAIT_S = 120
-_CLOCK_SLACK_S = 1  # the controller's clock moves in ticks
+_FIRST_TRIES = 3  # of a model that has nothing to go back to, before Serve is told that it has failed
+_PLACE_WAIT_S = 20  # with nothing starting, before a model that has no place is taken to get none
+_FAILED_BEFORE = (
+    " This config has failed before, and another try could stop a working model. "
+    "Change it, or apply the last working config first."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReplicaCounts:
-    """One deployment's replicas."""
+class GatewayCounts:
+    """The gateways that Serve runs."""
 
-    target: int = 1
-    current: int = 0  # running, of the version that the config asks for
-    outdated: int = 0  # running, of another version
-    placed: int = 0  # on a node, whether starting, running or stopping
+    current: int = 0  # of the version that the config asks for
+    outdated: int = 0
     failure: str | None = None  # why the last one did not start
-
-    @property
-    def done(self) -> bool:
-        return not self.outdated and self.current >= min(self.target, 1)
 
 
 @dataclass(frozen=True)
 class Deployed:
     """The application as Serve has it."""
 
-    release: Release
-    progress: Mapping[str, ReplicaCounts] = field(default_factory=dict)  # by model; empty until it is built
+    release: Release | None  # None if a program deployed it, with no config
+    gateways: GatewayCounts | None = None  # None until it is built
     build_failure: str | None = None
     applied_s: float = 0.0  # Unix time
 
 
+@dataclass
+class History:
+    """What a new controller takes over. Its values never change in place, so a shallow copy will do."""
+
+    target: Build | None = None  # the newest
+    served: Build | None = None  # the last that worked
+    finished: bool = False
+    cause: str | None = None  # why the target was given up
+    owes_undo: bool = False  # Serve may still have the target's config
+    failed: Release | None = None  # the last config that was given up, with the cause
+    catalog: dict[str, ModelVersion] = field(default_factory=dict)  # what the gateways serve
+    retiring: dict[str, ModelVersion] = field(default_factory=dict)  # removed, with streams left
+
+
 class Rollout:
-    def __init__(self, start_failures: MutableMapping[str, str]) -> None:
-        self.working: Release | None = None  # the last config under which every model had a replica
-        self._start_failures = start_failures  # in the processes' own words, by model
+    def __init__(self, fleet: Fleet, has_room: Callable[[ModelVersion], bool]) -> None:
+        self._fleet, self._has_room = fleet, has_room
+        self.history = History()
+        self.working: Release | None = None  # the config to go back to, which earlier code may have stored
+        self.untried: set[str] = set()  # models that start one worker, to show that they can
+        self.changed: set[str] = set()  # models whose workers are being replaced
+        self.gateway_failure: str | None = None  # in its own words
         self._deployed: Deployed | None = None
-        self._to: Release | None = None  # while a rollout is under way
-        self._cause: str | None = None  # why the deployed config is being taken back
         self._refusal: str | None = None
-        self._waiting: set[str] = set()  # models whose first new replica waits for the new gateways
-        self._ceilings: dict[str, int] = {}
-        self._moved_s = 0.0
-        self._looked_s = self._unbuilt_s = -math.inf  # the last look, and the last before this build ended
-        self._stale_failures: dict[str, str] = {}  # by model
+        self._waiting: list[str] | None = None  # for these models' workers; None until it has looked
+        self._progress: object = None
+        self._moved_s = self._started_s = 0.0
 
     @property
-    def under_way(self) -> bool:
-        return self._to is not None
+    def build(self) -> Build | None:
+        """What the fleet should run."""
+        history = self.history
+        return history.served if history.cause and history.served else history.target
 
     @property
     def stopped(self) -> str | None:
         """Why the last config is not the one that serves."""
-        return self._refusal or self._cause or (self._deployed.release.stopped if self._deployed else None)
+        release = self._deployed.release if self._deployed else None
+        failure = self._deployed.build_failure if self._deployed and self.working else None
+        return self._refusal or failure or self.history.cause or (release.stopped if release else None)
 
-    def adopt(self, working: Release | None) -> None:
-        """Start afresh from a config that another process knows to have worked."""
-        self.working, self._deployed, self._to = working, None, None
+    def adopt(self, history: History | None, working: Release | None) -> None:
+        self.history, self.working = history or History(), working
+        if not self.history.finished and not self.history.cause:
+            self._begin()
 
     def refuse(self, cause: str) -> None:
         """A config was turned down before it reached Serve."""
         self._refusal = cause
         record_event("rollout_stopped", cause)
 
-    def note_start_failure(self, model: str, cause: str, began_s: float) -> None:
-        """A process of an earlier config can fail after the next is built, and Serve then blames that one."""
-        self._start_failures[model] = cause
-        self._stale_failures.pop(model, None)
-        is_built = self._deployed is not None and bool(self._deployed.progress)
-        if began_s < (self._unbuilt_s if is_built else self._looked_s) - _CLOCK_SLACK_S:
-            self._stale_failures[model] = " ".join(cause.split())[:200]
+    def propose(self, build: Build) -> None:
+        history, was_guarded = self.history, self._is_guarded
+        if history.target is not None and build.time_s <= history.target.time_s:
+            return
+        history.target, history.finished, history.cause, history.owes_undo = build, False, None, False
+        self._begin()
+        if self._is_guarded:
+            record_event("rollout_started", "A new config was applied.")
+        elif was_guarded and build.release.stopped is None:
+            record_event("rollout_stopped", "The last working config was applied again.")
 
-    def observe(self, deployed: Deployed | None, now_s: float) -> Release | None:
-        """Returns the config to deploy in place of this one, for as long as one is needed."""
-        earlier, self._deployed = self._deployed, deployed
-        if deployed is None:  # a later application of this name must not go back to this one's config
-            self.working = self._to = None
+    def verdict(self, time_s: float) -> bool | str | None:
+        """On the build of that time: whether it serves, or why it never will. None if it is unknown."""
+        history = self.history
+        if history.target is None or history.target.time_s < time_s:
             return None
-        release, working = deployed.release, self.working
-        if earlier is not None and earlier.applied_s != deployed.applied_s:
+        if history.target.time_s > time_s or history.finished:
+            return True
+        return history.cause or self._start_failure(_FIRST_TRIES) or False
+
+    def observe(self, deployed: Deployed | None) -> Release | None:
+        """Returns the config to deploy in place of this one, for as long as one is needed."""
+        earlier, self._deployed, history = self._deployed, deployed, self.history
+        if deployed is None:  # a later application of this name must not go back to this one's config
+            self.adopt(None, None)
+            return None
+        if is_new := earlier is not None and earlier.applied_s != deployed.applied_s:
             self._refusal = None
-        if earlier is None or earlier.release != release or not earlier.progress:
-            self._unbuilt_s = self._looked_s
-        self._looked_s = now_s
-        if earlier is None or earlier.release != release:
-            self._begin(release)
-        if earlier is None or _counts(earlier) != _counts(deployed):
-            self._moved_s = now_s
-        for name, each in deployed.progress.items():
-            # Serve replaces no replica while another is missing, though that one may never find a GPU.
-            if now_s - self._moved_s > _PLACE_WAIT_S and each.outdated and each.placed < each.target:
-                self._ceilings[name] = max(each.placed, 1)
-        if working is not None and release.stopped is None and (self._to or deployed.build_failure):
-            if self._cause is None and (cause := self._failure(deployed, now_s)):
-                self._cause = cause
+        if (release := deployed.release) is None or (working := self.working) is None:
+            return None
+        if release.stopped is None and (cause := deployed.build_failure):
+            if is_new or earlier is None or earlier.build_failure != cause:
                 record_event("rollout_stopped", cause)
-            if self._cause is not None:
-                return working.restored(self._cause)
-        if deployed.progress and all(self._progress(name).done for name in self._awaited(release)):
-            if self._to is not None:
-                record_event("rollout_finished", "The new config serves.")
-            self._to = None
-            if release.is_valid and release.stopped is None:
-                self.working = release
-            elif working is not None:  # an upgrade holds, even if the config that came with it did not
-                self.working = Release(working.config, release.code)
+            return working.restored(cause)
+        history.owes_undo &= self._is_deployed
+        if history.owes_undo and history.cause:
+            return working.restored(history.cause)
+        if history.served is history.target and deployed.gateways and self._is_deployed:
+            self._keep_working(release)
         return None
 
-    def gateway_may_start(self) -> bool:
-        """A new gateway waits for the new replicas, unless the old gateways can no longer serve a model."""
+    def step(self, gateways_follow: bool, refusal: str | None, now_s: float) -> None:
+        """`gateways_follow` is whether all serve the catalog, and `refusal` why one cannot."""
+        history = self.history
+        if (build := self.build) is None or history.finished:
+            return
+        if self._waiting is None:
+            self._moved_s = self._started_s = now_s
+            self._refuse_a_risky_retry()
+        self._waiting = waiting = self._models_not_done(build, now_s)
+        catalog = self._next_catalog(build, waiting)
+        if catalog != history.catalog:
+            gone = {name: model for name, model in history.catalog.items() if name not in catalog}
+            history.catalog, history.retiring, gateways_follow = catalog, history.retiring | gone, False
+        if history.cause is not None:
+            return
+        counts = self._deployed.gateways if self._deployed and self._is_deployed else None
+        has_gateways = counts is not None and counts.current > 0
+        if self._is_guarded and (cause := self._failure(refusal, counts, now_s)):
+            self._give_up(cause)
+        elif not waiting and gateways_follow and has_gateways and counts and not counts.outdated:
+            if self._is_guarded:
+                record_event("rollout_finished", "The new config serves.")
+            history.served, history.finished, self.changed = build, True, set()
+            self._keep_working(build.release)
+        elif self.working is None and has_gateways and any(map(self._answers, build.models)):
+            history.served = build  # clients can use it already, so it is what a bad config must not cost
+            self._keep_working(build.release)
+
+    def gateway_may_start(self, now_s: float) -> bool:
+        """A new gateway waits for the new workers, while old gateways can serve."""
+        deployed, history = self._deployed, self.history
         if self.working is None:
             return True
-        if self._deployed is None or not self._deployed.progress:
-            return self._gave_up
-        if self._to is None or not self._progress(GATEWAYS).outdated:
+        if deployed is None or deployed.gateways is None:
+            # If even the restored config cannot be built, no other gateway is coming.
+            return bool(deployed and deployed.build_failure and deployed.release and deployed.release.stopped)
+        if not deployed.gateways.outdated:
             return True
-        if self._cause is not None:
+        if history.cause or not self._is_deployed or self._waiting is None:
             return False
-        for name in filter(self._is_replaced, self.working.models):
-            progress = self._progress(name)
-            if name in self._to.models:
-                if name in self._waiting or progress.current or not progress.outdated:
-                    return True
-            elif name not in self._deployed.progress:
-                return True
-        return all(self._progress(name).done for name in self._to.restarted_models(self.working))
-
-    def replica_may_serve(self, model: str) -> bool:
-        """Once it does, Serve stops an old replica, and the old gateways cannot use another model's."""
-        if self.working is not None and self._deployed is None:
-            return False  # a new controller has yet to see whether a rollout is under way
-        if self._is_replaced(model) and self._progress(model).outdated and self._progress(GATEWAYS).outdated:
-            self._waiting.add(model)
-            return False
-        return True
-
-    def bound(self, model: str, target: int, current: int) -> int:
-        """A changing model keeps one replica, to try it, and the old gateways' bounds may be too high."""
-        if self._to is None or self.working is None or not self._to.is_valid:
-            return target
-        if model not in self._to.restarted_models(self.working):
-            return target
-        most = self._to.live.scaling_of(model).max_replicas
-        return min(max(target, min(current, 1)), most, self._ceilings.get(model, most))
+        # In an upgrade, the old workers keep their GPUs until the new gateways have taken over.
+        return not self._waiting or (history.served is None and now_s - self._started_s > _PLACE_WAIT_S)
 
     @property
-    def _gave_up(self) -> bool:
-        """Even the restored config cannot be built, so no other gateway is coming."""
-        return bool(self._deployed and self._deployed.build_failure and self._deployed.release.stopped)
+    def _is_guarded(self) -> bool:
+        """Whether a rollout is under way that can be taken back."""
+        history, working = self.history, self.working
+        if history.target is None or history.finished or history.cause or working is None:
+            return False
+        return history.target.release.stopped is None and history.target.release.needs_rollout_from(working)
 
-    def _begin(self, release: Release) -> None:
-        was_running, self._cause = self._to is not None and self._cause is None, None
-        if self.working is None or not release.needs_rollout_from(self.working):
-            if was_running:
-                record_event("rollout_stopped", "The last working config was applied again.")
-            self._to = None
-        elif self._to is None or release.needs_rollout_from(self._to):
-            self._to, self._waiting, self._ceilings = release, set(), {}
-            self._start_failures.clear()
-            record_event("rollout_started", "A new config was applied.")
-        else:
-            self._to = release
+    @property
+    def _is_deployed(self) -> bool:
+        """Whether the config that Serve has is the target's, apart from its live settings."""
+        if self._deployed is None or (target := self.history.target) is None:
+            return False
+        release = self._deployed.release or target.release
+        return release.stopped == target.release.stopped and not release.needs_rollout_from(target.release)
 
-    def _failure(self, deployed: Deployed, now_s: float) -> str | None:
-        if deployed.build_failure or not deployed.progress:
-            return deployed.build_failure
-        timeout_s = deployed.release.settings.rollout_timeout_s
-        for name in self._awaited(deployed.release):
-            who, progress = f"replica of '{name}'" if name else "gateway", self._progress(name)
-            stale = self._stale_failures.get(name)
-            if progress.failure and not (stale and stale in progress.failure):
-                return f"A new {who} did not start. {self._start_failures.get(name, progress.failure)}"
-            if not progress.done and now_s - self._moved_s > timeout_s:
-                return (
-                    f"A new {who} was not ready after {timeout_s:g} s. Check that the cluster has a place "
-                    "for it, or raise rollout_timeout_s."
-                )
+    def _begin(self) -> None:
+        target, served = self.history.target, self.history.served
+        old = {model.version for model in served.models.values()} if served else set()
+        models = target.models.values() if target else ()
+        self.changed = {model.name for model in models if model.version not in old}
+        self.untried, self._waiting, self.gateway_failure = set(self.changed), None, None
+        self._fleet.failures.clear()
+
+    def _keep_working(self, release: Release) -> None:
+        if release.stopped is None and (release == self.working or release.is_valid):
+            self.working = self.working if release == self.working else release
+            if self.history.finished:
+                self.history.failed = None
+        elif self.working is not None:  # an upgrade holds, even if the config that came with it did not
+            self.working = Release(self.working.config, release.code)
+
+    def _give_up(self, cause: str) -> None:
+        history = self.history
+        assert history.target is not None
+        if not cause.endswith(_FAILED_BEFORE):
+            history.failed = history.target.release.restored(cause)
+        history.cause, history.owes_undo, self.untried, self.changed = cause, True, set(), set()
+        record_event("rollout_stopped", cause)
+
+    def _refuse_a_risky_retry(self) -> None:
+        """KubeRay's operator submits its config again whenever it restarts."""
+        target, failed = self.history.target, self.history.failed
+        is_retry = self._is_guarded and target and failed and not target.release.needs_rollout_from(failed)
+        if (
+            is_retry
+            and target
+            and failed
+            and not all(self._has_room(target.models[it]) for it in self.changed)
+        ):
+            self._give_up(f"{failed.stopped}{_FAILED_BEFORE}")
+
+    def _models_not_done(self, build: Build, now_s: float) -> list[str]:
+        if any(record.state in ("starting", "waking") for _, record in self._fleet.each()):
+            self._started_s = now_s
+        # A model at zero is tried if there is room. In a new fleet, the others make room for it in turn.
+        is_new = self.history.served is None or self.history.served is self.history.target
+        makes_room = is_new and (not self._fleet.hosts or now_s - self._started_s <= _PLACE_WAIT_S)
+        waiting = []
+        for name, model in build.models.items():
+            workers = self._fleet.workers[name].values()
+            new = {each.state for each in workers if each.version == model.version}
+            old = {each.state for each in workers if each.version != model.version}
+            if name in self.untried:
+                must_try = new or old - {"asleep"} or build.bounds[name].min_replicas or makes_room
+                if new - {"starting", "stopping"} or not (must_try or self._has_room(model)):
+                    self.untried.remove(name)
+            if name in self.untried or old & {"starting", "waking", "awake"}:
+                waiting.append(name)
+        return waiting
+
+    def _next_catalog(self, build: Build, waiting: list[str]) -> dict[str, ModelVersion]:
+        """Streams cannot migrate between two fingerprints, so such a name changes hands early."""
+        catalog = self.history.catalog
+        if not waiting or not catalog or self.history.served is None:
+            return build.models
+        added = [build.models[name] for name in waiting if name not in catalog]
+        needs_gpus = any(not (self._fleet.workers[each.name] or self._has_room(each)) for each in added)
+        following = {}
+        for name, old in catalog.items():
+            if (new := build.models.get(name)) is not None:
+                awake = {
+                    each.fingerprint for each in self._fleet.workers[name].values() if each.state == "awake"
+                }
+                changes_hands = new.fingerprint in awake or old.fingerprint not in awake
+                following[name] = new if new.fingerprint != old.fingerprint and changes_hands else old
+            elif not needs_gpus:
+                following[name] = old
+        return following or build.models
+
+    def _answers(self, name: str) -> bool:
+        awake = any(each.state == "awake" for each in self._fleet.workers[name].values())
+        return awake or not (self.build and self.build.bounds[name].min_replicas)
+
+    def _start_failure(self, tries: int) -> str | None:
+        models = self.history.target.models if self.history.target else {}
+        for name in sorted(self.changed):
+            if (failure := self._fleet.failures.get(models[name].version)) and failure.count >= tries:
+                return f"A new replica of '{name}' did not start. {failure.cause}"
         return None
 
-    def _awaited(self, release: Release) -> list[str]:
-        if self.working is None:
-            return list(self._deployed.progress if self._deployed else ())
-        return [*(release.restarted_models(self.working) if self._to else ()), GATEWAYS]
-
-    def _is_replaced(self, model: str) -> bool:
-        """Whether the rollout removes the model, gives its name to another, or upgrades Forebay."""
-        if self._to is None or self.working is None or not self._to.is_valid:
-            return False
-        old, new = self.working.models.get(model), self._to.models.get(model)
-        upgraded = self._to.code != self.working.code
-        return old is not None and (new is None or new.fingerprint != old.fingerprint or upgraded)
-
-    def _progress(self, name: str) -> ReplicaCounts:
-        return (self._deployed.progress if self._deployed else {}).get(name, ReplicaCounts())
-
-
-def _counts(deployed: Deployed) -> tuple[Release, list[tuple[str, int, int]]]:
-    return deployed.release, [(name, each.current, each.outdated) for name, each in deployed.progress.items()]
+    def _failure(self, refusal: str | None, counts: GatewayCounts | None, now_s: float) -> str | None:
+        assert self.history.target is not None
+        if cause := self._start_failure(1):
+            return cause
+        if counts and counts.failure:
+            return f"A new gateway did not start. {self.gateway_failure or counts.failure}"
+        if refusal:
+            return f"A gateway cannot serve the new models. {refusal}"
+        workers = (each for name in self.changed for each in self._fleet.workers[name].values())
+        if (progress := ({each.id for each in workers if each.state == "awake"}, counts)) != self._progress:
+            self._progress, self._moved_s = progress, now_s
+        if now_s - self._moved_s > (timeout_s := self.history.target.timeout_s):
+            who = f"replica of '{self._waiting[0]}'" if self._waiting else "gateway"
+            return (
+                f"A new {who} was not ready after {timeout_s:g} s. Check that the cluster has a place "
+                "for it, or raise rollout_timeout_s."
+            )
+        return None

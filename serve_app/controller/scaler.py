@@ -24,7 +24,7 @@ class Scaler:
         self._ordered_s: deque[float] = deque()  # when each starting replica was ordered
         self._ready: set[str] = set()
         self._last: dict[str, Demand] = {}  # by gateway
-        self._total = Demand()
+        self.demand = Demand()  # of all gateways
         self._max_replicas = 0
         self._met_cluster = False
 
@@ -72,6 +72,6 @@ class Scaler:
         totals["oldest_wait_s"] = max(each.oldest_wait_s for each in demands.values())
         for name in _COUNTERS:
             before = sum(getattr(self._last.get(gateway, each), name) for gateway, each in demands.items())
-            totals[name] += getattr(self._total, name) - before
-        self._last, self._total = demands, Demand(**totals)
-        return self._total
+            totals[name] += getattr(self.demand, name) - before
+        self._last, self.demand = demands, Demand(**totals)
+        return self.demand

@@ -1,4 +1,4 @@
-"""What gateways and replicas post on the controller, and what they read there.
+"""What gateways post on the controller, and what they read there.
 
 A gateway's heartbeat and its answer carry only the entries that have changed (see `changes`).
 """
@@ -56,13 +56,6 @@ class GatewayHeartbeat(Struct, kw_only=True):
     origin: str  # its name in the `Parts` of a counter
     counts: dict[Series, Reading | None]
     totals: dict[Series, Parts | None]  # for a new controller, as it heard them from the last
-
-
-class ReplicaHeartbeat(Struct):
-    model: str
-    status: ReplicaStatus
-    failure: str | None = None  # why it could not start
-    startup_s: float = 0.0  # from the start of its process until it was ready, or failed
 
 
 class ModelSummary(Struct):

@@ -10,7 +10,8 @@ from msgspec import Struct
 from msgspec.inspect import multi_type_info
 
 from serve_app.policy.allowance import Entry, Verdict
-from serve_app.protocol.heartbeats import GatewayHeartbeat, ReplicaHeartbeat, Summary
+from serve_app.protocol.heartbeats import GatewayHeartbeat, Summary
+from serve_app.protocol.hosts import HostHeartbeat, HostReply
 from serve_app.protocol.messages import Assignment, Cancellation, Report
 
 _MEANING = 1  # raise it when a message keeps its shape and changes its meaning
@@ -30,5 +31,5 @@ def _shape(part: Any) -> Any:
 
 
 VERSION = version_of(
-    Assignment, Cancellation, Report, GatewayHeartbeat, ReplicaHeartbeat, Summary, Entry, Verdict
+    Assignment, Cancellation, Report, GatewayHeartbeat, Summary, HostHeartbeat, HostReply, Entry, Verdict
 )

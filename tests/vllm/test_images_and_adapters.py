@@ -117,7 +117,7 @@ def test_the_serving_layer_gives_way_to_vllms_steps(server):
         return os.sched_getscheduler(named(name, server.processes()).pid)
 
     assert policy("VLLM::") == os.SCHED_OTHER
-    for name in ("haproxy", ":Gateway", ":Worker-", "ServeController"):
+    for name in ("haproxy", ":Gateway", ":Host-", "ServeController"):
         assert policy(name) == os.SCHED_BATCH, name
 
 

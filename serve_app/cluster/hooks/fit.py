@@ -8,19 +8,12 @@ from pkgutil import resolve_name
 from serve_app.core.errors import StartFailed
 
 REQUIRED = {
-    "replica sets": (
-        "ray.serve._private.common:ReplicaID.to_full_id_str",
-        "ray.serve._private.common:DeploymentTargetInfo.running_replicas",
-        "ray.serve._private.long_poll:LongPollClient.stop",
-        "ray.serve._private.long_poll:LongPollNamespace.DEPLOYMENT_TARGETS",
-    ),
     "rollouts": (
         "ray._private.state:available_resources_per_node",
         "ray._private.state:total_resources_per_node",
         "ray.experimental.internal_kv:_internal_kv_del",
         "ray.experimental.internal_kv:_internal_kv_put",
         "ray.serve._private.config:DeploymentConfig.to_proto",
-        "ray.serve._private.controller:ServeController._all_running_replicas",
         "ray.serve._private.controller:ServeController.apply_config",
         "ray.serve._private.controller:ServeController.get_serve_instance_details",
         "ray.serve._private.replica:RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S",

@@ -57,10 +57,14 @@ def prepare_ray(watch: Callable[[int], None], title: str | None) -> None:
         Node._webui_url = ""
 
 
+def is_own_ray() -> bool:
+    return _LAUNCHED in os.environ
+
+
 def is_lean() -> bool:
     """A gateway asks too, so that `/status` can name the hook."""
     effect = "Ray runs three more processes, and `forebay up` takes longer to start."
-    return _LAUNCHED in os.environ and use_speed_hook("lean_ray", effect, misfit(*LEAN_NEEDS))
+    return is_own_ray() and use_speed_hook("lean_ray", effect, misfit(*LEAN_NEEDS))
 
 
 def start_serve(http_options: dict[str, Any]) -> Callable[[], None]:

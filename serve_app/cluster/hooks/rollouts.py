@@ -2,9 +2,10 @@
 
 import contextlib
 import json
+import pickle
 import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import ray
 from ray import serve
@@ -15,12 +16,12 @@ from ray.serve._private.config import DeploymentConfig
 from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 from ray.serve.schema import ServeDeploySchema
 
-from serve_app.config.file import GATEWAY, IMPORT_PATHS
+from serve_app.config.file import GATEWAY
+from serve_app.controller.nodes import NodeResources
 from serve_app.controller.release import Release
-from serve_app.controller.rollout import GATEWAYS, Deployed, ReplicaCounts
+from serve_app.controller.rollout import Deployed, GatewayCounts, History
 
 _KV_NAMESPACE = "forebay"
-_Kept = Literal["working", "first", "failed"]
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -49,26 +50,23 @@ class ServeState:
     details: dict[str, Any]
 
     def deployed(self, app_name: str, code: str) -> Deployed | None:
-        """None for an application that is gone, or that no config describes."""
-        application = self.details["applications"].get(app_name) or {}
-        config = application.get("deployed_app_config") or {}
-        if not config or application["status"] == "DELETING":
+        """None for an application that is gone, or is no longer Forebay."""
+        application = self.details["applications"].get(app_name)
+        if not application or application["status"] == "DELETING":
             return None
-        if config.get("import_path") not in IMPORT_PATHS and application["deployments"]:
-            return None  # until it is built, the path may only be mistyped
-        progress = {
-            model: _progress(deployment)
-            for deployment in application["deployments"].values()
-            if (model := _model_of(deployment)) is not None
-        }
-        failed = not progress and application["status"] == "DEPLOY_FAILED"
+        config, deployments = application.get("deployed_app_config"), application["deployments"]
+        if deployments and GATEWAY not in deployments:
+            return None  # until it is built, a path that is not Forebay's may only be mistyped
+        gateways = _gateway_counts(deployments[GATEWAY]) if deployments else None
+        failed = not deployments and application["status"] == "DEPLOY_FAILED"
         failure = _cause_in(application["message"]) if failed else None
-        return Deployed(Release(config, code), progress, failure, application["last_deployed_time_s"])
+        release = Release(config, code) if config else None
+        return Deployed(release, gateways, failure, application["last_deployed_time_s"])
 
     def code_of(self, app_name: str) -> str | None:
         """The version of the code that built the application. None during a build."""
         policies = (_policy_of(deployment) for deployment in self._deployments(app_name))
-        return next((policy.get("code", "") for policy in policies if "model" in policy), None)
+        return next((policy["code"] for policy in policies if "code" in policy), None)
 
     def is_settled(self, app_name: str) -> bool:
         """Whether it is built, and has no process left of an earlier version."""
@@ -80,7 +78,7 @@ class ServeState:
         )
 
     def end_unplaced_replicas(self, app_name: str) -> None:
-        """Serve waits out the drain time for one that it no longer wants, and rolls nothing meanwhile."""
+        """Serve waits out the drain time for one that it no longer wants, and is not RUNNING meanwhile."""
         for deployment in self._deployments(app_name):
             for replica in deployment["replicas"]:
                 if replica["state"] == "STOPPING" and not replica.get("pid"):
@@ -131,38 +129,45 @@ def being_built(args: dict[str, Any], code: str) -> tuple[str, Release] | None:
         return None
     for name in state.details["applications"]:
         deployed = state.deployed(name, code)
-        if deployed and not deployed.progress and deployed.release.config.get("args") == args:
+        if (
+            deployed
+            and not deployed.gateways
+            and deployed.release
+            and deployed.release.config.get("args") == args
+        ):
             return name, deployed.release
     return None
 
 
-def replica_counts(app_name: str) -> dict[str, int]:
-    """Running replicas by deployment name. `serve.status()` lists no deployment during a build."""
-    running = ray.get(_serve_controller()._all_running_replicas.remote())
-    return {id.name: len(replicas) for id, replicas in running.items() if id.app_name == app_name}
-
-
-def node_resources() -> list[tuple[dict[str, float], dict[str, float]]]:
-    """What each node has in all, and what is free on it."""
+def node_resources() -> dict[str, NodeResources]:
     free = available_resources_per_node()  # type: ignore[no-untyped-call, unused-ignore]
     totals = total_resources_per_node()  # type: ignore[no-untyped-call, unused-ignore]
-    return [(total, dict(free.get(node, {}))) for node, total in totals.items()]
+    return {node: NodeResources(total, free.get(node, {})) for node, total in totals.items()}
 
 
-def stored_release(app_name: str, kept: _Kept = "working") -> Release | None:
-    """Configs are kept in Ray's own store, so that they outlive the controller.
+def stored_release(app_name: str) -> Release | None:
+    """The last config that worked. It is kept in Ray's own store, so that it outlives the controller.
 
     One that this version of Forebay cannot read counts as none: nothing could be built from it.
     """
-    config = json.loads(internal_kv._internal_kv_get(_key(app_name, kept), namespace=_KV_NAMESPACE) or "null")
+    config = json.loads(internal_kv._internal_kv_get(app_name, namespace=_KV_NAMESPACE) or "null")
     release = config and Release(config, config.pop("code", ""))
     return release if release and release.is_valid else None
 
 
-def store_release(app_name: str, release: Release | None, kept: _Kept = "working") -> None:
-    key, text = _key(app_name, kept), json.dumps(release and release.config | {"code": release.code})
-    if internal_kv._internal_kv_get(key, namespace=_KV_NAMESPACE) != text.encode():
-        internal_kv._internal_kv_put(key, text, namespace=_KV_NAMESPACE)
+def store_release(app_name: str, release: Release | None) -> None:
+    text = json.dumps(release and release.config | {"code": release.code})
+    internal_kv._internal_kv_put(app_name, text, namespace=_KV_NAMESPACE)
+
+
+def stored_history(app_name: str, code: str) -> History | None:
+    """Only the code that wrote it reads it."""
+    pickled = internal_kv._internal_kv_get(f"history:{app_name}@{code}", namespace=_KV_NAMESPACE)
+    return pickle.loads(pickled) if pickled else None
+
+
+def store_history(app_name: str, code: str, history: History | None) -> None:
+    internal_kv._internal_kv_put(f"history:{app_name}@{code}", pickle.dumps(history), namespace=_KV_NAMESPACE)
 
 
 class StoredVersions:
@@ -186,18 +191,8 @@ class StoredVersions:
         internal_kv._internal_kv_del(self._prefix, del_by_prefix=True, namespace=_KV_NAMESPACE)
 
 
-def _key(app_name: str, kept: _Kept) -> str:
-    return app_name if kept == "working" else f"{kept}:{app_name}"
-
-
 def _serve_controller() -> Any:
     return ray.get_actor(SERVE_CONTROLLER_NAME, SERVE_NAMESPACE)
-
-
-def _model_of(deployment: dict[str, Any]) -> str | None:
-    if deployment["name"] == GATEWAY:
-        return GATEWAYS
-    return _policy_of(deployment).get("model")
 
 
 def _policy_of(deployment: dict[str, Any]) -> dict[str, Any]:
@@ -205,15 +200,13 @@ def _policy_of(deployment: dict[str, Any]) -> dict[str, Any]:
     return dict((scaling.get("policy") or {}).get("policy_kwargs") or {})
 
 
-def _progress(deployment: dict[str, Any]) -> ReplicaCounts:
+def _gateway_counts(deployment: dict[str, Any]) -> GatewayCounts:
     serving = ("RUNNING", "UPDATING", "PENDING_MIGRATION")
     versions = [replica.get("version") for replica in deployment["replicas"] if replica["state"] in serving]
     current, message = versions.count(deployment["target_version"]), deployment["message"]
-    return ReplicaCounts(
-        target=deployment["target_num_replicas"],
+    return GatewayCounts(
         current=current,
         outdated=len(versions) - current,
-        placed=sum(bool(replica.get("pid")) for replica in deployment["replicas"]),
         failure=_cause_in(message) if "failed to start" in message else None,
     )
 

@@ -17,11 +17,11 @@ from serve_app.cluster.hooks.fit import require_fit
 from serve_app.cluster.launch.connections import connection_limits
 from serve_app.cluster.launch.private_ray import fast_mode_environment, ray_environment
 from serve_app.cluster.launch.progress import failure_of, waiting_for
-from serve_app.cluster.launch.reaper import reaping
-from serve_app.cluster.logs import LOG_COPY_VARIABLE
-from serve_app.cluster.precedence import give_way_to_engines
 from serve_app.config.file import ConfigFile
+from serve_app.core.cpu_priority import give_way_to_engines
 from serve_app.core.hooks import disabled_speed_hooks
+from serve_app.core.logs import LOG_COPY_VARIABLE
+from serve_app.host.reaper import reaping
 
 _STOP_TIMEOUT_S = 8
 _LOGICAL_CPUS = 1024  # replicas share this machine's cores, however many there are
@@ -73,7 +73,8 @@ class LocalCluster:
         return failure_of(self._application(), self.log_folder)
 
     def waiting_for(self) -> str:
-        return waiting_for(self._application(), self.log_folder)
+        awaited = next(iter(self._ask_controllers("awaited")), {})
+        return waiting_for(self._application(), awaited, self.log_folder)
 
     def stop_admitting(self) -> int | None:
         """Refuse new requests, and count those still open. None until the gateways have closed."""

@@ -12,13 +12,23 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _KILLED = re.compile(r"OutOfMemory|low on memory|OOM killer|actor ?died|died unexpectedly", re.IGNORECASE)
 
 
-def waiting_for(application: dict[str, Any], log_folder: Path) -> str:
+def waiting_for(application: dict[str, Any], models: dict[str, str | None], log_folder: Path) -> str:
+    """`models` have yet to have a replica. Each comes with the host on which one is starting."""
     deployments = application.get("deployments") or {}
-    waits = [
-        _wait_of(name, each["replicas"], log_folder)
-        for name, each in deployments.items()
-        if not any(replica["state"] == "RUNNING" for replica in each["replicas"])
-    ]
+    pids = {it.get("replica_id"): it.get("pid") for each in deployments.values() for it in each["replicas"]}
+    waits = []
+    gateways = deployments.get(GATEWAY, {"replicas": [{"state": "RUNNING"}]})["replicas"]
+    if not any(each["state"] == "RUNNING" for each in gateways):
+        started = any(each.get("pid") for each in gateways)
+        waits.append("the gateway to " + ("load its tokenizers" if started else "get a process"))
+    for model, host in models.items():
+        if host is not None:
+            said = _last_line(log_folder, pids.get(host) or 0)
+            waits.append(
+                f"a replica of {model} to load and warm up" + (f" (its log says: {said})" if said else "")
+            )
+    if models and not any(models.values()):
+        waits.append(f"a replica of {next(iter(models))} to get a process and any GPU that it needs")
     return "; ".join(waits) or ("the first health check" if deployments else "Ray to build the application")
 
 
@@ -38,23 +48,12 @@ def failure_of(application: dict[str, Any], log_folder: Path) -> str | None:
     return f"Could not start {what}: {cause}\nRay's logs are in {log_folder}"
 
 
-def _wait_of(name: str, replicas: list[dict[str, Any]], log_folder: Path) -> str:
-    pid = next((replica["pid"] for replica in replicas if replica.get("pid")), None)
-    if pid is None:
-        return f"{_title(name)} to get a process" + ("" if name == GATEWAY else " and any GPU that it needs")
-    if name == GATEWAY:
-        return "the gateway to load its tokenizers"
-    said = _last_line(log_folder, pid)
-    return f"{_title(name)} to load and warm up" + (f" (its log says: {said})" if said else "")
-
-
 def _title(deployment: str) -> str:
-    model = deployment.removeprefix("Worker-").replace("--", "/")
-    return "the gateway" if deployment == GATEWAY else f"a replica of {model}"
+    return "the gateway" if deployment == GATEWAY else f"a replica of the deployment {deployment}"
 
 
 def _last_line(log_folder: Path, pid: int) -> str:
-    """Engines tell of each stage of their start on either stream."""
+    """Engines tell of each stage of their start on either stream, which a worker shares with its host."""
     for path in sorted(log_folder.glob(f"worker-*-{pid}.*"), key=lambda each: -each.stat().st_mtime):
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - _TAIL_BYTES))

@@ -1,28 +1,27 @@
-"""The parts that replicas play in a rollout."""
+"""Two deployments that only start or fail, so that `serve status` tells how the models have."""
 
 import asyncio
 
-from serve_app.cluster.worker import Worker
-from serve_app.config.model import ModelSettings
+from ray import serve
+
+from serve_app.cluster.controller_actor import ControllerClient
+from serve_app.controller.release import Build
 from serve_app.core.errors import StartFailed
 
-_HANDOVER_TRIES = 60
-_ROUTES_SETTLE_S = 2  # proxies still send to a gateway for a moment after Serve has replaced it
+_ASK_EVERY_S = 0.25
 
 
-class RollingWorker(Worker):
-    """Not ready in Serve's eyes until gateways that can use it take the requests."""
+class AwaitedRollout:
+    """Hands the controller a build, and has started once that serves."""
 
-    async def __init__(self, model: ModelSettings, code: str = "") -> None:  # type: ignore[misc]
-        await super().__init__(model, code)
-        waited = False
-        for _ in range(_HANDOVER_TRIES):
-            # None is no answer: after an upgrade, the new controller starts beside the first replica.
-            if answer := await self._controller.call("replica_may_serve", model.name):
-                await asyncio.sleep(_ROUTES_SETTLE_S if waited else 0)
-                return
-            waited |= answer is False
-            await asyncio.sleep(1)
+    async def __init__(self, build: Build) -> None:  # type: ignore[misc]
+        controller = ControllerClient(serve.get_replica_context().app_name, build.release.code)
+        while (verdict := await controller.call("verdict", build.time_s)) is not True:
+            if verdict is None:
+                await controller.call("post_build", build)
+            elif verdict:
+                raise StartFailed(verdict)
+            await asyncio.sleep(_ASK_EVERY_S)
 
 
 class StoppedRollout:

@@ -1,86 +1,76 @@
-"""Shows the controller's `Rollout` what Serve does, and carries out its answer."""
+"""Shows the controller what Serve and the nodes do, and keeps what a later controller will need."""
 
 import asyncio
-import time
+from copy import copy
 
 import ray
 
-from serve_app.cluster.hooks.rollouts import (
-    ServeState,
-    replica_counts,
-    serve_state,
-    store_release,
-    stored_release,
-)
+from serve_app.cluster.hooks import rollouts
+from serve_app.cluster.hooks.ray_start import is_own_ray
 from serve_app.cluster.rollout.code import find_controllers
+from serve_app.controller.controller import Controller
+from serve_app.controller.nodes import Growth
 from serve_app.controller.release import Release
-from serve_app.controller.rollout import Deployed, Rollout
+from serve_app.controller.rollout import History
 
 WATCH_EVERY_S = 1
+_ROUTES_SETTLE_LOOKS = 10  # proxies still send to a gateway for some seconds after Serve has replaced it
 
 
-def working_release(app_name: str, release: Release) -> Release | None:
-    """What to go back to from `release`.
-
-    The first config can serve, and be replaced, between two looks of the controller's. So its builder
-    notes it, and whoever then finds it serving takes it for the working one.
-    """
-    if (working := stored_release(app_name)) is not None:
-        return working
-    first = stored_release(app_name, "first")
-    if first is None or not release.needs_rollout_from(first) or not first.serves(replica_counts(app_name)):
-        return None
-    store_release(app_name, first)
-    return first
-
-
-class RolloutWatch:
-    def __init__(self, app_name: str, code: str, rollout: Rollout) -> None:
-        self._app_name, self._code, self._rollout = app_name, code, rollout
-        self._newest_code, self._alone = code, False
-        rollout.adopt(stored_release(app_name))
+class ClusterWatch:
+    def __init__(self, app_name: str, code: str, controller: Controller) -> None:
+        self._app_name, self._code, self._controller = app_name, code, controller
+        self._newest_code, self._alone, self._succeeded_looks = code, False, 0
+        controller.recover(rollouts.stored_history(app_name, code), rollouts.stored_release(app_name))
+        self._stored = copy(controller.rollout.history), controller.rollout.working
 
     async def look(self) -> None:
-        if (state := await asyncio.to_thread(serve_state)) is None:
+        controller, rollout = self._controller, self._controller.rollout
+        nodes, growth = await asyncio.to_thread(lambda: (rollouts.node_resources(), _growth()))
+        controller.nodes.observe(nodes, [host.beat.place for host in controller.fleet.hosts.values()], growth)
+        if (state := await asyncio.to_thread(rollouts.serve_state)) is None:
             return
-        app_name, rollout = self._app_name, self._rollout
-        if await asyncio.to_thread(self._is_superseded, state):
-            rollout.adopt(None)
+        deployed = state.deployed(self._app_name, self._code)
+        controller.superseded = await asyncio.to_thread(self._is_superseded, state)
+        if controller.superseded and deployed is not None:
+            self._succeeded_looks += bool(deployed.gateways and deployed.gateways.current)
+            if self._succeeded_looks > _ROUTES_SETTLE_LOOKS:
+                controller.release_hosts()
             return
-        deployed = state.deployed(app_name, self._code)
-        if (
-            deployed is not None
-            and rollout.working is None
-            and (working := await asyncio.to_thread(working_release, app_name, deployed.release))
-        ):
-            rollout.adopt(working)
-        had_working = rollout.working is not None
-        restored = rollout.observe(deployed, time.monotonic())
-        if had_working or rollout.working is not None:
-            await asyncio.to_thread(self._store, deployed, restored)
+        if deployed is None:
+            controller.release_hosts()
+        restored = rollout.observe(deployed)
+        await asyncio.to_thread(self._store, copy(rollout.history), rollout.working)
         if restored is not None:
-            await state.redeploy(app_name, restored)
-        if rollout.under_way or rollout.stopped:
-            await asyncio.to_thread(state.end_unplaced_replicas, app_name)
+            await state.redeploy(self._app_name, restored)
+        await asyncio.to_thread(state.end_unplaced_replicas, self._app_name)
 
-    def _store(self, deployed: Deployed | None, restored: Release | None) -> None:
-        store_release(self._app_name, working := self._rollout.working)
-        if deployed is None or deployed.release == working:
-            store_release(self._app_name, None, "failed")
-        elif restored is not None and not deployed.build_failure:  # a failed build has stopped nothing
-            store_release(self._app_name, deployed.release.restored(restored.stopped or ""), "failed")
+    def _store(self, history: History, working: Release | None) -> None:
+        if history != self._stored[0]:
+            rollouts.store_history(self._app_name, self._code, history)
+        if working != self._stored[1]:
+            rollouts.store_release(self._app_name, working)
+        self._stored = history, working
 
-    def _is_superseded(self, state: ServeState) -> bool:
-        """Whether newer code's controller watches. It also ends the controllers that nobody needs."""
+    def _is_superseded(self, state: rollouts.ServeState) -> bool:
+        """Whether newer code has built the application. The newest controller ends the others in time."""
         if (built_from := state.code_of(self._app_name)) is not None:
             self._newest_code = built_from
-        if self._alone and self._newest_code == self._code:
-            return False
-        controllers = find_controllers(self._app_name)
-        self._alone = controllers.keys() == {self._newest_code} == {self._code}
-        for code in controllers.keys() - {self._newest_code}:
-            if state.is_settled(self._app_name):
-                ray.kill(controllers[code])
-            else:  # as Serve's policy would, for a model that replaces all others: its gateways are outdated
-                controllers[code].target.remote(model="", fingerprint="")
-        return self._newest_code != self._code and self._newest_code in controllers
+        if self._newest_code == self._code and built_from is not None and not self._alone:
+            others = find_controllers(self._app_name)
+            others.pop(self._code, None)
+            self._alone = not others
+            for code, other in others.items():
+                if state.is_settled(self._app_name):
+                    ray.kill(other)
+                    rollouts.store_history(self._app_name, code, None)
+                elif not code:  # one from before hosts, whose gateways then hand their waiting requests over
+                    other.target.remote(model="", fingerprint="")
+        return self._newest_code != self._code
+
+
+def _growth() -> Growth:
+    """Ray's autoscalers and KubeRay put each node in a group."""
+    if is_own_ray():
+        return "never"
+    return "on demand" if any("ray.io/node-group" in node["Labels"] for node in ray.nodes()) else "by hand"

@@ -66,9 +66,9 @@ def test_a_slow_start_quotes_the_replicas_log(tmp_path):
     (tmp_path / "worker-a-b-7.out").write_text(":actor_name:x\n\x1b[32mCapturing graphs\x1b[0m\n\n")
     deployments = {
         "Gateway": {"replicas": [{"state": "RUNNING", "pid": 6}]},
-        "Worker-org--model": {"replicas": [{"state": "STARTING", "pid": 7}]},
+        "Host-1xGPU": {"replicas": [{"state": "RUNNING", "pid": 7, "replica_id": "h"}]},
     }
-    assert waiting_for({"deployments": deployments}, tmp_path) == (
+    assert waiting_for({"deployments": deployments}, {"org/model": "h"}, tmp_path) == (
         "a replica of org/model to load and warm up (its log says: Capturing graphs)"
     )
 
@@ -79,7 +79,7 @@ def test_a_failure_that_only_ray_saw_loses_its_traceback(tmp_path):
     assert message.startswith("Could not start the gateway: KeyError: 1\n")
 
 
-def test_a_replica_that_is_killed_while_it_starts_points_at_memory(tmp_path):
-    failed = {"name": "Worker-m", "status": "DEPLOY_FAILED", "message": "Error:\nActorDiedError()"}
-    message = failure_of({"status": "DEPLOY_FAILED", "deployments": {"Worker-m": failed}}, tmp_path)
-    assert "a replica of m died" in message and "lack of memory" in message
+def test_a_host_that_is_killed_while_it_starts_points_at_memory(tmp_path):
+    failed = {"name": "Host-1xGPU", "status": "DEPLOY_FAILED", "message": "Error:\nActorDiedError()"}
+    message = failure_of({"status": "DEPLOY_FAILED", "deployments": {"Host-1xGPU": failed}}, tmp_path)
+    assert "Host-1xGPU died" in message and "lack of memory" in message

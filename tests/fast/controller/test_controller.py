@@ -1,6 +1,9 @@
+import pytest
+
 from serve_app.controller.controller import Controller
 from serve_app.core.status import Demand, Recent, ReplicaStatus
-from serve_app.protocol.heartbeats import POST_EVERY_S, Contact, ReplicaHeartbeat
+from serve_app.protocol.heartbeats import POST_EVERY_S
+from tests.support.controller import ActedCluster, post_workers, release
 from tests.support.fleet import Bench, make_request
 from tests.support.local import until
 from tests.support.metrics import scraped
@@ -13,6 +16,11 @@ def figure(gateway, name):
 def post(controller, *gateways):
     for gateway in gateways * 3:
         gateway.take_summary(controller.post_gateway(gateway.heartbeat()))
+
+
+def target(controller, gateway):
+    post(controller, gateway)
+    return gateway.status().models[0].target_replicas
 
 
 def pass_time(controller, seconds):
@@ -66,9 +74,7 @@ def test_a_gateway_that_was_forgotten_and_comes_back_is_not_counted_twice():
 
 async def test_a_dead_replicas_gauges_go():
     controller, bench = Controller(), await Bench().add("a")
-    controller.post_replica(
-        ReplicaHeartbeat("sim", ReplicaStatus(id="a", state="running", kv_tokens=10, kv_used_tokens=5))
-    )
+    post_workers(controller, ReplicaStatus(id="a", state="running", kv_tokens=10, kv_used_tokens=5))
     post(controller, bench.gateway)
     assert figure(bench.gateway, "forebay_replica_kv_cache_usage_ratio") == [0.5]
     bench.kill("a")
@@ -77,14 +83,15 @@ async def test_a_dead_replicas_gauges_go():
     assert figure(bench.gateway, "forebay_replicas") == [0]
 
 
-async def test_silence_condemns_a_replica_only_when_the_board_hears_nothing_either():
+async def test_silence_condemns_a_replica_only_when_its_host_hears_nothing_either():
     controller, bench = Controller(), await Bench().add("a")
-    controller.post_replica(ReplicaHeartbeat("sim", ReplicaStatus(id="a", state="running")))
     bench.muted.add("a")
     await bench.pass_time(16)
-    assert controller.post_gateway(bench.gateway.heartbeat()).condemned == []
-    pass_time(controller, 4)
-    assert controller.post_gateway(bench.gateway.heartbeat()).condemned == ["a"]
+    for silent, orders in ((False, []), (True, ["kill"])):
+        post(controller, bench.gateway)
+        post_workers(controller, status := ReplicaStatus(id="a", state="running"), silent=silent)
+        pass_time(controller, 1)
+        assert [each.kind for each in post_workers(controller, status, silent=silent).orders] == orders
 
 
 async def test_the_backlogs_of_all_gateways_size_the_fleet():
@@ -94,7 +101,7 @@ async def test_the_backlogs_of_all_gateways_size_the_fleet():
     )
     post(controller, *bench.gateways)
     pass_time(controller, 1)
-    assert controller.target("sim", "") == 0
+    assert target(controller, bench.gateway) == 0
     assert bench.gateway.status().models[0].problem is None
     tasks = [bench.start(make_request([n], 2000), n % 2)[0] for n in range(64)]
     await until(lambda: bench.demand(0).queued + bench.demand(1).queued == 64)
@@ -102,51 +109,33 @@ async def test_the_backlogs_of_all_gateways_size_the_fleet():
     controller.tick(1)
     post(controller, *bench.gateways)
     (model,) = bench.gateway.status().models
-    assert (model.queued, controller.target("sim", "")) == (64, 4)
+    assert (model.queued, model.target_replicas) == (64, 4)
     assert [replica.state for replica in model.replicas] == ["starting"] * 4
     for task in tasks:
         task.cancel()
 
 
-def test_a_failed_start_is_the_models_problem():
+@pytest.mark.parametrize(("min_replicas", "problem"), [(1, "It is gated."), (0, None)])
+def test_a_failed_start_is_the_models_problem_unless_it_rests_at_zero(min_replicas, problem):
+    cluster, live = ActedCluster(1), {"scaling": {"sim": {"min_replicas": min_replicas}}}
+    cluster.apply(release({"model": "sim", "simulated": {"start_error": "It is gated."}}, live=live))
+    gateway = Bench(live).gateway
+    for _ in range(6):
+        post(cluster.controller, gateway)
+        cluster.pass_time(0.5)
+    assert cluster.controller.failures() == ["It is gated."]
+    assert gateway.status().models[0].problem == problem
+
+
+def test_a_gateway_hears_that_a_newer_forebay_has_taken_over():
     controller, gateway = Controller(), Bench().gateway
-    controller.post_replica(ReplicaHeartbeat("sim", ReplicaStatus(id="a", state="starting"), "It is gated."))
-    post(controller, gateway)
-    assert gateway.status().models[0].problem == "It is gated."
-
-
-def test_a_failed_start_is_no_problem_once_the_model_rests_at_zero():
-    controller, gateway = Controller(), Bench({"scaling": {"sim": {"min_replicas": 0}}}).gateway
-    controller.post_replica(
-        ReplicaHeartbeat("sim", ReplicaStatus(id="a", state="starting"), "The hub timed out.")
-    )
     post(controller, gateway)
     pass_time(controller, 1)
-    post(controller, gateway)
-    assert gateway.status().models[0].problem is None
-
-
-def test_a_gateway_hears_that_its_model_was_removed():
-    controller, gateway = Controller(), Bench().gateway
-    post(controller, gateway)
     assert not gateway.is_outdated("sim")
-    controller.target("its successor", "f")
+    controller.superseded = True
     pass_time(controller, 1)
     post(controller, gateway)
     assert gateway.is_outdated("sim")
-
-
-def test_a_removed_model_keeps_its_replica_until_its_last_gateway_has_gone():
-    controller, gateway = Controller(), Bench().gateway
-    post(controller, gateway)
-    pass_time(controller, 1)
-    successor = gateway.heartbeat()
-    successor.contact, successor.models = Contact("new"), {}
-    controller.post_gateway(successor)
-    assert controller.target("sim", "") == 1
-    pass_time(controller, 4)
-    controller.post_gateway(successor)
-    assert controller.target("sim", "") == 0
 
 
 def test_a_gateway_whose_reports_pause_does_not_blind_the_autoscaler():
@@ -163,7 +152,7 @@ def test_a_gateway_whose_reports_pause_does_not_blind_the_autoscaler():
                 )
                 controller.post_gateway(heartbeat)
             controller.tick(now_s)
-            found.append(controller.target("sim", ""))
+            found.append(controller.scalers.get("sim").target)
         return found[60], found[-1]
 
     (at_rest, under_load), (_, unpaused) = targets(pause_s=5), targets(pause_s=0)
@@ -193,13 +182,12 @@ def test_first_token_times_and_errors_cover_all_gateways_for_ten_seconds():
 
 def test_a_new_controller_keeps_the_ready_replicas_and_those_that_are_starting():
     controller, gateway = Controller(), Bench({"scaling": {"sim": {"max_replicas": 8}}}).gateway
-    target = 6
     for tick in range(60):
+        post_workers(controller, *(ReplicaStatus(id=id, state="running") for id in "abcdef"))
         heartbeat = gateway.heartbeat()
         heartbeat.models["sim"].ready = ["a", "b", "c", "d"]
         heartbeat.models["sim"].demand = Demand(running=5, arrived=1005 + tick, finished=1000 + tick)
         controller.post_gateway(heartbeat)
         controller.tick(tick * POST_EVERY_S)
-        target = controller.target("sim", "", current=target)
 
-        assert target == 6
+        assert controller.scalers.get("sim").target == 6

@@ -84,6 +84,10 @@ async def test_embeddings_that_take_no_step_are_progress_only_for_themselves(stu
         task.cancel()
 
 
+def condemned(bench):
+    return bench.controller.gateways.condemned((), bench.now_s)
+
+
 async def test_streams_wait_out_a_pause_of_the_whole_fleet_and_nothing_is_killed():
     bench, request = await Bench(controller=Controller()).add(*"abc"), make_request(max_tokens=60)
     streams = [bench.start(request) for _ in range(6)]
@@ -91,7 +95,7 @@ async def test_streams_wait_out_a_pause_of_the_whole_fleet_and_nothing_is_killed
     bench.pause()
     for _ in range(8):
         await bench.pass_time(1)
-        assert not bench.gateway.condemned("sim")
+        assert not condemned(bench)
     bench.resume()
     assert [await task for task, _ in streams] == [await bench.undisturbed(request)] * 6
     assert bench.resumes("frozen") == bench.resumes("dropped") == 0
@@ -103,5 +107,5 @@ async def test_a_fleet_that_stays_silent_is_killed_late_and_half_at_a_time():
     bench.pause()
     for seconds in (14, 2, 13, 2, 15, 15):
         await bench.pass_time(seconds)
-        killed.append(len(bench.gateway.condemned("sim")))
+        killed.append(len(condemned(bench)))
     assert killed == [0, 3, 3, 4, 5, 6]

@@ -1,4 +1,4 @@
-"""Forebay's log inside a Ray process."""
+"""Forebay's log inside a gateway, a host, a worker or the controller."""
 
 import logging
 import os

@@ -1,7 +1,7 @@
-"""Ends a private Ray's processes and removes its folder, however the command that started it ends.
+"""Ends whole sessions of processes: a worker's, or those of a private Ray however its command ends.
 
-It is a process of its own, outside the command's group. The command writes it the sessions to watch, and
-the pipe closes when the command ends, even by SIGKILL.
+For the latter it is a process of its own, outside the command's group. The command writes it the sessions to
+watch, and the pipe closes when the command ends, even by SIGKILL.
 """
 
 import os
@@ -27,6 +27,16 @@ def reaping(folder: str) -> Iterator[Callable[[int], None]]:
         yield lambda pid: print(pid, file=reaper.stdin, flush=True)
 
 
+def end_sessions(leaders: list[psutil.Process]) -> None:
+    """Blocks until the leaders and all their descendants have gone."""
+    deadline_s = time.monotonic() + _GIVE_UP_S
+    while (left := _members(leaders)) and time.monotonic() < deadline_s:
+        for process in left:
+            with suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.05)
+
+
 def _members(leaders: list[psutil.Process]) -> set[psutil.Process]:
     """A process keeps its session when it is orphaned, as HAProxy is when its manager dies."""
     # A leader's pid may since have gone to a stranger, whose session is not ours.
@@ -34,12 +44,12 @@ def _members(leaders: list[psutil.Process]) -> set[psutil.Process]:
     found: set[psutil.Process] = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if process not in found and os.getsid(process.pid) in sessions:
+            if process not in found and (process in leaders or os.getsid(process.pid) in sessions):
                 found |= {process, *process.children(recursive=True)}
-    return set(filter(_is_alive, found))
+    return set(filter(is_alive, found))
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         # A container may never collect a zombie. One with threads left still holds its ports and its GPU.
         return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
@@ -53,12 +63,7 @@ def _reap(folder: str) -> None:
     for line in sys.stdin:
         with suppress(psutil.NoSuchProcess):
             leaders.append(psutil.Process(int(line)))
-    deadline_s = time.monotonic() + _GIVE_UP_S
-    while (left := _members(leaders)) and time.monotonic() < deadline_s:
-        for process in left:
-            with suppress(psutil.Error):
-                process.kill()
-        time.sleep(0.05)
+    end_sessions(leaders)
     shutil.rmtree(folder, ignore_errors=True)
 
 

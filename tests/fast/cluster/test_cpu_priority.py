@@ -8,7 +8,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has 
 
 PROGRAM = """
 import os, sys, threading
-from serve_app.cluster.precedence import give_way_to_engines, stop_giving_way
+from serve_app.core.cpu_priority import give_way_to_engines, stop_giving_way
 
 os.sched_setscheduler(0, int(sys.argv[1]), os.sched_param(0))
 (thread := threading.Thread(target=threading.Event().wait, daemon=True)).start()
@@ -33,7 +33,7 @@ def test_a_policy_that_the_operator_chose_stays():
 
 NAMED_THREAD = """
 import os, threading
-from serve_app.cluster.precedence import give_way_to_engines
+from serve_app.core.cpu_priority import give_way_to_engines
 
 (thread := threading.Thread(target=threading.Event().wait, daemon=True)).start()
 with open(f"/proc/self/task/{thread.native_id}/comm", "w") as name:

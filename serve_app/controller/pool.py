@@ -1,0 +1,247 @@
+"""Shows the pool's policy a snapshot of the fleet, and turns its answer into orders."""
+
+import asyncio
+import math
+import secrets
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from serve_app.config.gpus import GPU_TYPES
+from serve_app.config.model import ModelSettings
+from serve_app.controller.fleet import Fleet, HostView
+from serve_app.controller.nodes import Nodes
+from serve_app.controller.release import DRAIN_TIMEOUT_S, ModelVersion
+from serve_app.core.background import in_background
+from serve_app.core.gpus import Footprint
+from serve_app.core.status import ReplicaStatus
+from serve_app.policy.pool import Action, Fit, Host, Model, Node, Snapshot, Worker
+from serve_app.policy.pool.decide import decide
+from serve_app.policy.pool.traffic import Traffic
+from serve_app.policy.scaling import Bounds
+from serve_app.protocol.hosts import Group, WorkerRecord
+
+_GIB = 2**30
+_ROUNDING = 1e-6
+
+Measure = Callable[[ModelSettings, int | None, int], Footprint]
+"""`sizing.footprint.footprint`, which blocks."""
+
+
+@dataclass(slots=True)
+class Want:
+    """What the autoscaler and the rollout ask for one model."""
+
+    model: ModelVersion
+    replicas: int
+    bounds: Bounds
+    traffic: Traffic
+    slots: int
+    trial: bool
+
+
+class Pool:
+    def __init__(self, fleet: Fleet, nodes: Nodes, measure: Measure) -> None:
+        self._fleet, self._nodes, self._measure = fleet, nodes, measure
+        self._measured: dict[tuple[str, int | None, int], Footprint | None] = {}  # None while it is measured
+        self._footprints: dict[tuple[str, str], Footprint] = {}  # by model and group, for the next start
+        self._wanted_hosts: dict[str, int] | None = None
+        self._groups: dict[str, Group] = {}
+        self._room: dict[str, float] = {}  # for more hosts, by group
+        self._measuring = asyncio.Lock()
+
+    def hosts_wanted(self, group: str, *, at_hand: bool = False) -> int | None:
+        """None until it is known. `at_hand` leaves out those that would wait for a node."""
+        if self._wanted_hosts is None or group not in self._groups:
+            return None
+        wanted = self._wanted_hosts.get(group, 0)
+        if not (at_hand or self._nodes.growth == "never"):
+            return wanted
+        return int(min(wanted, len(self._usable(group)) + self._room[group]))
+
+    def has_room(self, model: ModelVersion) -> bool:
+        """Whether a worker of it could start now, and take nothing from another."""
+        for group in model.groups:
+            share = self._footprints.get((model.name, group.name), Footprint()).share
+            if self._room.get(group.name, 0) >= 1 or any(
+                sum(map(_share_of, host.workers.values())) + share <= 1 + _ROUNDING
+                for host in self._usable(group.name)
+            ):
+                return True
+        return False
+
+    def survey(self, groups: Iterable[Group]) -> None:
+        """Take the groups that may have hosts, and count the room for more."""
+        places = [host.beat.place for host in self._fleet.hosts.values() if not host.released]
+        self._groups = {group.name: group for group in {*groups, *(place.group for place in places)}}
+        self._free = self._nodes.free(places)
+        self._room = {name: self._nodes.room_for(group, self._free) for name, group in self._groups.items()}
+
+    def decide(self, wants: Mapping[str, Want], now_s: float) -> None:
+        """Call `survey` first."""
+        hosts = [host for host in self._fleet.hosts.values() if not host.released]
+        snapshot = Snapshot(
+            now_s=now_s,
+            models=self._models(wants, hosts, now_s),
+            hosts=[self._host(host) for host in hosts],
+            groups={name: group.gpus for name, group in self._groups.items()},
+            nodes=self._node_views(hosts),
+            elastic=self._nodes.growth == "on demand",
+        )
+        decision = decide(snapshot)
+        for action in decision.actions:
+            self._order(action, wants, now_s)
+        for host_id in decision.release:
+            self._fleet.hosts[host_id].released = True
+        # Serve no longer counts a host that it has told to stop.
+        leaving = Counter(
+            each.beat.place.group.name for each in hosts if each.beat.leaving and not each.released
+        )
+        self._wanted_hosts = {name: max(count - leaving[name], 0) for name, count in decision.hosts.items()}
+        if decision.release:
+            self.survey(list(self._groups.values()))
+
+    def _models(self, wants: Mapping[str, Want], hosts: list[HostView], now_s: float) -> list[Model]:
+        on_gpus = [want for want in wants.values() if want.model.settings.gpus]
+        gpus, neighbours = max(self._nodes.gpus, 1), 0
+        if sum(want.bounds.max_replicas * want.model.settings.gpus for want in on_gpus) > gpus:
+            neighbours = min(len(on_gpus) - 1, max(math.ceil(2 * len(on_gpus) / gpus), 2))
+        gpu_bytes: dict[str, int | None] = {}
+        for host in hosts:
+            name, own = host.beat.place.group.name, host.beat.gpu_bytes
+            gpu_bytes[name] = min(filter(None, (gpu_bytes.get(name), own)), default=None)
+        for name, group in self._groups.items():
+            gpu_bytes.setdefault(name, int(GPU_TYPES[group.gpu].memory_gib * _GIB) if group.gpu else None)
+        if len(self._measured) > 8 * len(wants) * len(self._groups):
+            self._measured.clear()
+        self._footprints = {}
+        return [self._model(want, gpu_bytes, neighbours, now_s) for want in wants.values()]
+
+    def _model(self, want: Want, gpu_bytes: dict[str, int | None], neighbours: int, now_s: float) -> Model:
+        model, fits, is_measured = want.model, [], True
+        for group in model.groups:
+            measured = self._footprint(model, group, gpu_bytes[group.name], neighbours)
+            is_measured &= measured is not None
+            footprint = self._footprints[model.name, group.name] = measured or Footprint()
+            fits.append(Fit(group.name, footprint.share, footprint.asleep_share))
+        failure, workers = self._fleet.failures.get(model.version), self._fleet.workers[model.name].values()
+        took_s, footprint = self._fleet.took_s[model.name], self._footprints[model.name, fits[0].group]
+        view = Model(
+            name=model.name,
+            version=model.version,
+            fits=fits,
+            wanted=want.replicas,
+            min_replicas=want.bounds.min_replicas,
+            first_token_s=want.bounds.first_token_s,
+            traffic=want.traffic,
+            slots=want.slots,
+            trial=want.trial,
+            may_start=is_measured and (failure is None or now_s >= failure.retry_s),
+            sleeps=footprint.sleeps,
+            weights_bytes=footprint.weight_bytes,
+            process_bytes=max((each.process_bytes for each in workers), default=0),
+        )
+        view.start_s, view.sleep_s = took_s.get("start", view.start_s), took_s.get("sleep", view.sleep_s)
+        view.wake_s = took_s.get("wake", view.wake_s)
+        view.reload_s = took_s.get("reload", max(view.reload_s, view.wake_s))
+        return view
+
+    def _footprint(
+        self, model: ModelVersion, group: Group, gpu_bytes: int | None, neighbours: int
+    ) -> Footprint | None:
+        if not group.gpus:
+            # A worker has a host, and so a CPU, of its own while the cluster has one or can get one.
+            alone = group.cpus and (self._room[group.name] or self._nodes.growth == "on demand")
+            return Footprint(share=1.0 if alone else 0.0)
+        if (key := (model.version, gpu_bytes, neighbours)) not in self._measured:
+            self._measured[key] = None
+            if model.settings.spec.loads_weights:
+                in_background(self._measure_aside(model.settings, key))
+            else:
+                self._measured[key] = self._measure(model.settings, gpu_bytes, neighbours)
+        return self._measured[key]
+
+    async def _measure_aside(self, model: ModelSettings, key: tuple[str, int | None, int]) -> None:
+        footprint = Footprint()
+        try:
+            async with self._measuring:  # one thread at a time leaves the event loop its share of the CPU
+                footprint = await asyncio.to_thread(self._measure, model, *key[1:])
+        finally:
+            self._measured[key] = footprint
+
+    def _host(self, host: HostView) -> Host:
+        workers = [
+            Worker(
+                id=each.id,
+                model=each.model,
+                version=each.version,
+                state=each.state,
+                since_s=host.since_s[each.id],
+                share=each.footprint.share,
+                # One that was started with a GPU to itself gives nothing back by sleeping.
+                residue=each.footprint.asleep_share if each.footprint.sleeps else each.footprint.share,
+                # A count of its streams is final only once the worker knows that it drains.
+                running=each.status.running or int(each.state == "draining" != each.status.state),
+                has_weights=each.has_weights,
+                drain_s=DRAIN_TIMEOUT_S,  # the gateways take sooner whatever streams can migrate
+            )
+            for each in host.workers.values()
+        ]
+        place = host.beat.place
+        return Host(
+            id=place.id, group=place.group.name, node=place.node, workers=workers, leaving=host.beat.leaving
+        )
+
+    def _node_views(self, hosts: list[HostView]) -> dict[str, Node]:
+        nodes = {
+            node: Node(
+                free_gpus=left["GPU"],
+                groups=frozenset(
+                    name for name, each in self._groups.items() if self._nodes.takes(node, each)
+                ),
+            )
+            for node, left in self._free.items()
+        }
+        for host in hosts:
+            node = nodes.setdefault(host.beat.place.node, Node())
+            node.free_bytes = min(node.free_bytes, host.beat.free_bytes)
+        for host in hosts:
+            nodes[host.beat.place.node].free_bytes -= host.beat.pretended_bytes
+        return nodes
+
+    def _order(self, action: Action, wants: Mapping[str, Want], now_s: float) -> None:
+        host, settings = self._fleet.hosts[action.host], None
+        if action.worker is None:
+            model, place, worker_id = wants[action.model].model, host.beat.place, secrets.token_hex(4)
+            settings = model.settings
+            record = WorkerRecord(
+                id=worker_id,
+                model=model.name,
+                version=model.version,
+                fingerprint=settings.fingerprint,
+                footprint=self._footprints[model.name, place.group.name],
+                status=ReplicaStatus(
+                    id=worker_id,
+                    state="starting",
+                    host=place.id,
+                    node=place.node,
+                    gpu_ids=list(place.gpu_ids),
+                ),
+            )
+        elif (known := host.workers.get(action.worker)) is not None:
+            record = replace(known, has_weights=action.keep_weights) if action.kind == "sleep" else known
+        else:
+            return
+        self._fleet.order(host, action.kind, replace(record, reason=action.reason), now_s, settings)
+
+    def _usable(self, group: str) -> list[HostView]:
+        hosts = (host for host in self._fleet.hosts.values() if not (host.released or host.beat.leaving))
+        return [host for host in hosts if host.beat.place.group == self._groups.get(group)]
+
+
+def _share_of(worker: WorkerRecord) -> float:
+    if worker.state in ("sleeping", "asleep"):
+        return worker.footprint.asleep_share
+    return 0.0 if worker.state == "stopping" else worker.footprint.share

@@ -1,0 +1,126 @@
+"""A real controller on a cluster that is only acted out: hosts come when asked for, and obey at once."""
+
+import itertools
+
+from msgspec.structs import replace
+
+from serve_app.controller.controller import Controller
+from serve_app.controller.nodes import NodeResources
+from serve_app.controller.release import Build, Release
+from serve_app.controller.rollout import Deployed, GatewayCounts
+from serve_app.core.fleet_events import take_events
+from serve_app.core.status import ReplicaStatus
+from serve_app.protocol.heartbeats import POST_EVERY_S
+from serve_app.protocol.hosts import Group, HostHeartbeat, Place, StartFailure, WorkerRecord
+from serve_app.sizing.footprint import footprint
+
+SETTLED = GatewayCounts(current=1)
+_ENDS_IN = {"waking": "awake", "sleeping": "asleep"}
+
+
+def release(*models, live=None, code="", **application):
+    entries = [{"model": each} if isinstance(each, str) else each for each in models]
+    args = {"models": [{"engine": "simulated", "gpus_per_replica": 1, **each} for each in entries]}
+    deployments = [{"name": "Gateway", "user_config": live or {}}]
+    return Release({"args": args, "deployments": deployments, **application}, code)
+
+
+def post_workers(controller, *statuses, silent=False):
+    """One host's heartbeat, with these workers of the model `sim`."""
+    records = [
+        WorkerRecord(id=it.id, model="sim", status=it, state="awake", silent=silent) for it in statuses
+    ]
+    heartbeat = HostHeartbeat(
+        place=Place(id="host", group=Group(0)),
+        worker_ids=[each.id for each in statuses],
+        changed=records,
+    )
+    return controller.post_host(heartbeat)
+
+
+class ActedCluster:
+    """One node. A start takes one tick, unless its model is in `slow` or has a `start_error`."""
+
+    def __init__(self, gpus):
+        take_events()
+        self.gpus, self.now_s, self.slow, self.streams = gpus, 0.0, set(), set()
+        self.hosts, self._obeyed, self._numbers = {}, {}, itertools.count(1)
+        self.controller, self.deployed, self.gateways = Controller(footprint), None, SETTLED
+        self.restored, self.events, self._errors = None, [], {}
+
+    @property
+    def rollout(self):
+        return self.controller.rollout
+
+    def apply(self, release):
+        """Returns the build's time, by which to ask for its verdict."""
+        time_s, environment = next(self._numbers), release.config.get("runtime_env", {})
+        self.deployed = Deployed(release, applied_s=time_s)
+        self.rollout.observe(self.deployed)
+        models, served = release.settings.models, self.rollout.history.served
+        self.controller.post_build(Build.of(release, models, environment, served, time_s))
+        return time_s
+
+    def replace_controller(self):
+        history, working = self.rollout.history, self.rollout.working
+        self.controller = Controller(footprint)
+        self.controller.recover(history, working)
+
+    def workers(self, model=None):
+        found = (each for workers in self.hosts.values() for each in workers.values())
+        return {each.id: each.state for each in found if model in (None, each.model)}
+
+    def catalog(self):
+        return {name: model.settings for name, model in self.rollout.history.catalog.items()}
+
+    def pass_time(self, seconds):
+        for _ in range(round(seconds / POST_EVERY_S)):
+            self.now_s += POST_EVERY_S
+            held = sum(place.group.gpus for place in self.hosts)
+            node = NodeResources({"GPU": self.gpus}, {"GPU": self.gpus - held})
+            self.controller.nodes.observe({"node": node}, list(self.hosts), "by hand")
+            if self.deployed is not None:
+                deployed = Deployed(self.deployed.release, self.gateways, None, self.deployed.applied_s)
+                self.restored = self.rollout.observe(deployed)
+            for place in list(self.hosts):
+                self._post(place)
+            self._add_hosts()
+            self.events += take_events()  # before the tick puts them in the gateways' log
+            self.controller.tick(self.now_s)
+        self.events += take_events()
+
+    def _add_hosts(self):
+        for group in self.rollout.history.target.environments if self.rollout.history.target else ():
+            running = [place.id for place in self.hosts if place.group == group]
+            for _ in range((self.controller.hosts_wanted(group.name, running) or 0) - len(running)):
+                if sum(place.group.gpus for place in self.hosts) + group.gpus <= self.gpus:
+                    place = Place(id=f"host-{next(self._numbers)}", group=group, node="node")
+                    self.hosts[place], self._obeyed[place] = {}, 0
+
+    def _post(self, place):
+        workers, failures = self.hosts[place], []
+        for id, each in list(workers.items()):
+            if each.state == "starting" and (error := self._errors[id]):
+                failures.append(StartFailure(id, each.model, each.version, error))
+            if each.state == "stopping" or (each.state == "starting" and error):
+                del workers[id]
+                continue
+            state = "awake" if each.state == "starting" and each.model not in self.slow else each.state
+            told = "draining" if state == "draining" else "running"
+            status = ReplicaStatus(id=id, state=told, running=int(id in self.streams))
+            workers[id] = replace(each, state=_ENDS_IN.get(state, state), status=status)
+        heartbeat = HostHeartbeat(
+            place=place,
+            obeyed=self._obeyed[place],
+            worker_ids=list(workers),
+            changed=list(workers.values()),
+            failures=failures,
+            free_bytes=2**40,
+        )
+        reply = self.controller.post_host(heartbeat)
+        for order in reply.orders:
+            workers[order.worker.id], self._obeyed[place] = order.worker, order.number
+            if order.kind == "start":
+                self._errors[order.worker.id] = order.settings.simulated.start_error
+        if reply.release and not workers:
+            del self.hosts[place]
