@@ -30,7 +30,13 @@ async def transformers(
     """Tokens/s of the Transformers engine, against the same model's static batch."""
     if not find_spec("transformers"):
         raise LoadError("This benchmark needs the 'transformers' extra. Run `make setup`.")
-    config = one_replica(model=model, engine="transformers", slots=streams, transformers={"threads": threads})
+    config = one_replica(
+        model=model,
+        engine="transformers",
+        gpus_per_replica=0,
+        slots=streams,
+        transformers={"threads": threads},
+    )
     async with forebay_up(config) as server:
         progress(f"loading the {STATIC}")
         batch = StaticBatch(model, threads)

@@ -2,7 +2,7 @@
 
 import shlex
 
-from serve_app.cli.serve.command_line import read_command_line
+from serve_app.cli.serve.command_line import read_command_line, split_models
 from serve_app.cli.serve.translate import translate
 
 SMALL = (
@@ -46,6 +46,6 @@ SPELLINGS = [
 
 
 def translated(line, engine="vllm"):
-    translation = translate(read_command_line(shlex.split(line)))
+    translation = translate(read_command_line(split_models(shlex.split(line))[1]))
     translation.use_engine(engine)
     return translation

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from difflib import get_close_matches
 from functools import cache, partial
+from itertools import takewhile
 from typing import Any, NoReturn
 
 from serve_app.cli.serve.flags import flag, known_flags, learn_installed_flags
@@ -15,15 +16,29 @@ from serve_app.config.file import read_yaml
 from serve_app.core.errors import ConfigError
 
 
+def split_models(words: list[str]) -> tuple[list[str], list[str]]:
+    """The models that lead the line, and the line with the last of them alone.
+
+    A stray word further on may be a key, which must not be sent to the hub as a model's name.
+    """
+    words = _cleaned(words)
+    models = list(takewhile(lambda word: re.match(r"[\w./~]", word), words))
+    return models, words[max(len(models) - 1, 0) :]
+
+
 def read_command_line(words: list[str]) -> dict[str, Any]:
     """The values of the flags that were given, by their names with underscores."""
-    # A script saved on Windows ends its line with a return, and a space after a backslash is a word.
-    given = parse_words([word.removesuffix("\r") for word in words if not word.isspace()])
+    given = parse_words(_cleaned(words))
     if path := given.pop("config", None):
         given = parse_words(list(_words_of_file(path))) | given
     if not given.get("model"):
         raise ConfigError("Name a model first, such as: forebay serve HuggingFaceTB/SmolLM2-135M-Instruct")
     return {name: value for name, value in given.items() if value is not None}
+
+
+def _cleaned(words: list[str]) -> list[str]:
+    # A script saved on Windows ends its line with a return, and a space after a backslash is a word.
+    return [word.removesuffix("\r") for word in words if not word.isspace()]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -160,6 +175,6 @@ def _explain_unknown(words: list[str]) -> str:
         advice = f"Did you mean {nearest[0]}?" if nearest else "Remove it."
         lines.append(f"{option}: neither vLLM nor Forebay has this flag. {advice}")
     return "\n".join(lines) or (
-        f"{len(words)} of the words belong to no flag. Give one model, put quotes around JSON, "
+        f"{len(words)} of the words belong to no flag. Name the models first, put quotes around JSON, "
         "and give a switch such as --enforce-eager no value."
     )

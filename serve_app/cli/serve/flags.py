@@ -27,6 +27,7 @@ _MORE_FLAGS: Table = {
     "min_replicas": {"type": "int"},
     "max_replicas": {"type": "int"},
     "engine": {"type": "name", "choices": list(ENGINES)},
+    "gpus": {"type": "int"},
     "print_config": {"type": "true"},
     "allow_anonymous": {"type": "true"},
     # Published command lines still have these, and they ask for nothing that Forebay would have to do.

@@ -29,6 +29,10 @@ def up(
     allow_anonymous: Annotated[
         bool, typer.Option("--allow-anonymous", help="With no API keys, let anyone who can reach it call.")
     ] = False,
+    gpus: Annotated[
+        int | None,
+        typer.Option(min=1, help="Use so many GPUs, or give logical ones to engines that need none."),
+    ] = None,
 ) -> None:
     """Serve a config or a model on this machine. Ctrl-C drains; SIGHUP applies the config file again."""
     if config is not None and model is None:
@@ -38,7 +42,7 @@ def up(
             if name.startswith(("HF_", "HUGGING")):
                 os.environ[name] = value
     elif model is not None and config is None:
-        file = _config_for(model)
+        file = _config_for(model, gpus)
     else:
         raise ConfigError(
             "Give either a config file or --model, such as: forebay up --model openai-community/gpt2"
@@ -50,13 +54,13 @@ def up(
     }
     from serve_app.cli.up.foreground import serve_in_foreground
 
-    serve_in_foreground(file, config, http_options, allow_anonymous=allow_anonymous)
+    serve_in_foreground(file, config, http_options, allow_anonymous=allow_anonymous, gpus=gpus)
 
 
-def _config_for(model: str) -> ConfigFile:
+def _config_for(model: str, limit: int | None) -> ConfigFile:
     from serve_app.cli.up.preflight import detect_task
 
     gpus = len(nvidia_gpus().names)
     engine = ENGINE_FOR_GPUS if gpus else ENGINE_FOR_CPUS
     entry = {"model": model, "engine": engine, "task": detect_task(ModelSettings(model=model))}
-    return parse_config(document_of(entry, {"scaling": {model: {"max_replicas": gpus or 1}}}))
+    return parse_config(document_of(entry, {"scaling": {model: {"max_replicas": limit or gpus or 1}}}))

@@ -8,11 +8,13 @@ import signal
 import ssl
 import time
 import urllib.request
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from serve_app.cli.up.gpus import with_gpus
 from serve_app.cli.up.preflight import check_access, check_machine, prepare
 from serve_app.cluster.launch.local_cluster import LocalCluster, local_cluster
 from serve_app.config.file import GATEWAY, ConfigFile, parse_config, read_config
@@ -74,12 +76,17 @@ def serve_in_foreground(
     title: str | None = None,
     *,
     allow_anonymous: bool = False,
+    gpus: int | None = None,
 ) -> None:
     """`title` takes the place of a command line that holds a secret."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler would wait for the downloads
-    config = _open_to_anyone(config) if allow_anonymous else config
+
+    def with_flags(config: ConfigFile) -> ConfigFile:
+        return with_gpus(_open_to_anyone(config) if allow_anonymous else config, gpus)
+
+    config = with_flags(config)
     keys = check_access(config, http_options["host"])
-    resources = prepare(config, http_options)
+    resources = prepare(config, http_options, gpus)
     terminal, url = Terminal(), _url(config, http_options)
     terminal.say("Starting Ray")
     with local_cluster(http_options, resources, title=title, after_init=terminal.listen) as cluster:
@@ -92,7 +99,7 @@ def serve_in_foreground(
         while not terminal.wants_stop:
             if terminal.reloads:
                 terminal.reloads = 0
-                _reload(cluster, path, terminal, http_options["host"], allow_anonymous)
+                _reload(cluster, path, terminal, http_options["host"], with_flags, gpus)
             terminal.say(cluster.new_log_text(), end="")
             time.sleep(_POLL_S)
         _drain(cluster, terminal)
@@ -126,15 +133,20 @@ def _wait_until_ready(cluster: LocalCluster, url: str, terminal: Terminal) -> bo
 
 
 def _reload(
-    cluster: LocalCluster, path: Path | None, terminal: Terminal, host: str, allow_anonymous: bool
+    cluster: LocalCluster,
+    path: Path | None,
+    terminal: Terminal,
+    host: str,
+    with_flags: Callable[[ConfigFile], ConfigFile],
+    gpus: int | None,
 ) -> None:
     if path is None:
         terminal.say("There is no config file to read again.")
         return
     try:
-        config = _open_to_anyone(read_config(path)) if allow_anonymous else read_config(path)
+        config = with_flags(read_config(path))
         check_access(config, host)
-        check_machine(config)
+        check_machine(config, gpus)
         cluster.apply(config)
     except (ConfigError, StartFailed) as error:
         if not cluster.report_refusal(cause := f"Keeping the last config. {error}"):

@@ -1,7 +1,6 @@
 """Everything that can fail before Ray starts, so that it fails quickly and with one message."""
 
 import os
-import re
 import shutil
 import socket
 import ssl
@@ -11,7 +10,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from serve_app.cli.up.machine import memory_bytes, nvidia_gpus
+from serve_app.cli.up.gpus import check_gpus
+from serve_app.cli.up.machine import memory_bytes
 from serve_app.config.file import ConfigFile, variables_of
 from serve_app.config.keys import Keys, check_keys
 from serve_app.config.model import ModelSettings
@@ -22,14 +22,13 @@ from serve_app.models.files import read_json
 from serve_app.models.hub import download_weights, go_offline_if_unreachable, model_file, small_files
 from serve_app.sizing.fit import check_fit
 
-_LOGICAL_GPUS = 64
 _RAY_DISK_BYTES = 32 * 2**20
 
 
-def prepare(config: ConfigFile, http_options: dict[str, Any]) -> dict[str, Any]:
+def prepare(config: ConfigFile, http_options: dict[str, Any], gpus: int | None = None) -> dict[str, Any]:
     """Check this machine and download the models. Returns the resources that Ray should pretend to have."""
     _check_listener(http_options)
-    resources = check_machine(config)
+    resources = check_machine(config, gpus)
     _check_disk()
     warnings.filterwarnings("ignore", "Not enough free disk space")  # the download's failure says it better
     _notice_if_offline(real := [model for model in config.settings.models if model.spec.loads_weights])
@@ -51,9 +50,9 @@ def check_access(config: ConfigFile, host: str) -> Keys:
     return check_keys(config.live, host, variables)
 
 
-def check_machine(config: ConfigFile) -> dict[str, Any]:
+def check_machine(config: ConfigFile, gpus: int | None) -> dict[str, Any]:
     """The checks of GPUs and engines. Returns what `prepare` does."""
-    resources = _check_gpus(config)
+    resources = check_gpus(config, gpus)
     for model in config.settings.models:
         require_installed(model)
         if model.chat_template:
@@ -110,32 +109,3 @@ def _check_listener(options: dict[str, Any]) -> None:
             raise StartFailed(
                 f"Cannot use the certificate {certificate} with the key {key}: {error}"
             ) from None
-
-
-def _check_gpus(config: ConfigFile) -> dict[str, Any]:
-    on_gpus = [model for model in config.settings.models if model.gpus]
-    real = [model for model in on_gpus if model.spec.loads_weights]
-    if on_gpus and not real:
-        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would check the logical GPUs against it
-        types = {f"accelerator_type:{model.gpu}": 1 for model in on_gpus if model.gpu}
-        return {"num_gpus": _LOGICAL_GPUS, "resources": types}
-    if not real:
-        return {}
-    found = (gpus := nvidia_gpus()).names
-    for model in real:
-        if not found:
-            raise StartFailed(
-                f"'{model.name}' needs an NVIDIA GPU, and {gpus.why_none}. "
-                "To serve on the CPU, choose the engine 'transformers'."
-            )
-        if model.gpu and model.gpu not in re.split(r"[\s-]", found[0]):
-            raise StartFailed(
-                f"'{model.name}' asks for 'gpu: {model.gpu}', and this machine has: {found[0]}."
-            )
-    wanted = [model.gpus * config.live.scaling_of(model.name).min_replicas for model in real]
-    if (needed := max([sum(wanted), *(model.gpus for model in real)])) > len(found):
-        raise StartFailed(
-            f"Serving this needs {needed} GPUs, and this machine has {len(found)}. "
-            "Lower min_replicas, or the GPUs of one replica (gpus_per_replica, or --tensor-parallel-size)."
-        )
-    return {}

@@ -25,7 +25,7 @@ class WouldStart(Exception):
 
 @pytest.fixture(autouse=True)
 def nothing_listens(monkeypatch, tmp_path):
-    def stop(config, http_options):
+    def stop(config, http_options, gpus):
         raise WouldStart(config)
 
     monkeypatch.setattr(foreground, "prepare", stop)

@@ -181,7 +181,7 @@ def test_no_flag_of_vllms_server_is_passed_over_in_silence():
     samples = {"bool": "", "true": "", "int": "3", "float": "3", "json": '{"a":1}'}
     plain = translated("m")
     for name, entry in known_flags().items():
-        if not entry.get("server") or name in (*support.ALWAYS, "config", "engine", "print_config"):
+        if not entry.get("server") or name in (*support.ALWAYS, "config", "engine", "gpus", "print_config"):
             continue
         value = entry["choices"][1] if "choices" in entry else samples.get(entry["type"], "x")
         if [value] == support.AS_IT_IS.get(name) or name == "cohere_is_reasoning_model":
@@ -251,5 +251,5 @@ def test_the_manuals_lines_and_config_work():
     page = (ROOT / "docs/from-vllm.md").read_text()
     lines = re.findall(r"^forebay serve (.*?)(?: --engine.*)?$", page, re.MULTILINE)
 
-    assert [model_of(line).context_tokens for line in lines] == [32000, 32000]
+    assert [model_of(line).context_tokens for line in lines] == [32000, 16000, 32000]
     assert parse_config(yaml.safe_load(re.search("```yaml(.*?)```", page, re.DOTALL)[1])).live.scaling
