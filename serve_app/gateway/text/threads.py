@@ -13,7 +13,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_TURN_S = 0.05  # then the next thread starts anyway, so that one slow request holds up no other
+_TURN_S = 0.2  # then the next thread starts anyway, so that one slow request delays others no longer
 # The loop gives up the GIL several times on a token's way, and by default waits 5 ms for it each time.
 sys.setswitchinterval(0.001)
 
