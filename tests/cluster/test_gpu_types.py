@@ -1,71 +1,21 @@
 """Each GPU type's RayService, acted out on this machine: its groups become Ray nodes with logical GPUs."""
 
 import os
-import shlex
-import subprocess
-import sys
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import httpx
-import psutil
 import pytest
 import yaml
 
-from deploy.generate import GPU_TYPES
+from deploy.manifests import GPU_TYPES
 from serve_app.cli.plan.kuberay import ray_service
-from serve_app.cluster.launch.ports import reserve_port
+from tests.support.pods import BIN, Cluster
 from tests.support.processes import running
 from tests.support.programs import need
-from tests.support.ray_node import JOIN
 from tests.support.server import Client, gateway_of, gone, load_config, wait_for
-from tests.support.stock_ray import node_environment
 
-BIN = Path(sys.executable).parent
 GPUS = 2  # of each type
-# Nodes that share a machine must not share ports.
-ANY_PORTS = "--min-worker-port=0 --max-worker-port=0"
-
-
-class Cluster:
-    def __init__(self, folder, stack):
-        self.folder, self._stack = folder, stack
-        self.agent_ports, self.names_by_pid = {}, {}
-        self.address, self.dashboard_port, self.http_port = (
-            f"127.0.0.1:{reserve_port()}",
-            reserve_port(),
-            reserve_port(),
-        )
-        self.env = node_environment(folder) | {"RAY_enable_worker_prestart": "0", "no_proxy": "127.0.0.1"}
-
-    def start(self, name, parameters, flags):
-        """As KubeRay does it, through a shell, so that the quoting of `resources` is tested too."""
-        self.agent_ports[name] = reserve_port()
-        parameters = parameters | {"dashboard-agent-listen-port": self.agent_ports[name]}
-        own = " ".join(f"--{key}={value}" for key, value in parameters.items())
-        log = self.folder / f"{name}.log"
-        program = shlex.join([f"{BIN}/ray", "start"] if name == "head" else JOIN)
-        command = [
-            "bash",
-            "-c",
-            f"exec {program} --block --object-store-memory=80000000 {ANY_PORTS} {own} {flags}",
-        ]
-        process = self._stack.enter_context(running(command, log, env=self.env | {"PYTHONUNBUFFERED": "1"}))
-        self.names_by_pid[process.pid] = name
-        wait_for(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None, 300)
-        assert process.poll() is None, log.read_text()
-
-    def node_of(self, pid):
-        parents = (each.pid for each in psutil.Process(pid).parents())
-        return next(filter(None, map(self.names_by_pid.get, parents)))
-
-    def deploy(self, config):
-        (self.folder / "config.yaml").write_text(yaml.safe_dump(config))
-        address = f"http://127.0.0.1:{self.dashboard_port}"
-        subprocess.run(
-            [BIN / "serve", "deploy", self.folder / "config.yaml", "-a", address], env=self.env, check=True
-        )
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +84,7 @@ def test_one_replica_lands_on_each_gpu_of_its_type_and_none_elsewhere(cluster, g
     assert [each["node"] for each in client.replicas("starting", model)] == [None]
 
 
-def test_a_pods_stop_hook_drains_its_node_and_then_returns(cluster):
+def test_a_pods_stop_hook_returns_once_its_replicas_have_moved_to_a_new_node(cluster):
     """It comes last, as the node does not come back."""
     need("wget")
     client, model = serve(cluster, "h100")
@@ -146,6 +96,11 @@ def test_a_pods_stop_hook_drains_its_node_and_then_returns(cluster):
     script = script.replace("52365", str(cluster.agent_ports["h100"]))
     env = cluster.env | {"RAY_ADDRESS": cluster.address, "PATH": f"{BIN}:{os.environ['PATH']}"}
 
-    subprocess.run([*shell, script], env=env, check=True, timeout=180)
+    with running([*shell, script], cluster.folder / "hook.log", env=env) as hook:
+        cluster.start(
+            "spare", group["rayStartParams"] | {"num-gpus": GPUS + 1}, f"--address={cluster.address}"
+        )
+        assert hook.wait(180) == 0
 
+    assert {cluster.node_of(each["pid"]) for each in client.replicas(model=model)} == {"spare"}
     assert gone(replica["pid"])

@@ -1,7 +1,8 @@
-# Not complete by itself: apply a GPU type's overlay. The Secret `forebay` is yours to create.
+# Made by `python -m deploy.generate` from deploy/helm/forebay and configs/. Edit that.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
-  - rayservice.yaml
-  - networkpolicy.yaml
   - ingress.yaml
+  - networkpolicy.yaml
+  - poddisruptionbudget.yaml
+  - rayservice.yaml

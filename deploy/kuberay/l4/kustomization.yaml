@@ -1,4 +1,4 @@
-# Made from configs/l4.yaml by `python -m deploy.generate`. Edit that file.
+# Made by `python -m deploy.generate` from deploy/helm/forebay and configs/. Edit that.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
@@ -6,28 +6,27 @@ resources:
 patches:
   - target:
       kind: RayService
+      name: forebay
     patch: |
-      - op: add
+      - op: replace
         path: /spec/serveConfigV2
         value: |
-          http_options:
-            host: 0.0.0.0
-            port: 8000
+          http_options: {host: 0.0.0.0, port: 8000}
           applications:
             - name: forebay
               import_path: serve_app:build
               args:
-                models:
-                  - model: Qwen/Qwen3-4B-Instruct-2507
-                    engine: vllm
-                    gpu: L4
-                    context_tokens: 32768
-                    slots: 64
-                    prefill_tokens: 2048
-                    vllm:
-                      gpu_memory_utilization: 0.9
                 jobs:
-                  store: 'off'
+                  store: "off"
+                models:
+                - context_tokens: 32768
+                  engine: vllm
+                  gpu: L4
+                  model: Qwen/Qwen3-4B-Instruct-2507
+                  prefill_tokens: 2048
+                  slots: 64
+                  vllm:
+                    gpu_memory_utilization: 0.9
               deployments:
                 - name: Gateway
                   num_replicas: auto
@@ -36,33 +35,23 @@ patches:
                     max_replicas: 4
                     upscale_delay_s: 5
                     downscale_delay_s: 600
-                    policy:
-                      policy_function: serve_app:GatewayScaling
+                    policy: {policy_function: "serve_app:GatewayScaling"}
+                  ray_actor_options: {num_cpus: 0, resources: {gateway: 1}}
                   user_config:
                     scaling:
                       Qwen/Qwen3-4B-Instruct-2507:
-                        min_replicas: 1
                         max_replicas: 4
-                  ray_actor_options:
-                    num_cpus: 0
-                    resources:
-                      gateway: 1
-      - op: add
+                        min_replicas: 1
+      - op: replace
         path: /spec/rayClusterConfig/workerGroupSpecs/1/groupName
         value: l4
-      - op: add
-        path: /spec/rayClusterConfig/workerGroupSpecs/1/replicas
-        value: 1
       - op: add
         path: /spec/rayClusterConfig/workerGroupSpecs/1/labels
         value:
           ray.io/accelerator-type: L4
       - op: add
-        path: /spec/rayClusterConfig/workerGroupSpecs/1/rayStartParams
-        value:
-          num-cpus: '3'
-          num-gpus: '1'
-          resources: '"{\"accelerator_type:L4\": 1}"'
+        path: /spec/rayClusterConfig/workerGroupSpecs/1/rayStartParams/resources
+        value: '"{\"accelerator_type:L4\":1}"'
       - op: add
         path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/affinity
         value:
@@ -84,13 +73,3 @@ patches:
                       operator: In
                       values:
                         - l4
-      - op: add
-        path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/containers/0/resources
-        value:
-          requests:
-            cpu: '3'
-            memory: 12Gi
-            nvidia.com/gpu: '1'
-          limits:
-            memory: 12Gi
-            nvidia.com/gpu: '1'

@@ -1,190 +1,729 @@
-apiVersion: ray.io/v1
-kind: RayService
-metadata:
-  name: forebay
-spec:
-  serveConfigV2: "" # set for each GPU type
-  excludeHeadPodFromServeSvc: true
-  # After an upgrade the old cluster takes no new request, and lives until its streams have ended.
-  rayClusterDeletionDelaySeconds: 660
-  serveService:
-    metadata:
-      name: forebay-serve-svc
-      labels:
-        app.kubernetes.io/name: forebay
-        app.kubernetes.io/component: serve
-  rayClusterConfig:
-    rayVersion: 2.61.0
-    authOptions:
-      mode: token
-    enableInTreeAutoscaling: true
-    autoscalerOptions:
-      version: v2
-      idleTimeoutSeconds: 300
-      securityContext: &container-security
-        allowPrivilegeEscalation: false
-        capabilities:
-          drop: [ALL]
-    headGroupSpec:
-      rayStartParams:
-        num-cpus: "0"
-        num-gpus: "0"
-      template:
-        metadata:
-          # KubeRay's head Service selects its own value of app.kubernetes.io/name, so that stays unset.
-          labels:
-            app.kubernetes.io/part-of: forebay
-          annotations: &pod-annotations
-            # Ray's autoscaler retires these pods, after moving their work.
-            cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
-            karpenter.sh/do-not-disrupt: "true"
-        spec:
-          securityContext: &pod-security
-            runAsNonRoot: true
-            runAsUser: 1000
-            runAsGroup: 1000
-            fsGroup: 1000
-            seccompProfile:
-              type: RuntimeDefault
-          terminationGracePeriodSeconds: 660
-          containers:
+# Made by `python -m deploy.generate` from deploy/helm/forebay and configs/. Edit that.
+service:
+  apiVersion: ray.io/v1
+  kind: RayService
+  metadata:
+    name: forebay
+  spec:
+    serveConfigV2: |
+      http_options: {host: 0.0.0.0, port: 8000}
+      applications:
+        - name: forebay
+          import_path: serve_app:build
+          args:
+            jobs:
+              store: "off"
+            models:
+            - gpu: T4
+              model: T4
+            - gpu: L4
+              model: L4
+            - gpu: A10G
+              model: A10G
+            - gpu: L40S
+              model: L40S
+            - gpu: A100
+              model: A100
+            - gpu: H100
+              model: H100
+            - gpu: H200
+              model: H200
+          deployments:
+            - name: Gateway
+              num_replicas: auto
+              autoscaling_config:
+                min_replicas: 2
+                max_replicas: 4
+                upscale_delay_s: 5
+                downscale_delay_s: 600
+                policy: {policy_function: "serve_app:GatewayScaling"}
+              ray_actor_options: {num_cpus: 0, resources: {gateway: 1}}
+              user_config:
+                scaling: {}
+    excludeHeadPodFromServeSvc: true
+    rayClusterDeletionDelaySeconds: 660
+    serveService:
+      metadata:
+        name: forebay-serve-svc
+        labels:
+          app.kubernetes.io/name: forebay
+          app.kubernetes.io/component: serve
+    rayClusterConfig:
+      rayVersion: 2.61.0
+      authOptions:
+        mode: token
+      enableInTreeAutoscaling: true
+      autoscalerOptions:
+        version: v2
+        idleTimeoutSeconds: 300
+        securityContext:
+          allowPrivilegeEscalation: false
+          capabilities:
+            drop:
+            - ALL
+      headGroupSpec:
+        rayStartParams:
+          num-cpus: '0'
+          num-gpus: '0'
+        template:
+          metadata:
+            labels:
+              app.kubernetes.io/part-of: forebay
+            annotations: &id001
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+              karpenter.sh/do-not-disrupt: 'true'
+              forebay/scheduling: bb5bb1b3a77487ee
+          spec:
+            securityContext: &id002
+              runAsNonRoot: true
+              runAsUser: 1000
+              runAsGroup: 1000
+              fsGroup: 1000
+              seccompProfile:
+                type: RuntimeDefault
+            terminationGracePeriodSeconds: 1260
+            containers:
             - name: ray
-              image: &image forebay:0.1.0
-              securityContext: *container-security
-              ports:
-                - {name: gcs-server, containerPort: 6379}
-                - {name: dashboard, containerPort: 8265}
-                - {name: serve, containerPort: 8000}
-              env: &env
-                # Fast mode, which a Serve config cannot turn on.
-                - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
-                - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
-                # HAProxy reloads when replicas change, and would cut older streams after 120 s.
-                - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "3600"}
-                # Above a gateway's queue and its running streams.
-                - {name: RAY_SERVE_HAPROXY_MAXCONN, value: "20000"}
-                # Ray writes this into HAProxy's defaults. It times out a silent client, and sees one hang up.
-                - name: RAY_SERVE_HAPROXY_BALANCE_ALGORITHM
-                  value: "leastconn\n    timeout http-request 10s\n    option http-ignore-probes\n    no option splice-request\n    option srvtcpka\n    srvtcpka-idle 5s\n    srvtcpka-intvl 5s\n    default-server tcp-ut 20s"
-                # A gateway that is slow during a flood must not be taken for dead.
-                - {name: RAY_SERVE_HAPROXY_HEALTH_CHECK_FALL, value: "24"}
-                - {name: RAY_SERVE_HAPROXY_TIMEOUT_CONNECT_S, value: "60"}
-                # No engine process outlives its replica and keeps the GPU.
-                - {name: RAY_process_group_cleanup_enabled, value: "true"}
-                - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
-                - {name: VLLM_NO_USAGE_STATS, value: "1"}
-                - {name: HF_HOME, value: /cache/huggingface}
-                - {name: FOREBAY_API_KEYS_FILE, value: /etc/forebay/api-keys}
-                - name: HF_TOKEN
-                  valueFrom:
-                    secretKeyRef: {name: forebay, key: hf-token, optional: true}
+              image: forebay:0.1.0
+              securityContext:
+                allowPrivilegeEscalation: false
+                capabilities:
+                  drop:
+                  - ALL
               resources:
-                requests: {cpu: "2", memory: 8Gi}
-                limits: {memory: 8Gi}
-              volumeMounts: &cpu-mounts
-                - {name: model-cache, mountPath: /cache}
-                - {name: shm, mountPath: /dev/shm}
-                - {name: api-keys, mountPath: /etc/forebay, readOnly: true}
-              # KubeRay adds the head's probes, which check the raylet and the GCS.
-          volumes: &cpu-volumes
-            - {name: model-cache, emptyDir: {}}
-            - {name: shm, emptyDir: {medium: Memory, sizeLimit: 4Gi}}
+                limits:
+                  memory: 8Gi
+                requests:
+                  cpu: '2'
+                  memory: 8Gi
+              env: &id003
+              - name: RAY_SERVE_THROUGHPUT_OPTIMIZED
+                value: '1'
+              - name: RAY_SERVE_ENABLE_HA_PROXY
+                value: '1'
+              - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
+                value: '3600'
+              - name: RAY_SERVE_HAPROXY_MAXCONN
+                value: '20000'
+              - &id006
+                name: RAY_SERVE_HAPROXY_BALANCE_ALGORITHM
+                value: |-
+                  leastconn
+                      timeout http-request 10s
+                      option http-ignore-probes
+                      no option splice-request
+                      option srvtcpka
+                      srvtcpka-idle 5s
+                      srvtcpka-intvl 5s
+                      default-server tcp-ut 20s
+              - name: RAY_SERVE_HAPROXY_HEALTH_CHECK_FALL
+                value: '24'
+              - name: RAY_SERVE_HAPROXY_TIMEOUT_CONNECT_S
+                value: '60'
+              - name: RAY_process_group_cleanup_enabled
+                value: 'true'
+              - name: RAY_worker_niceness
+                value: '0'
+              - name: RAY_USAGE_STATS_ENABLED
+                value: '0'
+              - name: VLLM_NO_USAGE_STATS
+                value: '1'
+              - name: HF_HOME
+                value: /cache/huggingface
+              - &id007
+                name: HF_TOKEN
+                valueFrom:
+                  secretKeyRef:
+                    key: hf-token
+                    name: forebay
+                    optional: true
+              - name: FOREBAY_API_KEYS_FILE
+                value: /etc/forebay/api-keys
+              - name: FOREBAY_GATEWAY_PODS
+                value: '1'
+              - name: FOREBAY_SERVICE_URL
+                value: http://forebay-serve-svc:8000
+              ports:
+              - name: gcs-server
+                containerPort: 6379
+              - name: dashboard
+                containerPort: 8265
+              - name: serve
+                containerPort: 8000
+              volumeMounts: &id004
+              - name: model-cache
+                mountPath: /cache
+              - name: shm
+                mountPath: /dev/shm
+              - name: api-keys
+                mountPath: /etc/forebay
+                readOnly: true
+            volumes: &id005
+            - name: model-cache
+              emptyDir: {}
+            - name: shm
+              emptyDir:
+                medium: Memory
+                sizeLimit: 4Gi
             - name: api-keys
               secret:
                 secretName: forebay
                 items:
-                  - {key: api-keys, path: api-keys}
-    workerGroupSpecs:
+                - key: api-keys
+                  path: api-keys
+      workerGroupSpecs:
       - groupName: gateway
         replicas: 2
         minReplicas: 2
-        # Pods follow the Serve config. KubeRay ignores a later change to this bound, so it is out of reach.
-        maxReplicas: &no-bound 1000
+        maxReplicas: 1000
         rayStartParams:
-          num-cpus: "2"
-          num-gpus: "0"
-          resources: '"{\"gateway\": 1}"' # one gateway a pod, and none elsewhere
+          num-cpus: '0'
+          num-gpus: '0'
+          resources: '"{\"gateway\": 1}"'
         template:
-          metadata: &pod-metadata
+          metadata:
             labels:
               app.kubernetes.io/name: forebay
               app.kubernetes.io/part-of: forebay
-            annotations: *pod-annotations
+            annotations: *id001
           spec:
-            securityContext: *pod-security
-            terminationGracePeriodSeconds: 660 # a gateway drains for up to 600 s
+            securityContext: *id002
+            terminationGracePeriodSeconds: 1260
             topologySpreadConstraints:
-              - maxSkew: 1
-                topologyKey: kubernetes.io/hostname
-                whenUnsatisfiable: ScheduleAnyway
-                labelSelector:
-                  matchLabels: {app.kubernetes.io/name: forebay, ray.io/group: gateway}
+            - maxSkew: 1
+              topologyKey: kubernetes.io/hostname
+              whenUnsatisfiable: ScheduleAnyway
+              labelSelector:
+                matchLabels:
+                  app.kubernetes.io/part-of: forebay
+                  ray.io/group: gateway
             containers:
-              - name: ray
-                image: *image
-                securityContext: *container-security
-                ports:
-                  - {name: serve, containerPort: 8000}
-                env: *env
-                resources:
-                  requests: {cpu: "2", memory: 4Gi}
-                  limits: {memory: 4Gi}
-                volumeMounts: *cpu-mounts
-                livenessProbe: &raylet-probe
+            - name: ray
+              image: forebay:0.1.0
+              securityContext:
+                allowPrivilegeEscalation: false
+                capabilities:
+                  drop:
+                  - ALL
+              resources:
+                limits:
+                  memory: 4Gi
+                requests:
+                  cpu: '2'
+                  memory: 4Gi
+              env: *id003
+              ports:
+              - name: serve
+                containerPort: 8000
+              volumeMounts: *id004
+              livenessProbe: &id008
+                exec:
+                  command:
+                  - wget
+                  - -q
+                  - -T
+                  - '5'
+                  - -O
+                  - /dev/null
+                  - http://127.0.0.1:52365/api/local_raylet_healthz
+                initialDelaySeconds: 30
+                timeoutSeconds: 6
+                failureThreshold: 120
+                periodSeconds: 5
+              readinessProbe:
+                httpGet:
+                  path: /-/healthz
+                  port: serve
+                timeoutSeconds: 3
+                failureThreshold: 2
+                periodSeconds: 5
+              lifecycle: &id009
+                preStop:
                   exec:
-                    command: [wget, -q, -T, "5", -O, /dev/null, "http://127.0.0.1:52365/api/local_raylet_healthz"]
-                  initialDelaySeconds: 30
-                  periodSeconds: 5
-                  timeoutSeconds: 6
-                  failureThreshold: 120 # long enough for a lost head to come back
-                # The proxy's health, not /health: a gateway holds requests while a model restarts.
-                readinessProbe:
-                  httpGet: {path: /-/healthz, port: serve}
-                  periodSeconds: 5
-                  timeoutSeconds: 3
-                  failureThreshold: 2
-                # Serve moves the replicas off a draining node. Its raylet then exits, ending the wait.
-                lifecycle: &drain
-                  preStop:
-                    exec:
-                      command:
-                        - bash
-                        - -c
-                        - >-
-                          timeout 30 ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION
-                          --reason-message "The pod is terminating" --deadline-remaining-seconds 620
-                          && while wget -q -T 5 -O /dev/null http://127.0.0.1:52365/api/local_raylet_healthz;
-                          do sleep 2; done
-            volumes: *cpu-volumes
-      # This group's name, first size and pods are set for each GPU type.
-      - groupName: gpu
+                    command:
+                    - bash
+                    - -c
+                    - timeout 30 ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION --reason-message "The pod is terminating" --deadline-remaining-seconds 1200 && while wget -q -T 5 -O /dev/null http://127.0.0.1:52365/api/local_raylet_healthz; do sleep 2; done
+            volumes: *id005
+      - groupName: t4
         replicas: 1
         minReplicas: 0
-        maxReplicas: *no-bound
-        rayStartParams: {}
+        maxReplicas: 1000
+        labels:
+          ray.io/accelerator-type: T4
+        rayStartParams:
+          num-cpus: '3'
+          num-gpus: '1'
+          resources: '"{\"accelerator_type:T4\":1}"'
         template:
-          metadata: *pod-metadata
+          metadata: &id010
+            labels:
+              app.kubernetes.io/name: forebay
+              app.kubernetes.io/part-of: forebay
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+              karpenter.sh/do-not-disrupt: 'true'
+              forebay/scheduling: 16405acccf129c03
           spec:
-            securityContext: *pod-security
-            terminationGracePeriodSeconds: 660
-            # Nothing sets this condition, which keeps GPU pods out of the Service. Each runs a
-            # proxy too, and a client connected through it would lose its stream with the node.
-            readinessGates:
-              - conditionType: forebay/takes-clients
+            securityContext: *id002
+            terminationGracePeriodSeconds: 1260
+            affinity:
+              nodeAffinity:
+                requiredDuringSchedulingIgnoredDuringExecution:
+                  nodeSelectorTerms:
+                  - matchExpressions:
+                    - key: nvidia.com/gpu.product
+                      operator: In
+                      values:
+                      - Tesla-T4
+                  - matchExpressions:
+                    - key: cloud.google.com/gke-accelerator
+                      operator: In
+                      values:
+                      - nvidia-tesla-t4
+                  - matchExpressions:
+                    - key: karpenter.k8s.aws/instance-gpu-name
+                      operator: In
+                      values:
+                      - t4
             tolerations:
-              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+            - effect: NoSchedule
+              key: nvidia.com/gpu
+              operator: Exists
+            readinessGates:
+            - conditionType: forebay/takes-clients
+            containers: &id011
+            - name: ray
+              image: forebay:0.1.0
+              securityContext:
+                allowPrivilegeEscalation: false
+                capabilities:
+                  drop:
+                  - ALL
+              resources:
+                limits:
+                  memory: 12Gi
+                  nvidia.com/gpu: '1'
+                requests:
+                  cpu: '3'
+                  memory: 12Gi
+                  nvidia.com/gpu: '1'
+              env: &id013
+              - name: RAY_SERVE_THROUGHPUT_OPTIMIZED
+                value: '1'
+              - name: RAY_SERVE_ENABLE_HA_PROXY
+                value: '1'
+              - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
+                value: '3600'
+              - name: RAY_SERVE_HAPROXY_MAXCONN
+                value: '20000'
+              - *id006
+              - name: RAY_SERVE_HAPROXY_HEALTH_CHECK_FALL
+                value: '24'
+              - name: RAY_SERVE_HAPROXY_TIMEOUT_CONNECT_S
+                value: '60'
+              - name: RAY_process_group_cleanup_enabled
+                value: 'true'
+              - name: RAY_worker_niceness
+                value: '0'
+              - name: RAY_USAGE_STATS_ENABLED
+                value: '0'
+              - name: VLLM_NO_USAGE_STATS
+                value: '1'
+              - name: HF_HOME
+                value: /cache/huggingface
+              - *id007
+              volumeMounts:
+              - name: model-cache
+                mountPath: /cache
+              - name: shm
+                mountPath: /dev/shm
+              livenessProbe: *id008
+              readinessProbe: *id008
+              lifecycle: *id009
+            volumes: &id012
+            - name: model-cache
+              emptyDir: {}
+            - name: shm
+              emptyDir:
+                medium: Memory
+                sizeLimit: 8Gi
+      - groupName: l4
+        replicas: 1
+        minReplicas: 0
+        maxReplicas: 1000
+        labels:
+          ray.io/accelerator-type: L4
+        rayStartParams:
+          num-cpus: '3'
+          num-gpus: '1'
+          resources: '"{\"accelerator_type:L4\":1}"'
+        template:
+          metadata: *id010
+          spec:
+            securityContext: *id002
+            terminationGracePeriodSeconds: 1260
+            affinity:
+              nodeAffinity:
+                requiredDuringSchedulingIgnoredDuringExecution:
+                  nodeSelectorTerms:
+                  - matchExpressions:
+                    - key: nvidia.com/gpu.product
+                      operator: In
+                      values:
+                      - NVIDIA-L4
+                  - matchExpressions:
+                    - key: cloud.google.com/gke-accelerator
+                      operator: In
+                      values:
+                      - nvidia-l4
+                  - matchExpressions:
+                    - key: karpenter.k8s.aws/instance-gpu-name
+                      operator: In
+                      values:
+                      - l4
+            tolerations:
+            - effect: NoSchedule
+              key: nvidia.com/gpu
+              operator: Exists
+            readinessGates:
+            - conditionType: forebay/takes-clients
+            containers: *id011
+            volumes: *id012
+      - groupName: a10g
+        replicas: 1
+        minReplicas: 0
+        maxReplicas: 1000
+        labels:
+          ray.io/accelerator-type: A10G
+        rayStartParams:
+          num-cpus: '3'
+          num-gpus: '1'
+          resources: '"{\"accelerator_type:A10G\":1}"'
+        template:
+          metadata: *id010
+          spec:
+            securityContext: *id002
+            terminationGracePeriodSeconds: 1260
+            affinity:
+              nodeAffinity:
+                requiredDuringSchedulingIgnoredDuringExecution:
+                  nodeSelectorTerms:
+                  - matchExpressions:
+                    - key: nvidia.com/gpu.product
+                      operator: In
+                      values:
+                      - NVIDIA-A10G
+                  - matchExpressions:
+                    - key: karpenter.k8s.aws/instance-gpu-name
+                      operator: In
+                      values:
+                      - a10g
+            tolerations:
+            - effect: NoSchedule
+              key: nvidia.com/gpu
+              operator: Exists
+            readinessGates:
+            - conditionType: forebay/takes-clients
+            containers: *id011
+            volumes: *id012
+      - groupName: l40s
+        replicas: 1
+        minReplicas: 0
+        maxReplicas: 1000
+        labels:
+          ray.io/accelerator-type: L40S
+        rayStartParams:
+          num-cpus: '3'
+          num-gpus: '1'
+          resources: '"{\"accelerator_type:L40S\":1}"'
+        template:
+          metadata: *id010
+          spec:
+            securityContext: *id002
+            terminationGracePeriodSeconds: 1260
+            affinity:
+              nodeAffinity:
+                requiredDuringSchedulingIgnoredDuringExecution:
+                  nodeSelectorTerms:
+                  - matchExpressions:
+                    - key: nvidia.com/gpu.product
+                      operator: In
+                      values:
+                      - NVIDIA-L40S
+                  - matchExpressions:
+                    - key: karpenter.k8s.aws/instance-gpu-name
+                      operator: In
+                      values:
+                      - l40s
+            tolerations:
+            - effect: NoSchedule
+              key: nvidia.com/gpu
+              operator: Exists
+            readinessGates:
+            - conditionType: forebay/takes-clients
             containers:
-              - name: ray
-                image: *image
-                securityContext: *container-security
-                env: *env
-                resources: {}
-                volumeMounts:
-                  - {name: model-cache, mountPath: /cache}
-                  - {name: shm, mountPath: /dev/shm}
-                livenessProbe: *raylet-probe
-                readinessProbe: *raylet-probe
-                lifecycle: *drain
-            volumes:
-              - {name: model-cache, emptyDir: {}}
-              - {name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}
+            - name: ray
+              image: forebay:0.1.0
+              securityContext:
+                allowPrivilegeEscalation: false
+                capabilities:
+                  drop:
+                  - ALL
+              resources:
+                limits:
+                  memory: 24Gi
+                  nvidia.com/gpu: '1'
+                requests:
+                  cpu: '3'
+                  memory: 24Gi
+                  nvidia.com/gpu: '1'
+              env: *id013
+              volumeMounts:
+              - name: model-cache
+                mountPath: /cache
+              - name: shm
+                mountPath: /dev/shm
+              livenessProbe: *id008
+              readinessProbe: *id008
+              lifecycle: *id009
+            volumes: *id012
+      - groupName: a100
+        replicas: 1
+        minReplicas: 0
+        maxReplicas: 1000
+        labels:
+          ray.io/accelerator-type: A100
+        rayStartParams:
+          num-cpus: '8'
+          num-gpus: '1'
+          resources: '"{\"accelerator_type:A100\":1}"'
+        template:
+          metadata: *id010
+          spec:
+            securityContext: *id002
+            terminationGracePeriodSeconds: 1260
+            affinity:
+              nodeAffinity:
+                requiredDuringSchedulingIgnoredDuringExecution:
+                  nodeSelectorTerms:
+                  - matchExpressions:
+                    - key: nvidia.com/gpu.product
+                      operator: In
+                      values:
+                      - NVIDIA-A100-SXM4-40GB
+                      - NVIDIA-A100-PCIE-40GB
+                      - NVIDIA-A100-SXM4-80GB
+                      - NVIDIA-A100-80GB-PCIe
+                  - matchExpressions:
+                    - key: cloud.google.com/gke-accelerator
+                      operator: In
+                      values:
+                      - nvidia-tesla-a100
+                      - nvidia-a100-80gb
+                  - matchExpressions:
+                    - key: karpenter.k8s.aws/instance-gpu-name
+                      operator: In
+                      values:
+                      - a100
+            tolerations:
+            - effect: NoSchedule
+              key: nvidia.com/gpu
+              operator: Exists
+            readinessGates:
+            - conditionType: forebay/takes-clients
+            containers:
+            - name: ray
+              image: forebay:0.1.0
+              securityContext:
+                allowPrivilegeEscalation: false
+                capabilities:
+                  drop:
+                  - ALL
+              resources:
+                limits:
+                  memory: 48Gi
+                  nvidia.com/gpu: '1'
+                requests:
+                  cpu: '8'
+                  memory: 48Gi
+                  nvidia.com/gpu: '1'
+              env: *id013
+              volumeMounts:
+              - name: model-cache
+                mountPath: /cache
+              - name: shm
+                mountPath: /dev/shm
+              livenessProbe: *id008
+              readinessProbe: *id008
+              lifecycle: *id009
+            volumes: *id012
+      - groupName: h100
+        replicas: 1
+        minReplicas: 0
+        maxReplicas: 1000
+        labels:
+          ray.io/accelerator-type: H100
+        rayStartParams:
+          num-cpus: '8'
+          num-gpus: '1'
+          resources: '"{\"accelerator_type:H100\":1}"'
+        template:
+          metadata: *id010
+          spec:
+            securityContext: *id002
+            terminationGracePeriodSeconds: 1260
+            affinity:
+              nodeAffinity:
+                requiredDuringSchedulingIgnoredDuringExecution:
+                  nodeSelectorTerms:
+                  - matchExpressions:
+                    - key: nvidia.com/gpu.product
+                      operator: In
+                      values:
+                      - NVIDIA-H100-80GB-HBM3
+                      - NVIDIA-H100-PCIe
+                      - NVIDIA-H100-NVL
+                  - matchExpressions:
+                    - key: cloud.google.com/gke-accelerator
+                      operator: In
+                      values:
+                      - nvidia-h100-80gb
+                      - nvidia-h100-mega-80gb
+                  - matchExpressions:
+                    - key: karpenter.k8s.aws/instance-gpu-name
+                      operator: In
+                      values:
+                      - h100
+            tolerations:
+            - effect: NoSchedule
+              key: nvidia.com/gpu
+              operator: Exists
+            readinessGates:
+            - conditionType: forebay/takes-clients
+            containers:
+            - name: ray
+              image: forebay:0.1.0
+              securityContext:
+                allowPrivilegeEscalation: false
+                capabilities:
+                  drop:
+                  - ALL
+              resources:
+                limits:
+                  memory: 64Gi
+                  nvidia.com/gpu: '1'
+                requests:
+                  cpu: '8'
+                  memory: 64Gi
+                  nvidia.com/gpu: '1'
+              env: *id013
+              volumeMounts:
+              - name: model-cache
+                mountPath: /cache
+              - name: shm
+                mountPath: /dev/shm
+              livenessProbe: *id008
+              readinessProbe: *id008
+              lifecycle: *id009
+            volumes: *id012
+      - groupName: h200
+        replicas: 1
+        minReplicas: 0
+        maxReplicas: 1000
+        labels:
+          ray.io/accelerator-type: H200
+        rayStartParams:
+          num-cpus: '8'
+          num-gpus: '1'
+          resources: '"{\"accelerator_type:H200\":1}"'
+        template:
+          metadata: *id010
+          spec:
+            securityContext: *id002
+            terminationGracePeriodSeconds: 1260
+            affinity:
+              nodeAffinity:
+                requiredDuringSchedulingIgnoredDuringExecution:
+                  nodeSelectorTerms:
+                  - matchExpressions:
+                    - key: nvidia.com/gpu.product
+                      operator: In
+                      values:
+                      - NVIDIA-H200
+                      - NVIDIA-H200-NVL
+                  - matchExpressions:
+                    - key: cloud.google.com/gke-accelerator
+                      operator: In
+                      values:
+                      - nvidia-h200-141gb
+                  - matchExpressions:
+                    - key: karpenter.k8s.aws/instance-gpu-name
+                      operator: In
+                      values:
+                      - h200
+            tolerations:
+            - effect: NoSchedule
+              key: nvidia.com/gpu
+              operator: Exists
+            readinessGates:
+            - conditionType: forebay/takes-clients
+            containers:
+            - name: ray
+              image: forebay:0.1.0
+              securityContext:
+                allowPrivilegeEscalation: false
+                capabilities:
+                  drop:
+                  - ALL
+              resources:
+                limits:
+                  memory: 96Gi
+                  nvidia.com/gpu: '1'
+                requests:
+                  cpu: '8'
+                  memory: 96Gi
+                  nvidia.com/gpu: '1'
+              env: *id013
+              volumeMounts:
+              - name: model-cache
+                mountPath: /cache
+              - name: shm
+                mountPath: /dev/shm
+              livenessProbe: *id008
+              readinessProbe: *id008
+              lifecycle: *id009
+            volumes: *id012
+larger_affinity:
+  A100:
+    nodeAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        nodeSelectorTerms:
+        - matchExpressions:
+          - key: nvidia.com/gpu.product
+            operator: In
+            values:
+            - NVIDIA-A100-SXM4-80GB
+            - NVIDIA-A100-80GB-PCIe
+        - matchExpressions:
+          - key: cloud.google.com/gke-accelerator
+            operator: In
+            values:
+            - nvidia-a100-80gb
+  H100:
+    nodeAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        nodeSelectorTerms:
+        - matchExpressions:
+          - key: nvidia.com/gpu.product
+            operator: In
+            values:
+            - NVIDIA-H100-NVL
+shared_memory:
+  t4: 26Gi
+  l4: 26Gi
+  a10g: 26Gi
+  l40s: 52Gi
+  a100: 72Gi
+  h100: 160Gi
+  h200: 192Gi

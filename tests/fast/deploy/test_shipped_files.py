@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from deploy import reference
-from deploy.generate import GPU_TYPES, generated
-from serve_app.cli.plan.kuberay import template
+from deploy.generate import generated
+from deploy.manifests import CHART, GPU_TYPES
 from serve_app.cluster.launch.connections import haproxy_balance
 from serve_app.config import gpus
 from serve_app.config.file import parse_config, read_config
@@ -20,6 +20,7 @@ GPU_CONFIGS = [
     *(ROOT / f"configs/{gpu}.yaml" for gpu in GPU_TYPES),
     *sorted(ROOT.glob("configs/examples/*")),
 ]
+BASE = ROOT / "deploy/kuberay/base/rayservice.yaml"
 
 
 def test_no_derived_file_has_drifted_from_its_source():
@@ -47,7 +48,7 @@ def test_the_configuration_pages_example_is_valid():
 
 def test_the_ray_service_names_the_versions_in_the_image():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    cluster = yaml.safe_load(template())["spec"]["rayClusterConfig"]
+    cluster = yaml.safe_load(BASE.read_text())["spec"]["rayClusterConfig"]
 
     assert f"ray[serve]=={cluster['rayVersion']}" in project["dependencies"]
     assert (
@@ -57,10 +58,16 @@ def test_the_ray_service_names_the_versions_in_the_image():
 
 
 def test_the_pods_time_out_a_silent_client_as_forebay_up_does():
-    cluster = yaml.safe_load(template())["spec"]["rayClusterConfig"]
+    cluster = yaml.safe_load(BASE.read_text())["spec"]["rayClusterConfig"]
     variables = cluster["workerGroupSpecs"][0]["template"]["spec"]["containers"][0]["env"]
 
     assert {"name": "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM", "value": haproxy_balance()} in variables
+
+
+def test_the_chart_has_a_size_and_node_labels_for_every_gpu_type():
+    types = yaml.safe_load((CHART / "values.yaml").read_text())["gpuTypes"]
+
+    assert {name.upper() for name, entry in types.items() if "nvidia" in entry} == gpus.GPU_TYPES.keys()
 
 
 def test_the_dockerfile_copies_files_that_its_context_has():

@@ -1,6 +1,6 @@
-# For the Prometheus Operator. It needs `metrics-key`, the secret of an operator's API key, in the Secret `forebay`.
+# Made by `python -m deploy.generate` from deploy/helm/forebay and configs/. Edit that.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources:
-  - servicemonitor.yaml
   - prometheusrule.yaml
+  - servicemonitor.yaml

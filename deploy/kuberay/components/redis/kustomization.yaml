@@ -1,12 +1,21 @@
-# One Redis for stored work, and one for recovering the head. The overlays in with-redis/ add them.
-# It needs `redis-password` in the Secret `forebay`, in characters that a URL can carry.
+# Made by `python -m deploy.generate` from deploy/helm/forebay and configs/. Edit that.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources:
-  - redis.yaml
-  - ray-redis.yaml
+  - networkpolicy.yaml
+  - service.yaml
+  - statefulset.yaml
 patches:
-  - target: {kind: RayService}
+  - target:
+      kind: PodDisruptionBudget
+      name: forebay-head
+    patch: |
+      - op: replace
+        path: /spec/minAvailable
+        value: 0
+  - target:
+      kind: RayService
+      name: forebay
     patch: |
       - op: add
         path: /spec/rayClusterConfig/gcsFaultToleranceOptions
@@ -14,13 +23,40 @@ patches:
           redisAddress: forebay-ray-redis:6379
           redisPassword:
             valueFrom:
-              secretKeyRef: {name: forebay, key: redis-password}
+              secretKeyRef:
+                name: forebay
+                key: redis-password
+      - op: add
+        path: /spec/rayClusterConfig/headGroupSpec/template/spec/containers/0/env/-
+        value:
+          name: FOREBAY_STORE
+          value: redis
+      - op: add
+        path: /spec/rayClusterConfig/headGroupSpec/template/spec/containers/0/env/-
+        value:
+          name: FOREBAY_REDIS_PASSWORD
+          valueFrom:
+            secretKeyRef:
+              key: redis-password
+              name: forebay
+      - op: add
+        path: /spec/rayClusterConfig/headGroupSpec/template/spec/containers/0/env/-
+        value:
+          name: FOREBAY_REDIS_URL
+          value: redis://:$(FOREBAY_REDIS_PASSWORD)@forebay-redis:6379/1
+      - op: add
+        path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/containers/0/env/-
+        value:
+          name: FOREBAY_STORE
+          value: redis
       - op: add
         path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/containers/0/env/-
         value:
           name: FOREBAY_REDIS_PASSWORD
           valueFrom:
-            secretKeyRef: {name: forebay, key: redis-password}
+            secretKeyRef:
+              key: redis-password
+              name: forebay
       - op: add
         path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/containers/0/env/-
         value:

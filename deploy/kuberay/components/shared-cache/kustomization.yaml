@@ -1,16 +1,16 @@
-# One model cache for all GPU pods, so that a new pod downloads nothing. It needs ReadWriteMany storage.
+# Made by `python -m deploy.generate` from deploy/helm/forebay and configs/. Edit that.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources:
-  - claim.yaml
+  - persistentvolumeclaim.yaml
 patches:
-  - target: {kind: RayService}
+  - target:
+      kind: RayService
+      name: forebay
     patch: |
-      - op: test
-        path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/volumes/0/name
-        value: model-cache
       - op: replace
         path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/volumes/0
         value:
           name: model-cache
-          persistentVolumeClaim: {claimName: forebay-model-cache}
+          persistentVolumeClaim:
+            claimName: forebay-model-cache

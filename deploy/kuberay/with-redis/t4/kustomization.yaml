@@ -1,4 +1,4 @@
-# Made from configs/t4.yaml by `python -m deploy.generate`. Edit that file.
+# Made by `python -m deploy.generate` from deploy/helm/forebay and configs/. Edit that.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
@@ -8,31 +8,30 @@ components:
 patches:
   - target:
       kind: RayService
+      name: forebay
     patch: |
       - op: add
         path: /spec/serveConfigV2
         value: |
-          http_options:
-            host: 0.0.0.0
-            port: 8000
+          http_options: {host: 0.0.0.0, port: 8000}
           applications:
             - name: forebay
               import_path: serve_app:build
               args:
-                models:
-                  - model: microsoft/Phi-3-mini-4k-instruct
-                    engine: vllm
-                    gpu: T4
-                    context_tokens: 4096
-                    slots: 16
-                    prefill_tokens: 512
-                    vllm:
-                      dtype: float16
-                      enforce_eager: true
-                      gpu_memory_utilization: 0.85
                 jobs:
-                  store: redis
                   deployment: forebay
+                  store: redis
+                models:
+                - context_tokens: 4096
+                  engine: vllm
+                  gpu: T4
+                  model: microsoft/Phi-3-mini-4k-instruct
+                  prefill_tokens: 512
+                  slots: 16
+                  vllm:
+                    dtype: float16
+                    enforce_eager: true
+                    gpu_memory_utilization: 0.85
               deployments:
                 - name: Gateway
                   num_replicas: auto
@@ -41,14 +40,10 @@ patches:
                     max_replicas: 4
                     upscale_delay_s: 5
                     downscale_delay_s: 600
-                    policy:
-                      policy_function: serve_app:GatewayScaling
+                    policy: {policy_function: "serve_app:GatewayScaling"}
+                  ray_actor_options: {num_cpus: 0, resources: {gateway: 1}}
                   user_config:
                     scaling:
                       microsoft/Phi-3-mini-4k-instruct:
-                        min_replicas: 1
                         max_replicas: 4
-                  ray_actor_options:
-                    num_cpus: 0
-                    resources:
-                      gateway: 1
+                        min_replicas: 1
