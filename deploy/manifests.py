@@ -1,4 +1,4 @@
-"""What is rendered from the Helm chart: the kustomizations, and the RayService that `forebay plan` fills in."""
+"""Rendered from the Helm chart: the kustomizations, and the RayService that `forebay plan` fills in."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""What `forebay serve --print-config` prints, as the new cluster of an upgrade, with the chart's variables."""
+"""A printed config, as the new cluster of an upgrade, with the chart's variables."""
 
 import asyncio
 import subprocess

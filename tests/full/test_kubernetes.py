@@ -2,29 +2,25 @@
 
 import os
 import re
-import secrets
 import subprocess
 import sys
-from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
 import pytest
-import trustme
 import yaml
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.serve.schema import ServeDeploySchema
 
-from deploy.generate import GPU_TYPES
+from deploy.manifests import GPU_TYPES
 from serve_app.cli.check import check
 from serve_app.cli.plan.kuberay import ray_service
-from serve_app.cluster.application import DRAIN_TIMEOUT_S, worker_deployment
-from serve_app.cluster.launch.ports import reserve_port
+from serve_app.cluster.application import DRAIN_TIMEOUT_S
 from serve_app.config.file import parse_config
 from tests.support.architectures import QWEN3_32B, model_folder
-from tests.support.processes import running
+from tests.support.kubernetes import api_server, assert_accepted, pod_templates, service_in, with_config_read
 from tests.support.programs import ROOT, need
-from tests.support.server import load_config, wait_for
+from tests.support.server import load_config
 
 KUBERAY = ROOT / "deploy/kuberay"
 OVERLAYS = [*GPU_TYPES, *(f"with-redis/{gpu}" for gpu in GPU_TYPES)]
@@ -35,65 +31,10 @@ def rendered(folder):
     return subprocess.check_output([need("kubectl"), "kustomize", KUBERAY / folder], text=True)
 
 
-def service_in(text):
-    (service,) = (each for each in yaml.safe_load_all(text) if each["kind"] == "RayService")
-    return service
-
-
-def pod_templates(service):
-    cluster = service["spec"]["rayClusterConfig"]
-    return [group["template"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])]
-
-
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
-    crd = os.environ.get("FOREBAY_KUBERAY_CRD")
-    if not crd or not Path(crd).is_file():
-        pytest.skip("FOREBAY_KUBERAY_CRD does not name KubeRay's RayService CRD file")
-    folder, token, authority = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex(), trustme.CA()
-    port, store, peer = (
-        reserve_port(),
-        f"http://127.0.0.1:{reserve_port()}",
-        f"http://127.0.0.1:{reserve_port()}",
-    )
-    (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
-    (folder / "kubeconfig").touch()
-    authority.cert_pem.write_to_path(folder / "ca")
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "key")
-    etcd = f"""--data-dir={folder}/etcd --listen-client-urls={store} --advertise-client-urls={store}
-        --listen-peer-urls={peer} --initial-advertise-peer-urls={peer} --initial-cluster=default={peer}"""
-    server = f"""--etcd-servers={store} --bind-address=127.0.0.1 --secure-port={port}
-        --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --service-cluster-ip-range=10.0.0.0/24
-        --tls-cert-file={folder}/key --tls-private-key-file={folder}/key --token-auth-file={folder}/tokens
-        --service-account-key-file={folder}/key --service-account-signing-key-file={folder}/key
-        --service-account-issuer=forebay --disable-admission-plugins=ServiceAccount"""
-    client = f"""--kubeconfig={folder}/kubeconfig --server=https://127.0.0.1:{port} --token={token}
-        --certificate-authority={folder}/ca --cache-dir={folder}/cache"""
-
-    def run(arguments, text=None):
-        command = [need("kubectl"), *client.split(), *arguments.split()]
-        return subprocess.run(command, input=text, text=True, capture_output=True, timeout=120)
-
-    with ExitStack() as stack:
-        stack.enter_context(running([need("etcd"), *etcd.split()], folder / "etcd.log"))
-        stack.enter_context(running([need("kube-apiserver"), *server.split()], folder / "server.log"))
-        wait_for(lambda: run("get namespace default").returncode == 0)
-        run("create -f -", Path(crd).read_text()).check_returncode()
-        run("label namespace default pod-security.kubernetes.io/enforce=restricted").check_returncode()
-        wait_for(lambda: run("get rayservices").returncode == 0)
+    with api_server(tmp_path_factory.mktemp("kubernetes")) as run:
         yield run
-
-
-def assert_accepted(kubectl, text):
-    # The CRD checks a pod template's form only. Its pods get Kubernetes' own rules.
-    pods = [
-        {"apiVersion": "v1", "kind": "Pod", **pod, "metadata": {**pod["metadata"], "name": f"pod-{number}"}}
-        for number, pod in enumerate(pod_templates(service_in(text)))
-    ]
-    result = kubectl(
-        "create --dry-run=server --validate=strict -f -", f"{text}\n---\n{yaml.safe_dump_all(pods)}"
-    )
-    assert (result.returncode, result.stderr) == (0, "")
 
 
 @pytest.mark.parametrize("overlay", OVERLAYS)
@@ -158,17 +99,19 @@ def test_the_node_autoscaler_sees_one_group_for_replicas_and_one_for_gateways(gp
     def offering(*resources):
         return [name for name, group in groups.items() if all(map(group["resources"].get, resources))]
 
-    asked = worker_deployment(config.settings.models[0]).ray_actor_options
-    assert offering("GPU") == offering(f"accelerator_type:{asked['accelerator_type']}") == [gpu]
-    assert groups[gpu]["resources"]["GPU"] == asked["num_gpus"]
-    assert groups[gpu]["max_workers"] >= config.live.scaling_of(config.settings.models[0].name).max_replicas
+    (model,) = config.settings.models
+    assert offering("GPU") == offering(f"accelerator_type:{model.gpu}") == [gpu]
+    assert groups[gpu]["resources"]["GPU"] == model.gpus
+    assert groups[gpu]["max_workers"] >= config.live.scaling_of(model.name).max_replicas
     assert offering(*config.application["deployments"][0]["ray_actor_options"]["resources"]) == ["gateway"]
     assert groups["gateway"]["max_workers"] >= 2 * config.gateways  # an update starts the new ones first
 
 
 @pytest.mark.parametrize("gpu", GPU_TYPES)
 def test_plan_and_the_overlay_make_the_same_ray_service(gpu):
-    assert service_in(rendered(gpu)) == ray_service(load_config(f"{gpu}.yaml"))
+    planned = ray_service(load_config(f"{gpu}.yaml"))
+
+    assert with_config_read(service_in(rendered(gpu))) == with_config_read(planned)
 
 
 def test_raising_max_replicas_needs_no_change_that_kuberay_would_ignore():
@@ -227,7 +170,7 @@ def test_grace_periods_outlast_a_gateways_drain():
 
 
 def test_the_manuals_kustomization_sets_the_image_of_every_pod(tmp_path):
-    example = (ROOT / "docs/kubernetes.md").read_text().split("```yaml\n")[1].split("```")[0]
+    example = (ROOT / "docs/kubernetes.md").read_text().split("```yaml\n")[-1].split("```")[0]
     (tmp_path / "kustomization.yaml").write_text(example.replace("..", os.path.relpath(KUBERAY, tmp_path)))
 
     pods = pod_templates(service_in(rendered(tmp_path)))

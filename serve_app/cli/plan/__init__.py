@@ -45,15 +45,18 @@ def plan(
         Option(min=1, max=10**7, help="Of a full replica, to size the gateways. By default 40 a slot."),
     ] = None,
     kuberay: Annotated[bool, Option("--kuberay", help="Write a RayService.")] = False,
+    helm: Annotated[bool, Option("--helm", help="Write values for the Helm chart.")] = False,
     output: Annotated[Path | None, Option("--output", "-o", help="By default, standard output.")] = None,
 ) -> None:
     """Work out whether models fit a GPU type and how many GPUs they need, and write a config."""
-    from serve_app.cli.plan.kuberay import ray_service
+    from serve_app.cli.plan.kuberay import chart_values, ray_service
     from serve_app.cli.plan.pool import describe_pool
     from serve_app.cli.plan.proposal import PlanOptions, propose, serve_config_of
     from serve_app.cli.plan.report import as_yaml, describe
     from serve_app.core.errors import ConfigError
 
+    if kuberay and helm:
+        raise typer.BadParameter("it cannot go with --kuberay. Keep one.", param_hint="--helm")
     arguments = {
         "dtype": dtype,
         "kv_cache_dtype": kv_cache_dtype,
@@ -95,13 +98,15 @@ def plan(
             figures = describe_pool(proposals, min_replicas)
         else:
             figures = describe(models[0], proposals[0], request_tokens)
-        if kuberay:
-            document = ray_service(document, proposals[0].setup.gpu.memory_gib)
+        if kuberay or helm:
+            document = (chart_values if helm else ray_service)(document, proposals[0].setup.gpu.memory_gib)
         # The figures are comments, so that the output is a config as it stands.
         text = "".join(f"# {line}\n" for line in figures) + as_yaml(document)
         if output is not None:
             output.write_text(text, encoding="utf-8")
             command = "kubectl apply -f" if kuberay else "forebay up"
+            if helm:
+                command = "helm install forebay deploy/helm/forebay -f"
             text = "\n".join([*figures, f"Wrote {output}. Start it with: {command} {output}\n"])
     except (ConfigError, OSError) as error:
         typer.echo(f"forebay plan: {str(error).rstrip('.')}.", err=True)

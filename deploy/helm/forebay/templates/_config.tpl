@@ -18,8 +18,8 @@
 {{- end }}
 {{- /* With a name, stored work follows an upgrade that also replaces every model. */}}
 {{- $jobs := ternary (dict "store" "redis" "deployment" .Release.Name) (dict "store" "off") .Values.redis.enabled }}
-{{- $args := mergeOverwrite (dict "jobs" $jobs "models" $models) (deepCopy .Values.args) }}
-{{- if ne $args.jobs.store $jobs.store | and (ne $args.jobs.store "off") }}
+{{- $args := mergeOverwrite (dict "jobs" (deepCopy $jobs) "models" $models) (deepCopy .Values.args) }}
+{{- if not (has $args.jobs.store (list $jobs.store "off")) }}
   {{- fail "args.jobs.store: gateways run in several pods, so their store is Redis or none. Remove it, and set redis.enabled." }}
 {{- end }}
 {{- if gt (int .Values.gateways.min_replicas) (int .Values.gateways.max_replicas) }}
