@@ -18,6 +18,7 @@ from serve_app.core.prompt import Chat
 from serve_app.gateway.frontend.served_model import load_served_model
 from tests.support.api import HI, open_api
 from tests.support.control_tokens import check_chat, prompt_ids, random_chat
+from tests.support.conversations import check_conversations
 from tests.support.families import END, tags_in, tool, write_model
 from tests.support.real_models import GPT2, SMOL
 
@@ -52,7 +53,8 @@ def test_each_real_template(tmp_path, path):
     source = path.read_text()
     tags = tags_in(source) or ["<|none|>"]
     write_model(tmp_path, tags, chat_template=source, bos_token=END)
-    check_model(load(tmp_path), tags, 6)
+    check_model(model := load(tmp_path), tags, 6)
+    check_conversations(model, tags, 2)
 
 
 @pytest.mark.parametrize("name", [SMOL, GRANITE, GPT2])

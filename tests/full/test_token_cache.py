@@ -1,4 +1,7 @@
-"""The token cache gives the ids of the whole text, with real templates and real tokenizers."""
+"""The token cache gives the ids of the whole text, with real tokenizers.
+
+test_control_tokens.py checks the same for each real template, whose model it has loaded anyway.
+"""
 
 import random
 import shutil
@@ -12,18 +15,7 @@ from serve_app.gateway.frontend.token_cache import TokenCache
 from serve_app.gateway.text.tokenizer.tokenizer import Tokenizer
 from tests.full.test_control_tokens import GRANITE, TEMPLATES, load
 from tests.support.conversations import check_conversations, check_text, random_text
-from tests.support.families import END, tags_in, write_model
 from tests.support.real_models import GPT2, SMOL
-
-
-@pytest.mark.parametrize(
-    "path", [each for each in TEMPLATES if "training" not in each.stem], ids=lambda path: path.stem
-)
-def test_each_real_template(tmp_path, path):
-    source = path.read_text()
-    tags = tags_in(source) or ["<|none|>"]
-    write_model(tmp_path, tags, chat_template=source, bos_token=END)
-    check_conversations(load(tmp_path), tags, 2)
 
 
 @pytest.mark.parametrize("name", [SMOL, GRANITE, GPT2, "tekken"])
