@@ -14,6 +14,9 @@ from load.bench.child import child
 from load.bench.result import Count, Figure, Result, Seconds
 from serve_app.cluster.launch.ports import reserve_port
 from serve_app.config.jobs import JobSettings
+from serve_app.config.live import LiveSettings
+from serve_app.gateway.accounts.keys import StoredKeys
+from serve_app.gateway.accounts.ledger import Ledger
 from serve_app.gateway.jobs.attempt import Run
 from serve_app.gateway.jobs.job import Job, new_id
 from serve_app.gateway.jobs.retention import Timing
@@ -79,7 +82,7 @@ async def _write(store: Store, timing: Timing, streams: int, steps: int) -> tupl
         delays_s.extend(now - at for at in appended[job_id][:count])
         del appended[job_id][:count]
 
-    runs = {}
+    runs, ledger = {}, Ledger(LiveSettings, StoredKeys())
     for _ in range(streams):
         job = Job(
             id=new_id("resp_"),
@@ -92,7 +95,7 @@ async def _write(store: Store, timing: Timing, streams: int, steps: int) -> tupl
             expires_at=60,
         )
         await store.add(job, b"", max_jobs=2**40, max_bytes=2**40)
-        runs[job.id], appended[job.id] = Run(job, store, 60, timing, written), []
+        runs[job.id], appended[job.id] = Run(job, store, 60, timing, written, ledger), []
     start_s = process_time()
     await asyncio.gather(*(run.attempt(work) for run in runs.values()))
     return 1e6 * (process_time() - start_s) / (streams * steps), 1000 * median(delays_s)

@@ -138,6 +138,7 @@ def parse_live(user_config: Any, settings: Settings) -> LiveSettings:
             raise ConfigError(
                 f"user_config.shares.{key_name}.models: no model is named '{name}'. {suggest(name, known)}"
             )
+    _check_budgets(live, settings)
     embedders = [model.name for model in settings.models if model.task == "embed"]
     if live.dialects.embedding_model not in (None, *embedders):
         raise ConfigError(
@@ -145,6 +146,18 @@ def parse_live(user_config: Any, settings: Settings) -> LiveSettings:
             f"'{live.dialects.embedding_model}'."
         )
     return live
+
+
+def _check_budgets(live: LiveSettings, settings: Settings) -> None:
+    tasks = {model.name: model.task for model in settings.models} | dict.fromkeys(live.adapters, "generate")
+    for name, price in live.prices.items():
+        if name not in tasks:
+            raise ConfigError(f"user_config.prices: no model is named '{name}'. {suggest(name, list(tasks))}")
+        if tasks[name] == "generate" and "output" not in price.model_fields_set:
+            raise ConfigError(f"user_config.prices.{name}: give 'output' too, since this model generates.")
+    for name, share in live.shares.items():
+        if share.has_budget and settings.jobs.store == "off":
+            raise ConfigError(f"user_config.shares.{name}: a budget needs a store, and jobs.store is 'off'.")
 
 
 def _check_adapters(live: LiveSettings, settings: Settings) -> None:

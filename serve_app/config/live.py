@@ -1,7 +1,7 @@
 """The settings that change in place: the Gateway deployment's `user_config`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -154,12 +154,25 @@ class Share(Section):
     """Requests admitted. A burst may use a minute's worth at once."""
     tokens_per_minute: PositiveInt | None = None
     """Prompt and generated tokens together. An open request counts with all that it may use."""
+    tokens_per_day: NonNegativeInt | None = None
+    """A [budget](usage.md#budgets) of prompt and generated tokens for each day, in UTC."""
+    tokens_per_month: NonNegativeInt | None = None
+    """The same for each calendar month."""
+    cost_per_day: NonNegativeFloat | None = None
+    """A budget in money for each day, at `prices`. The key may use only models that have a price."""
+    cost_per_month: NonNegativeFloat | None = None
+    """The same for each calendar month."""
     models: list[str] | None = None
     """The only models and adapters that the key may use and list. By default, all."""
     role: Annotated[Literal["operator", "client"] | None, any_case] = None
     """Only an `operator` reads `/status`, `/load` and `/metrics`. By default, a server's only key is one."""
     cache_group: str | None = Field(None, min_length=1)
     """Keys in one group share cached prefixes, and so can test guesses at each other's prompts."""
+
+    @property
+    def has_budget(self) -> bool:
+        budgets = self.tokens_per_day, self.tokens_per_month, self.cost_per_day, self.cost_per_month
+        return budgets != (None, None, None, None)
 
     @model_validator(mode="before")
     @classmethod
@@ -170,6 +183,17 @@ class Share(Section):
         if data.get("own_prefix_cache") not in (None, True):
             raise ValueError("'own_prefix_cache' is gone. To share a cache, give keys one 'cache_group'.")
         return {key: value for key, value in data.items() if key != "own_prefix_cache"}
+
+
+class Price(Section):
+    """What a million tokens of one model cost, in `currency`."""
+
+    input: float = Field(ge=0, le=1e12)
+    """Prompt tokens."""
+    cached_input: float | None = Field(None, ge=0, le=1e12)
+    """Prompt tokens that were found in the cache. By default, the same as `input`."""
+    output: float = Field(0, ge=0, le=1e12)
+    """Generated tokens. A model that generates must give it."""
 
 
 class Http(Section):
@@ -240,6 +264,10 @@ class LiveSettings(Section):
     """See `recovery`."""
     shares: dict[str, Share] = {}
     """By key name. Once any is listed, a key that is left out gets the entry `default`, or else 403."""
+    prices: dict[str, Price] = {}
+    """By the name of a model or an adapter. An adapter that is left out has its base model's."""
+    currency: Annotated[str, Field(pattern=r"^[a-z]{3}$"), any_case] = "usd"
+    """The ISO 4217 code of the money in `prices` and budgets. It is only a label."""
     http: Http = Http()
     """See `http`."""
     dialects: Dialects = Dialects()
@@ -260,6 +288,16 @@ class LiveSettings(Section):
 
     def share_of(self, key_name: str) -> Share:
         return self.shares.get(key_name) or self.shares.get(DEFAULT_SHARE, _UNLIMITED)
+
+    def with_keys(self, limits: Mapping[str, Mapping[str, Any]]) -> Self:
+        """Each of these keys gets its own limits over those that it has here, and no role but its own."""
+        if not limits:
+            return self
+        own = {
+            name: self.share_of(name).model_copy(update={"role": "client", **fields})
+            for name, fields in limits.items()
+        }
+        return self.model_copy(update={"shares": (self.shares or {DEFAULT_SHARE: _UNLIMITED}) | own})
 
     def is_open_to_all(self, names: Sequence[str]) -> bool:
         """Whether every key may use the model of these names, so that an error may name it to any."""

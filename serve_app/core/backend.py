@@ -1,6 +1,6 @@
 """What the front of a gateway needs from the fleet behind it."""
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -44,6 +44,7 @@ class Ticket:
     trail: Trail | None = field(default_factory=current_trail.get)
     # What its key is charged. The scheduler adds up the work done, and a complete reply sets it to its usage.
     used_tokens: int = 0
+    replica_s: float = 0.0  # its part of the time of the replicas that ran it, as the scheduler adds it up
     # Only the scheduler writes these two.
     queued_prompt_tokens: int = 0  # the part of `prompt_tokens` that generations have been counted with
     begun: bool = False  # a replica has accepted one of its generations, so a full queue refuses none
@@ -73,6 +74,9 @@ class Backend(Protocol):
 
     def status(self) -> Status:
         """The whole cluster's state. Forebay is healthy while no model has a `problem`."""
+
+    def set_key_limits(self, limits: Mapping[str, Mapping[str, Any]], /) -> None:
+        """Give the live settings a share for each of these keys, whatever the config lists."""
 
     def quota(self, key_name: str) -> Quota:
         """As of the key's last admission, refusal or finished request in this gateway."""

@@ -54,6 +54,10 @@ class Forbidden(ForebayError):
     code = "forbidden"
 
 
+class Conflict(ForebayError):
+    code = "conflict"
+
+
 class TryLater(ForebayError):
     """A refusal that the same request can outlive."""
 
@@ -68,6 +72,13 @@ class QueueFull(TryLater):
 
 class RateLimited(TryLater):
     code = "rate_limit_exceeded"
+
+
+class InsufficientQuota(TryLater):
+    """A key has used a budget. `retry_after_s` is when that starts again."""
+
+    code = "insufficient_quota"
+    should_retry = False
 
 
 class Unavailable(TryLater):

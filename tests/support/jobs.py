@@ -83,7 +83,7 @@ class JobClient:
 
 
 def _router(api, service, stored):
-    return api.router(service, stored) if api.__name__.endswith((".routes", ".work")) else api.router(service)
+    return api.router(service, stored) if api.router.__code__.co_argcount > 1 else api.router(service)
 
 
 _PATHS = {}  # of each API whose routes have been built once

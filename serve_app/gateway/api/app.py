@@ -43,6 +43,8 @@ _STORED_API_FORMATS = (
     "openai.files.routes",
     "openai.batches.routes",
     "work",
+    "keys",
+    "usage",
 )
 
 

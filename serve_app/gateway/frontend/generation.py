@@ -14,6 +14,7 @@ from serve_app.core.backend import Backend, Generate, Take, Ticket
 from serve_app.core.events import Finish, one_by_one
 from serve_app.core.prompt import Chat
 from serve_app.core.request import NO_SEED, Request
+from serve_app.gateway.accounts.tab import NOTHING, Counts, current_tab, on_tab
 from serve_app.gateway.frontend.beams import beam_search
 from serve_app.gateway.frontend.choice import ChoiceRun, Decoder, Put
 from serve_app.gateway.frontend.decoding import OutputProcessor, ParsingProcessor
@@ -59,6 +60,17 @@ class Generation:
         """Of `prompt_tokens`. Each prompt's are known from its first delta on."""
         return sum(self._meter.cached_tokens[:: self.task.n]) if self._meter else 0
 
+    def used(self) -> Counts:
+        """The reply's usage so far, with what an earlier run of the task delivered."""
+        tokens = self._meter.total_tokens if self._meter else 0
+        if replayed := sum(map(len, self.task.delivered_ids)):
+            tokens += self.prompt_tokens + replayed
+        return (
+            Counts(1, self.prompt_tokens, self.cached_tokens, tokens - self.prompt_tokens)
+            if tokens
+            else NOTHING
+        )
+
     def prompt_text(self, index: int) -> str:
         """The prompt as the client wrote it, or as its template or its ids spell it."""
         prompt = self.prompts[index]
@@ -92,6 +104,8 @@ class Generation:
         requests = [self._request(index, request_id) for index in range(self.choices)]
         replayed = [len(request.delivered_ids) for request in requests]
         meter = self._meter = UsageMeter(self.series, ticket, self.arrived, self.prompt_tokens, replayed)
+        if tab := current_tab.get():
+            tab.meters.append(self.used)
 
         def generate(request: Request, take: Take) -> Awaitable[None]:
             return backend.run(request, ticket, _token_by_token(take) if token_by_token else take)
@@ -214,7 +228,7 @@ async def _admitted(runs: Sequence[Generation]) -> AsyncIterator[Ticket]:
     )
     image_bytes = sum(len(image.data) for prompt in prompts for image in prompt.images)
     with first.image_limits.holding(task.key_name, image_bytes) if image_bytes else nullcontext():
-        async with first.backend.admit(ticket):
+        async with on_tab(ticket, task.n * len(prompts)), first.backend.admit(ticket):
             yield ticket
 
 

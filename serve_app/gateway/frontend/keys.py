@@ -5,15 +5,17 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 from cachetools import LRUCache
 
 from serve_app.config.keys import Keys, Sources, digest, parse_keys, read_sources, share_mismatches
 from serve_app.config.live import DEFAULT_SHARE, LiveSettings
 from serve_app.core.adapters import Adapter
-from serve_app.core.errors import Forbidden, ModelNotFound, Unauthorized
+from serve_app.core.errors import Forbidden, ModelNotFound, Unauthorized, Unavailable
 from serve_app.core.request import ANONYMOUS
+from serve_app.gateway.accounts.keys import SECRET_PREFIX, StoredKeys
+from serve_app.gateway.accounts.periods import spelt
 from serve_app.gateway.frontend.names import Named
 
 OPERATOR = "operator"
@@ -23,17 +25,25 @@ REVOKED_AFTER_S = 2.0
 # Kubernetes can take this long to bring a new key to every gateway.
 UNSEEN_REVOKED_AFTER_S = 150.0
 
+Source = Literal["environment", "file", "store"]
+
 logger = logging.getLogger("forebay")
 
 
 class Keyring:
+    """A name in the variable or the file belongs to that source, and shadows a stored key of that name."""
+
     def __init__(self, live: Callable[[], LiveSettings], clock: Callable[[], float] = time.monotonic) -> None:
         self.exposed = False  # whether the server listens beyond loopback
         self._live, self._clock = live, clock
         self._keys = Keys(Sources("", None))
+        self.stored = StoredKeys()
+        self._sources: dict[str, Source] = {}  # of the names in the variable and the file
+        self._limits: dict[str, dict[str, Any]] = {}
         self._names: set[str] = set()
+        self._merged_from: object = None
         self._seen: LRUCache[str, None] = LRUCache(2**16)
-        self._missing_since: LRUCache[str, float] = LRUCache(2**16)
+        self._missing_since: LRUCache[str, tuple[float, float]] = LRUCache(2**16)
         self._read_from: object = None
         self._read_at = -math.inf
         self._read_under: LiveSettings | None = None
@@ -47,6 +57,17 @@ class Keyring:
     def names(self) -> set[str]:
         self._refresh()
         return self._names
+
+    @property
+    def configured(self) -> dict[str, Source]:
+        self._refresh()
+        return self._sources
+
+    @property
+    def stored_limits(self) -> dict[str, dict[str, Any]]:
+        """Of the stored keys that are neither revoked nor shadowed. One object until they change."""
+        self._refresh()
+        return self._limits
 
     def identify(self, authorization: bytes | None, api_key: bytes | None = None) -> str:
         """The name of the key in an Authorization header (`Bearer KEY` or bare), or else in `x-api-key`."""
@@ -72,8 +93,9 @@ class Keyring:
         if role or not self._keys.sources.required:
             return role != "client"
         # A customer's key does not become the operator's because the others cannot be read, or are gone.
-        has_operator = any(share.role == "operator" for share in live.shares.values())
-        return self._names == {name} and not self._in_doubt() and not has_operator
+        if self._sources.keys() != {name} or self._in_doubt():
+            return False
+        return all(share.role != "operator" or one in self._limits for one, share in live.shares.items())
 
     def require_operator(self, name: str, action: str) -> None:
         if not self.is_operator(name):
@@ -87,13 +109,20 @@ class Keyring:
         live = self._refresh()
         if not self._keys.sources.required:
             return "valid"
-        if name in self._names:
+        if name in self._sources:
             return "valid" if live.has_share(name) else "paused"
+        key = self.stored.by_name.get(name)
+        if key and key.revoked_at is None:
+            return "valid" if key.status(self.stored.clock()) == "active" else "paused"
         if self._in_doubt():
             return "paused"
-        if not self._keys.sources.path:
+        since_s, reads = self._missing_since.setdefault(name, (self._read_at, self.stored.reads))
+        # Another gateway may just have created it. The second read from now on is sure to show that.
+        if self.stored.reads < reads + 2:
+            return "paused"
+        if not self._keys.sources.path or (key and name not in self._seen):
             return "revoked"
-        missing_s = self._read_at - self._missing_since.setdefault(name, self._read_at)
+        missing_s = self._read_at - since_s
         patience_s = REVOKED_AFTER_S if name in self._seen else UNSEEN_REVOKED_AFTER_S
         return "revoked" if missing_s >= patience_s else "paused"
 
@@ -105,13 +134,22 @@ class Keyring:
     def _name_in(self, *headers: bytes | None) -> str:
         if not any(headers):
             raise Unauthorized("This server needs an API key. Send it as 'Authorization: Bearer KEY'.")
+        fault, is_unread = "is not valid", False
         for header in filter(None, headers):
             scheme, _, rest = header.strip().partition(b" ")
             secret = (rest if scheme.lower() == b"bearer" else header).strip()
             # The look-up's time depends only on digests, which tell nothing about any key.
-            if name := self._keys.names.get(digest(secret)):
+            if name := self._keys.names.get(hashed := digest(secret)):
                 return name
-        raise Unauthorized("The API key is not valid.")
+            if (key := self.stored.by_digest.get(hashed)) and key.name not in self._sources:
+                if (status := key.status(self.stored.clock())) == "active":
+                    return key.name
+                when = spelt(key.revoked_at or key.expires_at or 0)
+                fault = f"was revoked at {when}" if status == "revoked" else f"expired at {when}"
+            is_unread |= not self.stored.reads and secret.startswith(SECRET_PREFIX.encode())
+        if is_unread:
+            raise Unavailable("This gateway has not been able to read the stored keys yet. Try again.")
+        raise Unauthorized(f"The API key {fault}.")
 
     def _refresh(self) -> LiveSettings:
         live, now = self._live(), self._clock()
@@ -121,7 +159,21 @@ class Keyring:
                 self._read_from = sources, self.exposed, live
                 self._take(parse_keys(sources, exposed=self.exposed), live)
             self._read_under, self._read_at = live, now
+        if self._merged_from is not self.stored.by_name:
+            self._merge()
         return live
+
+    def _merge(self) -> None:
+        self._merged_from = stored = self.stored.by_name
+        limits = {
+            name: key.limits
+            for name, key in stored.items()
+            if key.revoked_at is None and name not in self._sources and self._keys.sources.required
+        }
+        if limits != self._limits:
+            self._limits = limits
+            self._missing_since.clear()
+        self._names = {*self._sources, *limits}
 
     def _take(self, keys: Keys, live: LiveSettings) -> None:
         if keys.problems:
@@ -132,11 +184,18 @@ class Keyring:
             logger.error("%s Its keys are refused until it can be.", keys.sources.unreadable)
         elif keys.sources.required and not keys.names:
             logger.error("API keys are on and none is listed, so every request is refused.")
-        elif mismatches := share_mismatches(live, keys):
+        elif mismatches := share_mismatches(self._without_stored(live), keys):
             logger.warning("\n".join(mismatches[:10]))
-        self._keys, self._names = keys, set(keys.names.values())
-        self._seen.update(dict.fromkeys(self._names))
+        in_variable = parse_keys(Sources(keys.sources.variable, None), exposed=False).names.values()
+        self._keys, self._merged_from = keys, None
+        self._sources = dict.fromkeys(keys.names.values(), "file")
+        self._sources.update(dict.fromkeys(self._sources.keys() & in_variable, "environment"))
+        self._seen.update(dict.fromkeys(self._sources))
         self._missing_since.clear()
+
+    def _without_stored(self, live: LiveSettings) -> LiveSettings:
+        shares = {name: share for name, share in live.shares.items() if name not in self.stored.by_name}
+        return live.model_copy(update={"shares": shares})
 
 
 def may_use(live: LiveSettings, key_name: str, named: Named) -> bool:

@@ -20,6 +20,8 @@ from serve_app.core.errors import InvalidRequest, ModelNotFound, NotANumber
 from serve_app.core.events import Vector
 from serve_app.core.prompt import Chat
 from serve_app.core.request import EmbedRequest
+from serve_app.gateway.accounts.ledger import Ledger
+from serve_app.gateway.accounts.tab import Counts, current_tab, on_tab
 from serve_app.gateway.frontend.adapters import Adapters
 from serve_app.gateway.frontend.checks import check_salt, check_text_count, checked_task
 from serve_app.gateway.frontend.embedding import EmbedOptions, check_pooling, encode_input, finished
@@ -63,6 +65,7 @@ class Service:
         self.recorder = recorder
         self._models = {model.settings.name: model for model in models}
         self.keys = Keyring(live)
+        self.ledger = Ledger(live, self.keys.stored)
         self.names = Names(settings.models, live)
         self.adapters = Adapters(self.names, live, recorder, self._models, versions)
         self._series = lru_cache(maxsize=1024)(partial(Series, recorder))
@@ -129,6 +132,8 @@ class Service:
             check_access(self.live(), key_name, self.names.find(name))
         named = self.named(name, task) if task else self.names.require(name or self.settings.models[0].name)
         check_access(self.live(), key_name, named)
+        if task and (tab := current_tab.get()):
+            tab.name_model(named.name, named.model.name, task, named.model.gpus)
         return self._models[named.model.name]
 
     def context_tokens(self, name: str) -> int:
@@ -254,11 +259,14 @@ class Service:
             lambda: sum(len(encode(one)[0].prompt_ids) for one in later), later
         )
         ticket = Ticket(key_name, prompt_tokens, stepwise=True, fingerprint=served.settings.fingerprint)
-        async with self.backend.admit(ticket):
+        async with on_tab(ticket, len(inputs)), self.backend.admit(ticket):
             while part:
                 vectors += await together(map(vector_of, part))
                 part = await off_loop_if_large(next_part, inputs[len(vectors) :])
         self._series(name, key_name).count_prompt(prompt_tokens, ticket)
         if not all(math.isfinite(sum(vector)) for vector in vectors):
             raise NotANumber
+        if tab := current_tab.get():
+            tab.kind = "rerank" if served.settings.task == "rerank" else "embed"
+            tab.meters.append(partial(Counts, 1, prompt_tokens))
         return Embeddings(name, vectors, prompt_tokens, truncated)

@@ -9,7 +9,10 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from serve_app.core.errors import FetchInterrupted, Forbidden, ForebayError, TryLater, Unavailable
+from serve_app.gateway.accounts.ledger import Ledger
+from serve_app.gateway.accounts.tab import current_tab
 from serve_app.gateway.frontend.keys import Keyring
+from serve_app.gateway.jobs.charges import Charges
 from serve_app.gateway.jobs.job import Job, JobStatus
 from serve_app.gateway.jobs.retention import Timing
 from serve_app.gateway.jobs.store import Store, change, read_events
@@ -58,8 +61,15 @@ class Run:
     """What a handler works with: the job, its input, and a way to add events."""
 
     def __init__(
-        self, job: Job, store: Store, keep_s: float, timing: Timing, on_write: Callable[[str], None]
+        self,
+        job: Job,
+        store: Store,
+        keep_s: float,
+        timing: Timing,
+        on_write: Callable[[str], None],
+        ledger: Ledger,
     ) -> None:
+        self.charges = Charges(ledger, job)
         self.job = job  # as last written
         self.input = b""
         self.latest: list[bytes] = []  # the events of the last write, which end at `job.steps`
@@ -126,9 +136,13 @@ class Run:
             pass
         finally:
             working.cancel()
-            await asyncio.wait([working])
+            try:
+                await asyncio.wait([working])
+            finally:
+                self.charges.close(failed=self.job.status in ("FAILED", "TIMED_OUT"))
 
     async def _outcome(self, handler: Handler) -> _Outcome | TryLater:
+        current_tab.set(self.charges.tab)
         try:
             async with self._limit:
                 await handler(self)
@@ -145,6 +159,7 @@ class Run:
     async def _write(self, outcome: _Outcome | None) -> None:
         events, details, written = self._events, self._details, self._written
         self._events, self._event_bytes, self._details, self._written = [], 0, {}, asyncio.Event()
+        used, charge = self.charges.take() if events else (None, None)
         self._due.clear()
         if self._timer is not None:
             self._timer.cancel()
@@ -155,6 +170,8 @@ class Run:
             if job.runner != self._claimed.runner:
                 raise _Taken
             now, job = self._timing.clock(), job.advanced(events).detailed(**details)
+            if used and used.requests:
+                job = replace(job, charged=tuple(used))
             if job.crashes and events and time.monotonic() - self._claimed_at > self._timing.proven_s:
                 job = replace(job, crashes=0)
             if self._began is not None:
@@ -162,7 +179,19 @@ class Run:
                 job = replace(job.started(now), execution_s=execution_s)
             return job.ended(outcome[0], now, self._keep_s, outcome[1]) if outcome else job
 
-        _, job = await change(self._store, self.job.id, advanced, events, self.job) or (None, None)
+        async def write() -> Job | None:
+            _, job = await change(self._store, self.job.id, advanced, events, self.job) or (None, None)
+            if job and charge:
+                charge()
+            return job
+
+        # A write that is on its way happens even if the attempt is stopped, and must then be charged.
+        writing = asyncio.ensure_future(write())
+        try:
+            job = await asyncio.shield(writing)
+        except asyncio.CancelledError:
+            await asyncio.gather(writing, return_exceptions=True)
+            raise
         if job is None:
             raise _Taken
         self.job, self.latest = job, events

@@ -216,7 +216,9 @@ class Claims:
 
         self._jobs[lane] += 1
         self._generations[lane] += job.generations
-        self.runs[job.id] = run = Run(job, self._store, self._retention.keep_s, self._timing, self._on_change)
+        self.runs[job.id] = run = Run(
+            job, self._store, self._retention.keep_s, self._timing, self._on_change, self._service.ledger
+        )
         if _on_last_try(job):
             self._suspects.add(run)
         self._attempts[job.id] = asyncio.create_task(self._attempt(handler, run, lane))

@@ -18,6 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from serve_app.core.request import ANONYMOUS
+from serve_app.gateway.accounts.tables import Guard
 from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.jobs.job import Job, label, label_in
 from serve_app.gateway.jobs.store import Store, StoreUnavailable
@@ -110,6 +111,17 @@ class Deployment:
             and await self._store.attended(other.cluster) is False
         ]
 
+    async def accounts_name(self) -> str:
+        """Whose usage and keys it has. They stay with a port, even when a change of models renames it."""
+        name, tables = await self.name(), self._store.tables()
+        while name not in (homes := await tables.read("homes")):
+            home = next((homes[one] for one in await self.predecessors() if one in homes), name.encode())
+            try:
+                await tables.write(Guard("homes", name, b"", home), {})
+            except StoreUnavailable:
+                return home.decode()  # a store that is read-only can still be read
+        return homes[name].decode()
+
     def close(self) -> None:
         if self._finding is not None:
             self._finding.cancel()
@@ -125,7 +137,7 @@ class Deployment:
             cluster=hashlib.sha256(cluster.encode()).hexdigest()[:16],
             address=site.address,
             models=frozenset(models),
-            key_names=frozenset(keys.names if keys.required else [ANONYMOUS]),
+            key_names=frozenset(keys.configured if keys.required else [ANONYMOUS]),
         )
         self._leave = self._leave or await self._store.attend(now.cluster)
         while True:

@@ -44,6 +44,7 @@ class Job(Struct, frozen=True, kw_only=True):
     streamed: int = 0  # steps that /stream has handed out
     retries: int = 0
     crashes: int = 0
+    charged: tuple[Any, ...] = ()  # the `Counts` that the ledger has been given for it
     error: str | None = None
     details: dict[str, Any] = {}  # whatever else its kind needs to know without reading events
     version: int = 0  # rises with every change, so that of two writers only one wins
@@ -135,6 +136,7 @@ class Job(Struct, frozen=True, kw_only=True):
             steps=0,
             step_bytes=0,
             streamed=0,
+            charged=(),
             retries=self.retries + 1,
             crashes=0,
             error=None,

@@ -17,6 +17,7 @@ from serve_app.core.errors import StartFailed
 from serve_app.gateway.jobs.job import Job, Kind
 from serve_app.gateway.jobs.redis_scripts import ADD, DEPLOYMENTS_KEY, FORMAT_KEY, SWAP, SWAP_DEPLOYMENTS
 from serve_app.gateway.jobs.store import Batcher, Holding, StoreUnavailable, check_format
+from serve_app.gateway.jobs.tables import RedisTables
 
 logger = logging.getLogger("forebay")
 
@@ -83,6 +84,9 @@ class RedisStore:
         part = copy.copy(self)
         part._prefix = _PREFIXES[kind]
         return part
+
+    def tables(self) -> RedisTables:
+        return RedisTables(self._commands)
 
     def memory_bytes(self) -> float:
         return self._memory.get("maxmemory") or math.inf

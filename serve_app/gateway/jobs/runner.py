@@ -39,6 +39,7 @@ class Jobs:
         self._waiters: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
         self._claiming: asyncio.Task[None] | None = None
         self._closing = False
+        self._ledger = service.ledger
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -62,6 +63,7 @@ class Jobs:
         self, job_input: bytes, events: Sequence[bytes] = (), *, ttl_s: float = _UNFINISHED_S, **fields: Any
     ) -> Job:
         """Store work, for any gateway to run. `fields` are `Job`'s, and `ttl_s` is its time to finish."""
+        await self._ledger.check_budget(fields["key_name"])
         job = await self._add(job_input, events, ttl_s, fields)
         self.claims.look()
         return job

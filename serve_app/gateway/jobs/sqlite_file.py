@@ -12,6 +12,7 @@ import psutil
 
 from serve_app.gateway.jobs.job import Kind
 from serve_app.gateway.jobs.store import FORMAT_VERSION, check_format
+from serve_app.gateway.jobs.tables import SQLITE_TABLE
 
 PREFIXES: dict[Kind, str] = {"job": "", "response": "response_", "batch": "batch_", "file": "file_"}
 """Of each kind's tables."""
@@ -97,6 +98,7 @@ def connect(path: Path) -> sqlite3.Connection:
             with _waiting(db, _MIGRATION_TIMEOUT_S), transaction(db):
                 if _format(db, path) < FORMAT_VERSION:
                     _migrate(db)
+        db.execute(SQLITE_TABLE)  # earlier releases pass over it, so it is no new format
         _use_journal(db, "WAL" if _file_system(path) in _LOCAL_FILE_SYSTEMS else "DELETE")
         empty_log(db)
     except BaseException:

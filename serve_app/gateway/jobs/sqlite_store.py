@@ -18,6 +18,7 @@ from serve_app.core.errors import StartFailed
 from serve_app.gateway.jobs.job import Job, Kind
 from serve_app.gateway.jobs.sqlite_file import PREFIXES, attend, attended, connect, empty_log, transaction
 from serve_app.gateway.jobs.store import Batcher, Holding, StoreUnavailable
+from serve_app.gateway.jobs.tables import SqliteTables
 
 _Statements = Callable[[], Any]
 
@@ -60,6 +61,9 @@ class SqliteStore:
         part = copy.copy(self)
         part._prefix = PREFIXES[kind]
         return part
+
+    def tables(self) -> SqliteTables:
+        return SqliteTables(self._db, self._reads, self._write)
 
     def memory_bytes(self) -> float:
         return math.inf

@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 from msgspec.structs import replace
 
 from serve_app.core.errors import NotFound, StartFailed, Unavailable
+from serve_app.gateway.accounts.tables import Tables
 from serve_app.gateway.jobs.job import Job, Kind
 
 Command = TypeVar("Command")
@@ -34,6 +35,9 @@ class Store(Protocol):
 
     def of(self, kind: Kind) -> Self:
         """The part of the store that holds this kind, over the same connection."""
+
+    def tables(self) -> Tables:
+        """Where usage, budgets and keys are kept, over the same connection."""
 
     def memory_bytes(self) -> float:
         """The most that the store itself can hold, as far as is known. It may be infinite."""

@@ -9,6 +9,7 @@ from typing import get_args
 
 from serve_app.config.jobs import JobSettings
 from serve_app.core.errors import StartFailed, SwitchedOff
+from serve_app.gateway.accounts.tables import OwnTables
 from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.jobs.attempt import Handler, Run
 from serve_app.gateway.jobs.deployment import Deployment, Site
@@ -87,6 +88,8 @@ class Stored:
         timing = timing or Timing()
         async with AsyncExitStack() as exits:
             exits.callback(deployment.close)
+            tables = OwnTables(store.tables(), deployment.accounts_name)
+            await exits.enter_async_context(_accounts(service, tables, timing))
             for kind in get_args(Kind):
                 jobs = Jobs(kind, store.of(kind), service, deployment, handlers.get(kind), timing, suspects)
                 await exits.enter_async_context(jobs.running())
@@ -98,7 +101,32 @@ class Stored:
         """For a gateway that is closing. Its routes still read and accept, but it runs nothing more."""
         await asyncio.gather(*(jobs.hand_back() for jobs in self._kinds.values()))
 
-    def _of(self, kind: Kind, refusal: str) -> Jobs:
+    async def holds(self, key_name: str) -> bool:
+        """Whether any deployment has an item under this name, which a key of that name might fetch."""
+        holdings = await asyncio.gather(*(jobs.store.usage() for jobs in self._kinds.values()))
+        return any(owner.rpartition("/")[2] == key_name for owners in holdings for owner in owners)
+
+    def require(self, refusal: str) -> None:
         if not self.on:
             raise SwitchedOff(f"{refusal} {self._off_reason}")
+
+    def _of(self, kind: Kind, refusal: str) -> Jobs:
+        self.require(refusal)
         return self._kinds[kind]
+
+
+@asynccontextmanager
+async def _accounts(service: Service, tables: OwnTables, timing: Timing) -> AsyncIterator[None]:
+    keys, backend = service.keys, service.backend
+    applied = keys.stored_limits
+
+    def apply_limits() -> None:
+        nonlocal applied
+        if keys.stored_limits is not applied:
+            backend.set_key_limits(applied := keys.stored_limits)
+
+    async with (
+        keys.stored.running(tables, timing.clock, apply_limits),
+        service.ledger.running(tables, timing.clock, lambda: backend.gateways),
+    ):
+        yield

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import islice
+from time import monotonic
 
 from serve_app.gateway.scheduler.request_state import RequestState
 from serve_app.policy.capacity import PREFILL_STEPS, Need
@@ -17,6 +18,7 @@ class Attempt:
     first_token: int  # how much output the request had before
     accepted_s: float = 0.0  # Unix time; 0 until the replica accepts it
     prefilled: bool = False
+    joined_s: float = 0.0  # its placement's `_each_s` when it was sent
 
 
 class Placement:
@@ -29,10 +31,17 @@ class Placement:
         self.unanswered = 0  # attempts that it has neither accepted nor refused yet
         self.cached = PrefixMemory(prefixes, bit, self.capacity.kv_tokens)
         self._held = SharedPrefixes()  # of the attempts that run
+        # The replica's time is split equally among the requests on it. This is one's part since the start.
+        self._each_s, self._split_at_s, self._of_other_gateways = 0.0, 0.0, 0
         self.hear(report)
 
     def hear(self, report: Report) -> None:
         self.free, self.kv_held_tokens, self.adapters = report.free, report.kv_held_tokens, report.adapters
+        if (
+            others := max(report.running - len(self.attempts) + self.unanswered, 0)
+        ) != self._of_other_gateways:
+            self._split_time()
+            self._of_other_gateways = others
         for keys in report.prefixes:
             self.cached.remember(keys)
         if not self.unanswered:
@@ -64,6 +73,7 @@ class Placement:
         return Candidate(self.id, running, self.capacity.slots, cached_tokens, pending_tokens, need)
 
     def add(self, attempt: Attempt) -> None:
+        attempt.joined_s = self._split_time()
         self.attempts[attempt.request.attempt] = attempt
         self.unanswered += 1
         self._reserve(attempt)
@@ -83,12 +93,22 @@ class Placement:
                 self.cached.remember(keys)
 
     def pop(self, number: int) -> Attempt:
-        attempt = self.attempts.pop(number)
+        each_s, attempt = self._split_time(), self.attempts.pop(number)
+        if attempt.accepted_s:
+            attempt.request.ticket.replica_s += each_s - attempt.joined_s
         if not attempt.accepted_s:
             self.unanswered -= 1
         elif self.capacity.prefix_cache:
             self._held.count(attempt.request.prefix_keys, -1)
         return attempt
+
+    def _split_time(self) -> float:
+        """Call it before the number of requests changes."""
+        now_s = monotonic()
+        if self.attempts:
+            self._each_s += (now_s - self._split_at_s) / (len(self.attempts) + self._of_other_gateways)
+        self._split_at_s = now_s
+        return self._each_s
 
     def _reserve(self, attempt: Attempt) -> None:
         self.free = self.free.after(attempt.need)

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence, Set
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any
 
@@ -66,6 +66,7 @@ class Scheduler:
         self._post_due = asyncio.Event()
         self._load: Callable[[Sequence[ModelSettings]], Awaitable[None]] | None = None
         self._loading: asyncio.Task[None] | None = None
+        self._key_limits: Mapping[str, Mapping[str, Any]] = {}
         self.configure(live)
         self.set_models(settings.models)
         self._admission = Admission(contact.gateway_id, ask_controller, lambda: self.gateways, clock)
@@ -76,6 +77,10 @@ class Scheduler:
         """They may name models that are yet to come, or have gone."""
         self._configured, self._view.configured_s = live, time.time()
         self._rejected_settings: str | None = None
+        self._fit_settings()
+
+    def set_key_limits(self, limits: Mapping[str, Mapping[str, Any]]) -> None:
+        self._key_limits = limits
         self._fit_settings()
 
     def live(self) -> LiveSettings:
@@ -247,7 +252,10 @@ class Scheduler:
 
     def _fit_settings(self) -> None:
         """An adapter counts only while its base model is here."""
-        models, live = [pool.model for pool in self._pools.values()], self._configured
+        models, live = (
+            [pool.model for pool in self._pools.values()],
+            self._configured.with_keys(self._key_limits),
+        )
         takes = {name: model.lora and model.task == "generate" for model in models for name in model.names}
         usable = {name: it for name, it in live.adapters.items() if takes.get(it.model) and name not in takes}
         self._live = (

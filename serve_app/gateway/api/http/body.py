@@ -13,6 +13,7 @@ from starlette.requests import Request
 
 from serve_app.config.live import Limits
 from serve_app.core.errors import BodyTooLarge, InvalidRequest
+from serve_app.gateway.accounts.tab import name_user
 from serve_app.gateway.api.http.errors import BodyTimeout, ClientLeft
 from serve_app.gateway.api.http.fields import Body
 from serve_app.gateway.api.http.handover import BODY
@@ -40,7 +41,8 @@ async def read_body(request: Request, limits: Limits, decode: Callable[[dict[str
     def work() -> T:
         if _DOCUMENT in request.scope:
             return decode(request.scope.pop(_DOCUMENT))
-        return decode(parse_object(_as_text(raw, request), limits))
+        name_user(document := parse_object(_as_text(raw, request), limits))
+        return decode(document)
 
     body = work() if len(raw) <= _INLINE_BYTES else await asyncio.to_thread(work)
     if isinstance(body, Body):

@@ -45,9 +45,11 @@ _STATUSES: dict[type, int] = {
     MethodNotAllowed: 405,
     SlowReader: 408,
     BodyTimeout: 408,
+    errors.Conflict: 409,
     errors.BodyTooLarge: 413,
     errors.QueueFull: 429,
     errors.RateLimited: 429,
+    errors.InsufficientQuota: 429,
     ClientLeft: 499,  # nginx's number; only a proxy's log ever sees it
     errors.TryLater: 503,
     errors.EngineDied: 503,
@@ -106,6 +108,8 @@ def error_response(
 def openai_body(error: ForebayError) -> bytes:
     status = status_of(error)
     kind = _OPENAI_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    if isinstance(error, errors.InsufficientQuota):
+        kind = error.code
     param = error.param if isinstance(error, errors.InvalidRequest) else None
     return encode(OpenAIError(OpenAIErrorDetail(str(error), kind, param, error.code)))
 

@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from serve_app.core.errors import ModelReplaced
 from serve_app.core.status import Quota
 from serve_app.core.trail import current_trail
+from serve_app.gateway.accounts.tab import Tab, current_tab
 from serve_app.gateway.api.http.errors import ClientLeft, ErrorForm, openai_form, plain_form, presentable
 from serve_app.gateway.api.http.handover import BODY, Successor, hand_over
 from serve_app.gateway.api.http.origins import RawHeaders, check_host, cors_headers, preflight_response
@@ -78,7 +79,7 @@ class Gate:
         self._error_forms = error_forms
         self._routes = routes
         self._successor = successor
-        self._keyring = service.keys
+        self._keyring, self._ledger = service.keys, service.ledger
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -98,6 +99,7 @@ class Gate:
         record = self._records.begin(scope["method"], headers) if counted else None
         extra_headers: RawHeaders = [(b"x-forebay-request-id", record.id.encode())] if record else []
         outer_trail = current_trail.set(record.trail if record else None)
+        outer_tab = current_tab.set(tab := Tab(self._ledger))
         scope.setdefault(SERVER_SEND, send)
         status = 0
 
@@ -122,12 +124,14 @@ class Gate:
                 await preflight_response(headers)(scope, receive, reply)
                 return
             if not public:
-                state["key_name"] = self._identify(headers, path)
+                state["key_name"] = tab.key_name = self._identify(headers, path)
+                tab.revocable = tab.key_name in self._keyring.stored_limits
             try:
                 await self._app(scope, receive, reply)
             except ModelReplaced as error:
                 if BODY not in scope or (self._successor is None and error.patience_s is not None):
                     raise
+                tab.close()  # or what it has reserved could hold up the same request's next try
                 counted = not await hand_over(
                     self._successor, error, scope, receive, send, started=bool(status)
                 )
@@ -145,6 +149,8 @@ class Gate:
                 await self._error_form(path, headers)(error)(scope, receive, reply)
         finally:
             current_trail.reset(outer_trail)
+            current_tab.reset(outer_tab)
+            tab.close(failed=counted and state.get("outcome", "ok") not in ("ok", ClientLeft.code))
             if counted:
                 self._records.end(scope, self._route(scope, path), status, record)
 

@@ -74,7 +74,7 @@ def _is_own_page(origin: bytes, headers: Mapping[bytes, bytes]) -> bool:
 def preflight_response(headers: Mapping[bytes, bytes]) -> Response:
     asked = headers.get(b"access-control-request-headers", b"authorization, content-type")
     allowed = {
-        "access-control-allow-methods": "GET, POST, DELETE",
+        "access-control-allow-methods": "GET, POST, PATCH, DELETE",
         "access-control-allow-headers": asked.decode("latin-1"),
         "access-control-max-age": "600",
     }

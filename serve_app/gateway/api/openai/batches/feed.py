@@ -9,6 +9,7 @@ from typing import Any
 
 from serve_app.core.backend import current_urgency
 from serve_app.core.errors import ForebayError, TryLater
+from serve_app.gateway.accounts.tab import current_tab
 from serve_app.gateway.api.http.errors import presentable
 from serve_app.gateway.api.openai.batches.lines import Line
 from serve_app.gateway.api.openai.batches.results import Results
@@ -119,9 +120,12 @@ class Feed:
         self._freed.set()
 
     async def _settle(self, index: int, line: Line, body: dict[str, Any]) -> None:
+        current_tab.set(tab := self._results.charges.open_line())
+        tab.name_user(body)
         try:
             while (reply := await self._try(body)) is None and not self.stopped:
-                pass
+                tab.meters.clear()
+            self._results.charges.answer_line(tab, failed=isinstance(reply, ForebayError))
             if isinstance(reply, tuple):
                 self.ran += 1
                 await self._results.succeed(index, line, *reply)

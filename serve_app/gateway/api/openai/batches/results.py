@@ -31,7 +31,7 @@ class Results:
     """An event is `FILE INDEX JSON`. It is stored in one write with the counts, so they always agree."""
 
     def __init__(self, run: Run) -> None:
-        self._run = run
+        self._run, self.charges = run, run.charges
         batch = batch_of(run.job)
         self.counts, self._usage, self._model = batch.request_counts, batch.usage, batch.model
 

@@ -1,0 +1,175 @@
+"""What one request uses, on its way to the ledger. It polls the frontend's counts, so a token is free."""
+
+import hashlib
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from operator import sub
+from typing import Any, NamedTuple
+
+from serve_app.config.live import Price
+from serve_app.core.backend import Ticket
+from serve_app.core.errors import Forbidden
+from serve_app.gateway.accounts.block import OTHER_USERS
+from serve_app.gateway.accounts.budgets import Amount
+from serve_app.gateway.accounts.ledger import Ledger
+
+_USER_BYTES = 64
+
+
+class Counts(NamedTuple):
+    """What a client is told in `usage`. A new field comes last, here and in `block.FIGURES`."""
+
+    requests: int = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0  # among the input
+    output_tokens: int = 0
+
+    def amount(self, price: Price | None) -> Amount:
+        tokens = self.input_tokens + self.output_tokens
+        if price is None:
+            return tokens, 0
+        cached_price = price.input if price.cached_input is None else price.cached_input
+        input_cost = (
+            self.input_tokens - self.cached_tokens
+        ) * price.input + self.cached_tokens * cached_price
+        return tokens, (input_cost + self.output_tokens * price.output) / 1e6
+
+
+NOTHING = Counts()
+
+
+class Tab:
+    """Whoever opens one closes it: the gate for an HTTP request, and an attempt for stored work.
+
+    A live request is charged as it goes. Stored work may be done over, so it is charged only for what has
+    been stored, and `charged` begins as what earlier attempts were charged for.
+    """
+
+    user = model = kind = ""
+    _gpus = _earlier_replica_s = 0.0
+    revocable = False  # whether a stored key made this live request
+    _base_model = ""
+    _ticket: Ticket | None = None
+    _reserved: Amount | None = None
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        key_name: str = "",
+        *,
+        live: bool = True,
+        batch: bool = False,
+        charged: Counts = NOTHING,
+    ) -> None:
+        self.ledger, self.key_name, self.live, self._batch = ledger, key_name, live, batch
+        self._charged, self._earlier = charged, charged
+        self.meters: list[Callable[[], Counts]] = []
+
+    def name_user(self, body: Mapping[str, Any]) -> None:
+        """From OpenAI's two fields or Anthropic's. A long name keeps its start and a digest of the whole."""
+        user = body.get("user") or body.get("safety_identifier")
+        if not user and isinstance(metadata := body.get("metadata"), dict):
+            user = metadata.get("user_id")
+        if user and type(user) in (str, int):
+            self.user = str(user)
+            if len(raw := self.user.encode()) > _USER_BYTES or user == OTHER_USERS:
+                start = raw[: _USER_BYTES - 13].decode(errors="ignore")
+                self.user = f"{start}~{hashlib.sha256(raw).hexdigest()[:12]}"
+
+    def name_model(self, name: str, base_model: str, kind: str, gpus: float) -> None:
+        self.model, self._base_model, self.kind, self._gpus = name, base_model, kind, gpus
+
+    async def admit(self, ticket: Ticket, sequences: int) -> None:
+        """Check the key's budgets, and reserve what the ticket's prompts and choices may use."""
+        ledger, key_name = self.ledger, self.key_name
+        if self._ticket is not None:
+            self._earlier_replica_s += self._ticket.replica_s
+        self._ticket = ticket
+        # Work that its client has part of was admitted before, and is finished.
+        if (share := ledger.live().share_of(key_name)).has_budget and not self._earlier.requests:
+            if (price := self._price()) is None and (share.cost_per_day, share.cost_per_month) != (
+                None,
+                None,
+            ):
+                raise Forbidden(
+                    f"The key '{key_name}' has a budget in money, and the model '{self.model}' has no price. "
+                    "Its operator must list it under 'prices' in the Gateway's user_config."
+                )
+            self._release()
+            most = Counts(1, ticket.prompt_tokens, 0, ticket.reply_tokens).amount(price)
+            # One sequence may pass the budget, or a request with no max_tokens could never use it up.
+            least = most[0] * (1 - 1 / sequences), most[1] * (1 - 1 / sequences)
+            await ledger.learn_spending(key_name)
+            await ledger.budgets.reserve(
+                key_name, lambda: ledger.live().share_of(key_name), most, least, ledger.live().limits
+            )
+            self._reserved = most
+        if self.live:
+            ledger.streams.add(self.charge)
+
+    def used(self) -> Counts:
+        if len(self.meters) == 1:
+            used = self.meters[0]()
+        else:
+            used = Counts(*map(sum, zip(*(meter() for meter in self.meters), strict=True)))
+        if not self._earlier.requests:
+            return used
+        # A resumed reply reports what the cache held when it first ran.
+        return used._replace(cached_tokens=self._earlier.cached_tokens) if used.requests else self._earlier
+
+    def charge(self, used: Counts | None = None, *, errors: int = 0, gpu_s: float = 0) -> None:
+        """Bring the ledger up to `used`, which by default is all so far."""
+        ledger, used = self.ledger, used or self.used()
+        if (used == self._charged and not errors and not gpu_s) or ledger.archive is None:
+            return
+        new = used if self._charged is NOTHING else Counts(*map(sub, used, self._charged))
+        self._charged, amount = used, new.amount(self._price())
+        labels = self.key_name, self.model, self.kind, "batch" if self._batch else "", self.user
+        ledger.add(labels, (errors, gpu_s, amount[1], *new))
+        ledger.budgets.spend(self.key_name, amount)
+        if (reserved := self._reserved) is not None:
+            freed = min(reserved[0], amount[0]), min(reserved[1], amount[1])
+            self._reserved = reserved[0] - freed[0], reserved[1] - freed[1]
+            ledger.budgets.release(self.key_name, freed, ends=False)
+
+    def close(self, *, failed: bool = False, delivered: bool = True) -> None:
+        """Unless it was `delivered`, what has not been charged yet never is. GPU time always is."""
+        if self.model:
+            gpu_s = (self._earlier_replica_s + self._ticket.replica_s) * self._gpus if self._ticket else 0
+            self.charge(None if delivered else self._charged, errors=int(failed), gpu_s=gpu_s)
+            self.ledger.streams.discard(self.charge)
+            self._release()
+            self._ticket, self._earlier_replica_s, self._charged, self.meters = None, 0, NOTHING, []
+
+    def _price(self) -> Price | None:
+        prices = self.ledger.live().prices
+        return prices.get(self.model) or prices.get(self._base_model)
+
+    def _release(self) -> None:
+        if self._reserved is not None:
+            self.ledger.budgets.release(self.key_name, self._reserved, ends=True)
+            self._reserved = None
+
+
+current_tab: ContextVar[Tab | None] = ContextVar("tab", default=None)
+"""The tab of the request that this task serves, so that no API format need know of the ledger."""
+
+
+@asynccontextmanager
+async def on_tab(ticket: Ticket, sequences: int) -> AsyncIterator[None]:
+    """Hold a request to its key's budgets, and end it if the key is revoked."""
+    if (tab := current_tab.get()) is None:
+        yield
+    elif tab.revocable:
+        async with tab.ledger.keys.until_revoked(tab.key_name):
+            await tab.admit(ticket, sequences)
+            yield
+    else:
+        await tab.admit(ticket, sequences)
+        yield
+
+
+def name_user(body: Mapping[str, Any]) -> None:
+    if tab := current_tab.get():
+        tab.name_user(body)

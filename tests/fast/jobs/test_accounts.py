@@ -1,0 +1,452 @@
+"""The ledger, budgets and stored keys, through the HTTP API of gateways that share a store."""
+
+import asyncio
+import csv
+import io
+import time
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+import anthropic
+import httpx
+import openai
+import pytest
+
+from serve_app.config.file import parse_live
+from serve_app.config.settings import Settings
+from serve_app.core.errors import ConfigError
+from serve_app.gateway.accounts import block, keys
+from serve_app.gateway.accounts.periods import DAY_S, Period
+from serve_app.gateway.api import keys as key_routes
+from serve_app.gateway.api import rerank, usage
+from serve_app.gateway.api.anthropic import routes as messages
+from serve_app.gateway.api.app import create_app
+from serve_app.gateway.api.openai import completions, embeddings
+from serve_app.gateway.api.openai.batches import routes as batches
+from serve_app.gateway.api.openai.files import routes as files
+from serve_app.gateway.api.openai.responses import routes as responses
+from serve_app.gateway.api.runpod import routes as runpod
+from serve_app.gateway.jobs.deployment import Site
+from serve_app.gateway.jobs.store import StoreUnavailable
+from tests.support.api import HI, ROUTES, open_api
+from tests.support.jobs import QUICK, BatchClient, JobClient, batch_line, eventually, gateway, job_input
+from tests.support.local import serve_http, until
+
+NOON = 1_800_014_400  # 2027-01-15T12:00:00Z
+APIS = [key_routes, usage, completions, embeddings, rerank, messages, runpod, files, batches, responses]
+COUNTS = ("num_model_requests", "input_tokens", "output_tokens")
+ENDLESS = {"context_tokens": 100_000}
+
+
+class Clock:
+    now = NOON
+
+    def __call__(self):
+        return self.now
+
+
+class Flaky:
+    """A store whose tables can be down, or can lose the answer to a write that they have made."""
+
+    def __init__(self, store):
+        self._store, self._tables = store, store.tables()
+        self.down, self.lost_answers = False, 0
+
+    def __getattr__(self, name):
+        return getattr(self._store, name)
+
+    def tables(self):
+        return self
+
+    async def read(self, *arguments):
+        if self.down:
+            raise StoreUnavailable("It is down.")
+        return await self._tables.read(*arguments)
+
+    async def fields(self, table):
+        return list(await self.read(table))
+
+    async def write(self, *arguments):
+        if self.down:
+            raise StoreUnavailable("It is down.")
+        written = await self._tables.write(*arguments)
+        if self.lost_answers:
+            self.lost_answers -= 1
+            raise StoreUnavailable("The answer was lost.")
+        return written
+
+
+class Server(BatchClient):
+    async def key(self, name, **settings):
+        made = await self.http.post("/keys", json={"name": name, **settings})
+        assert made.status_code == 200, made.text
+        return {"authorization": f"Bearer {made.json()['secret']}"}
+
+    async def complete(self, key=None, tokens=4, **fields):
+        body = {"prompt": "Hi", "max_tokens": tokens, "ignore_eos": True, **fields}
+        return await self.http.post("/v1/completions", json=body, headers=key)
+
+    async def usage(self, path="usage", key=None, **query):
+        reply = await self.http.get(
+            f"/v1/organization/{path}", params={"start_time": NOON, **query}, headers=key
+        )
+        assert reply.status_code == 200, reply.text
+        return [result for bucket in reply.json()["data"] for result in bucket["results"]]
+
+    async def counts(self, **query):
+        results = await self.usage(**query)
+        return [sum(result[name] for result in results) for name in COUNTS]
+
+    def running(self):
+        return self.service.backend.status().models[0].running
+
+
+@pytest.fixture(autouse=True)
+def operator(monkeypatch):
+    monkeypatch.setenv("FOREBAY_API_KEYS", "boss:boss-secret")
+    monkeypatch.setattr(keys, "READ_EVERY_S", 0.01)
+
+
+@asynccontextmanager
+async def server(store, clock=None, **options):
+    async with gateway(APIS, store, replace(QUICK, clock=clock or Clock()), **options) as parts:
+        api = Server(*parts)
+        api.use("boss-secret")
+        yield api
+
+
+def told(usages):
+    return [
+        len(usages),
+        *(sum(one[name] for one in usages) for name in ("prompt_tokens", "completion_tokens")),
+    ]
+
+
+async def test_a_colleagues_key_from_its_making_to_its_end_with_the_makers_sdks(sqlite):
+    live = {"prices": {"sim": {"input": 1000, "output": 2000}}}
+    async with server(sqlite, live=live) as api, serve_http(create_app(api.service, api.stored)) as url:
+        secret = (await api.key("ann", tokens_per_day=40))["authorization"].split()[1]
+        strict = {"api_key": secret, "_strict_response_validation": True}
+        async with (
+            openai.AsyncOpenAI(base_url=f"{url}/v1", admin_api_key="boss-secret", **strict) as sdk,
+            anthropic.AsyncAnthropic(base_url=url, **strict) as claude,
+            httpx.AsyncClient(base_url=url, headers={"x-api-key": "boss-secret"}) as plain,
+        ):
+            reply = await claude.messages.create(
+                model="sim", messages=HI, max_tokens=40, metadata={"user_id": "u"}
+            )
+            with pytest.raises(openai.RateLimitError, match="again at 2027-01-16T00:00:00Z") as refusal:
+                await sdk.chat.completions.create(model="sim", messages=HI, stream=True, user="u")
+            with pytest.raises(anthropic.RateLimitError):
+                await claude.messages.create(
+                    model="sim", messages=HI, max_tokens=1, metadata={"user_id": "u"}
+                )
+            assert (refusal.value.code, refusal.value.type) == ("insufficient_quota",) * 2
+            assert refusal.value.response.headers["retry-after"] == str(DAY_S // 2)
+
+            ledger, by = sdk.admin.organization.usage, ["api_key_id", "user_id"]
+            [bucket] = (
+                await ledger.completions(start_time=NOON, group_by=by, models=["sim"], batch=False)
+            ).data
+            [result], tokens = bucket.results, (reply.usage.input_tokens, reply.usage.output_tokens)
+            assert (result.api_key_id, result.user_id, result.input_tokens, result.output_tokens) == (
+                "ann",
+                "u",
+                *tokens,
+            )
+            assert result.errors == 2  # so neither SDK sent its request again
+            [cost] = (await ledger.costs(start_time=NOON, group_by=["line_item"])).data[0].results
+            assert (cost.line_item, cost.amount.value) == (
+                "sim",
+                pytest.approx((tokens[0] + 2 * tokens[1]) / 1000),
+            )
+            first = await ledger.embeddings(start_time=NOON - DAY_S, limit=1)
+            second = await ledger.embeddings(start_time=NOON - DAY_S, limit=1, page=first.next_page)
+            assert (first.data[0].end_time, first.has_more, second.has_more) == (
+                second.data[0].start_time,
+                True,
+                False,
+            )
+
+            assert (await plain.delete("/keys/ann")).json()["status"] == "revoked"
+            with pytest.raises(openai.AuthenticationError, match="revoked"):
+                await sdk.models.list()
+            for route in ROUTES:
+                (await route.post(plain)).raise_for_status()
+            assert (await api.counts(api_key_ids="boss"))[0] == len(ROUTES)
+
+
+async def test_the_ledger_equals_what_clients_were_told_across_gateways_and_lost_answers(connect):
+    flaky, more = Flaky(await connect()), [{"model": "e", "task": "embed"}, {"model": "r", "task": "rerank"}]
+    model = {"gpus_per_replica": 2}
+    async with server(flaky, model=model, more_models=more) as one:
+        async with server(await connect(), model=model, more_models=more) as two:
+            began = time.monotonic()
+            replies = await asyncio.gather(*(one.complete(tokens=9, n=2) for _ in range(8)))
+            busy_s = time.monotonic() - began
+            flaky.lost_answers = 1
+            with pytest.raises(StoreUnavailable):
+                await one.service.ledger.sync()
+            assert 0 < (await one.usage())[0]["gpu_seconds"] <= 2 * busy_s
+            flaky.down = True
+            replies += [await one.complete(), await two.complete(prompt=["a", "bc"])]
+            assert (await one.http.get("/v1/organization/usage?start_time=0")).status_code == 503
+            flaky.down = False
+            vectors = await two.http.post("/v1/embeddings", json={"input": ["a", "b"]})
+            ranks = await two.http.post("/v1/rerank", json={"query": "a", "documents": ["b"]})
+        await one.service.ledger.sync()
+        flaky.lost_answers = 1
+        with pytest.raises(StoreUnavailable):
+            await one.service.ledger.archive.fold()
+
+        for width in ("1h", "1d", "1mo"):
+            counts = await one.counts(path="usage/completions", bucket_width=width)
+            assert counts == told([reply.json()["usage"] for reply in replies])
+        assert await one.counts(path="usage/embeddings") == [1, vectors.json()["usage"]["total_tokens"], 0]
+        assert await one.counts(path="usage/rerank") == [1, ranks.json()["usage"]["total_tokens"], 0]
+
+
+async def test_stored_work_that_another_gateway_resumes_counts_once(sqlite):
+    model = {"slots": 8, "context_tokens": 4096}
+    async with server(sqlite, model=model) as api:
+        jobs = JobClient(api.service, api.http)
+        streamed, whole = [await jobs.run(job_input(60, batch_size=size)) for size in (4, None)]
+        response = (await api.respond(60, background=True, user="u")).json()["id"]
+        batch = await api.start(
+            [batch_line(name, tokens, user="u") for name, tokens in (("a", 1), ("b", 60))]
+        )
+        await api.until(batch, lambda batch: batch["request_counts"]["completed"])
+        await eventually(lambda: jobs.take(streamed))
+    async with server(sqlite, model=model | {"simulated": {"step_ms": 0}}) as api:
+        assert 0 < (await api.counts())[2] < 240
+        jobs = JobClient(api.service, api.http)
+        usages = [
+            (await jobs.until(one, "COMPLETED"))["output"][-1][-1]["usage"] for one in (streamed, whole)
+        ]
+        _, lines, _ = await api.finish(batch)
+        await api.http.get(f"/v1/responses/{response}?stream=true")
+        last = (await api.http.get(f"/v1/responses/{response}")).json()["usage"]
+
+        assert await api.counts(batch=True, user_ids="u") == told(
+            [one["response"]["body"]["usage"] for one in lines]
+        )
+        assert await api.counts(batch=False, user_ids="u") == [1, last["input_tokens"], last["output_tokens"]]
+        assert await api.counts(user_ids="") == [
+            2,
+            *(sum(one[part] for one in usages) for part in ("input", "output")),
+        ]
+
+
+async def test_a_budget_holds_against_a_flood_a_batch_a_second_gateway_and_a_restart(connect):
+    clock = Clock()
+    async with server(await connect(), clock) as api:
+        ann, bob = [await api.key(name, tokens_per_day=50, tokens_per_month=70) for name in ("ann", "bob")]
+        assert "lower max_tokens" in (await api.complete(ann, 20, n=8)).text
+        replies = await asyncio.gather(*(api.complete(ann, 8) for _ in range(20)))
+        each = next(reply for reply in replies if reply.is_success).json()["usage"]["total_tokens"]
+        assert sum(reply.is_success for reply in replies) == -(-50 // each)
+
+        api.http.headers.update(bob)
+        _, output, errors = await api.finish(await api.start([batch_line(name, 8) for name in range(10, 22)]))
+        tokens = [line["response"]["body"]["usage"]["total_tokens"] for line in output]
+        assert sum(tokens[1:]) < 50 <= sum(tokens)
+        assert {line["error"]["code"] for line in errors} == {"insufficient_quota"}
+        assert (await api.http.post("/v2/any/run", json={"input": job_input()})).status_code == 429
+    async with server(await connect(), clock) as api:
+        assert (await api.complete(ann)).json()["error"]["code"] == "insufficient_quota"
+        clock.now += DAY_S
+        assert (await api.complete(ann, 20)).is_success
+        assert "again at 2027-02-01T00:00:00Z" in (await api.complete(ann)).text
+        await api.http.patch("/keys/ann", json={"tokens_per_month": None})
+        assert (await api.complete(ann)).is_success
+
+
+async def test_what_one_gateway_has_reserved_holds_back_another_and_revoking_ends_both(connect):
+    async with server(await connect(), model=ENDLESS) as one, server(await connect(), model=ENDLESS) as two:
+        ann = await one.key("ann", tokens_per_day=90_000)
+        first = asyncio.create_task(one.complete(ann, 90_000, stream=True))
+        await until(lambda: one.running() and "ann" in two.service.keys.names)
+        await eventually(lambda: one.usage(api_key_ids="ann"))  # an open stream is counted as it goes
+        second = asyncio.create_task(two.complete(ann))
+        await until(lambda: two.service.ledger.budgets.spent("ann")["tokens_per_day"])
+        await asyncio.sleep(0.02)
+        assert not second.done()
+
+        await two.http.delete("/keys/ann")
+        assert "was revoked while" in (await first).text
+        assert (await second).status_code == 401
+        assert not one.running()
+
+
+async def test_a_budget_in_money_needs_prices(sqlite):
+    live = {"prices": {"sim": {"input": 0, "output": 1e6}}, "shares": {"default": {"cost_per_month": 5}}}
+    async with server(sqlite, live=live, more_models=[{"model": "free"}]) as api:
+        assert "has no price" in (await api.complete(model="free")).text
+        assert [(await api.complete()).status_code for _ in range(3)] == [200, 200, 429]
+    settings = Settings(models=[{"model": "sim", "engine": "simulated"}], jobs={"store": "off"})
+    for live, cause in (
+        ({"prices": {"sin": {"input": 1}}}, "Did you mean 'sim'"),
+        ({"prices": {"sim": {"input": 1}}}, "give 'output' too"),
+        ({"shares": {"a": {"tokens_per_day": 1}}}, "needs a store"),
+    ):
+        with pytest.raises(ConfigError, match=cause):
+            parse_live(live, settings)
+
+
+async def test_with_no_store_a_budget_fails_closed():
+    async with open_api(live={"shares": {"boss": {"tokens_per_day": 9}}}) as api:
+        api.headers["authorization"] = "boss-secret"
+        assert "no store" in (await ROUTES[0].post(api)).text
+        assert (await api.get("/v1/organization/costs?start_time=0")).status_code == 503
+        assert (await api.post("/keys", json={"name": "a"})).status_code == 503
+        assert [key["source"] for key in (await api.get("/keys")).json()["data"]] == ["environment"]
+
+
+async def test_keys_outlast_an_outage_and_a_revoked_one_returns_neither_then_nor_with_a_restore(connect):
+    flaky = Flaky(await connect())
+    async with server(flaky) as api:
+        ann, bob = await api.key("ann", tokens_per_day=1000), await api.key("bob")
+        backup = await flaky.read("sim-1/keys")
+        await api.http.delete("/keys/bob")
+        flaky.down = True
+        async with server(flaky) as restarted:
+            assert [(await api.complete(key)).status_code for key in (ann, bob)] == [200, 401]
+            assert [(await restarted.complete(key)).status_code for key in (ann, bob, None)] == [
+                503,
+                503,
+                200,
+            ]
+            flaky.down = False
+            await until(lambda: restarted.service.keys.stored.reads)
+            assert [(await restarted.complete(key)).status_code for key in (ann, bob)] == [200, 401]
+
+        version = (await flaky.read("sim-1/versions"))["keys"]
+        restored = {("sim-1/keys", name): record for name, record in backup.items()}
+        assert await flaky.write(keys.Guard("sim-1/versions", "keys", version, b"2 earlier"), restored)
+        assert (await api.http.get("/keys/bob")).json()["status"] == "revoked"
+    async with server(await connect()) as api:
+        assert (await api.complete(bob)).status_code == 401
+        assert ann["authorization"][7:].encode() not in b"".join((await flaky.read("sim-1/keys")).values())
+
+
+async def test_a_keys_limits_role_expiry_and_changes(sqlite):
+    clock, shares = Clock(), {"default": {"requests_per_minute": 50}}
+    async with server(sqlite, clock, live={"shares": shares}, more_models=[{"model": "big"}]) as api:
+        ann = await api.key("ann", models=["sim"], expires_at=NOON + 60)
+        assert (await api.complete(ann)).headers["x-ratelimit-limit-requests"] == "50"
+        assert (await api.complete(ann, model="big")).status_code == 404
+        await api.complete()
+        [own] = (await api.http.get("/keys", headers=ann)).json()["data"]
+        assert (own["role"], own["created_by"], "secret" in own) == ("client", None, False)
+        assert (
+            own["spent"]["tokens_per_day"]
+            == sum((await api.counts(key=ann))[1:])
+            < sum((await api.counts())[1:])
+        )
+        for method, path, status in (
+            ("GET", "/keys/boss", 404),
+            ("PATCH", "/keys/ann", 403),
+            ("GET", "/key-changes", 403),
+            ("GET", "/v1/organization/usage.csv?start_time=0&api_key_ids=boss", 403),
+        ):
+            assert (await api.http.request(method, path, json={}, headers=ann)).status_code == status
+
+        clock.now += 60
+        assert "expired at 2027-01-15T12:01:00Z" in (await api.complete(ann)).text
+        await api.http.patch("/keys/ann", json={"expires_at": None, "role": "operator"})
+        rotated = {"authorization": (await api.http.post("/keys/ann/rotate", headers=ann)).json()["secret"]}
+        assert [(await api.complete(key)).status_code for key in (ann, rotated)] == [401, 200]
+        changes = (await api.http.get("/key-changes")).json()["data"]
+        assert [(one["by"], one["action"]) for one in changes] == [
+            ("ann", "rotate"),
+            ("boss", "update"),
+            ("boss", "create"),
+        ]
+
+        for body, cause in (
+            ({"name": "boss"}, "FOREBAY_API_KEYS"),
+            ({"name": "ann"}, "exists"),
+            ({"name": "anonymous"}, "reserved"),
+            ({"name": "a/b"}, "name"),
+            ({"name": "b", "token_per_day": 1}, "Did you mean 'tokens_per_day'"),
+            ({"name": "b", "models": ["bog"]}, "Did you mean 'big'"),
+            ({"name": "b", "expires_at": 5}, "has passed"),
+        ):
+            assert cause in (await api.http.post("/keys", json=body)).json()["error"]
+
+
+async def test_a_name_is_inherited_only_on_request_and_the_file_owns_its_names(sqlite, tmp_path):
+    (path := tmp_path / "keys").write_text("operator:operator-secret\nold:old-secret")
+    async with server(sqlite, live={"http": {"keys_file": str(path)}}, model=ENDLESS) as api:
+        api.use("old-secret")
+        await api.upload(b"{}")
+        api.use("operator-secret")
+        ann, bob = await api.key("ann"), await api.key("bob")
+        job = await JobClient(api.service, api.http, key=bob["authorization"]).run(job_input(90_000))
+        await api.http.delete("/keys/bob")
+
+        async def cancelled():
+            return (await api.stored.jobs.find(job)).status == "CANCELLED"
+
+        await eventually(cancelled)
+        path.write_text("operator:operator-secret\nann:ann-secret")
+        api.service.keys._read_at = -1
+        for name in ("old", "bob"):
+            assert "inherit" in (await api.http.post("/keys", json={"name": name})).text
+        old = await api.key("old", inherit=True)
+        assert len((await api.http.get("/v1/files", headers=old)).json()["data"]) == 1
+        listed = [(key["source"], key["status"]) for key in (await api.http.get("/keys")).json()["data"][:2]]
+        assert listed == [("file", "active"), ("store", "shadowed")]
+        assert (await api.complete(ann)).status_code == 401
+
+
+async def test_with_keys_off_nobody_makes_one(sqlite, monkeypatch):
+    monkeypatch.delenv("FOREBAY_API_KEYS")
+    async with server(sqlite) as api:
+        assert "FOREBAY_API_KEYS=operator:" in (await api.http.post("/keys", json={"name": "a"})).text
+        await api.complete()
+        assert (await api.usage(group_by="api_key_id"))[0]["api_key_id"] == "anonymous"
+
+
+async def test_accounts_stay_with_a_port_and_apart_from_another_deployment(sqlite):
+    async with server(sqlite, site=Site("app", "a", "host:1")) as api:
+        await api.complete(ann := await api.key("ann"))
+        async with server(sqlite, site=Site("app", "b", "host:2")) as other:
+            assert ((await other.complete(ann)).status_code, await other.usage()) == (401, [])
+    async with server(sqlite, site=Site("app", "c", "host:1"), model={"model": "newer"}) as api:
+        await api.complete(ann)
+        assert (await api.counts())[0] == 2
+
+
+async def test_users_are_bounded_and_safe_in_a_spreadsheet(sqlite, monkeypatch):
+    monkeypatch.setattr(block, "MAX_USER_ROWS", 5)
+    async with server(sqlite) as api:
+        ann, users = await api.key("ann"), ["=1+1", " @a;-b", "é" * 999]
+        for user in users[:2]:
+            await api.complete(ann, 1, user=user)
+        for tokens in range(2, 8):
+            await api.complete(tokens=tokens, user=f"{users[2]}{tokens}")
+        text = (await api.http.get(f"/v1/organization/usage.csv?start_time={NOON}")).content.decode(
+            "utf-8-sig"
+        )
+        rows = {row["user_id"]: int(row["output_tokens"]) for row in csv.DictReader(io.StringIO(text))}
+        assert (rows.pop("'=1+1"), rows.pop("' @a;'-b"), rows.pop("(others)")) == (1, 1, 2 + 3 + 4)
+        assert sorted(rows.values()) == [5, 6, 7]
+        assert max(len(user.encode()) for user in rows) <= 64
+
+        for query in ("", "start_time=1e3", "start_time=1&bucket_width=1m", "start_time=1&project_ids[]=a"):
+            assert (await api.http.get(f"/v1/organization/usage?{query}")).status_code == 400
+
+
+async def test_old_periods_are_deleted(store):
+    clock = Clock()
+    async with server(store, clock) as api:
+        for days in (0, 40, 400):
+            clock.now += days * DAY_S
+            await api.complete()
+            await api.service.ledger.sync()
+            await api.service.ledger._tidy()
+        kept = map(Period.named, await store.tables().fields("sim-1/blocks"))
+        assert sorted(period.width for period in kept) == ["1d"] * 2 + ["1h"] + ["1mo"] * 3
+        assert len(await store.tables().fields("sim-1/spent")) == 2
+        assert (await api.counts(bucket_width="1mo", limit=60))[0] == 3
