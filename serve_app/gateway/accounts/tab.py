@@ -168,8 +168,3 @@ async def on_tab(ticket: Ticket, sequences: int) -> AsyncIterator[None]:
     else:
         await tab.admit(ticket, sequences)
         yield
-
-
-def name_user(body: Mapping[str, Any]) -> None:
-    if tab := current_tab.get():
-        tab.name_user(body)

@@ -22,6 +22,7 @@ logger = logging.getLogger("forebay")
 T = TypeVar("T")
 
 _WRITE_BYTES = 2**20
+_LAST_WRITE_S = 1
 _REFETCH_AFTER_S = (1, 4, 16)
 
 Handler = Callable[["Run"], Awaitable[None]]
@@ -190,7 +191,10 @@ class Run:
         try:
             job = await asyncio.shield(writing)
         except asyncio.CancelledError:
-            await asyncio.gather(writing, return_exceptions=True)
+            try:
+                await asyncio.wait([writing], timeout=_LAST_WRITE_S)
+            finally:
+                writing.cancel()
             raise
         if job is None:
             raise _Taken

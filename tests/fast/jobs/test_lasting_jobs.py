@@ -29,7 +29,7 @@ class Wire:
 
     def __init__(self, store):
         self._store = store
-        self.memory_bytes = store.memory_bytes
+        self.memory_bytes, self.tables = store.memory_bytes, store.tables
         self.calls = Counter()
         self.open = asyncio.Event()
         self.open.set()

@@ -13,10 +13,11 @@ from starlette.requests import Request
 
 from serve_app.config.live import Limits
 from serve_app.core.errors import BodyTooLarge, InvalidRequest
-from serve_app.gateway.accounts.tab import name_user
+from serve_app.gateway.accounts.tab import current_tab
 from serve_app.gateway.api.http.errors import BodyTimeout, ClientLeft
 from serve_app.gateway.api.http.fields import Body
 from serve_app.gateway.api.http.handover import BODY
+from serve_app.gateway.text.threads import off_loop
 
 T = TypeVar("T")
 
@@ -36,15 +37,17 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 async def read_body(request: Request, limits: Limits, decode: Callable[[dict[str, Any]], T]) -> T:
     """`decode` gets the body's JSON object, whose numbers are finite and whose text is valid Unicode."""
-    raw = request.scope.get(BODY) or await _receive(request, limits)
+    raw, tab = request.scope.get(BODY) or await _receive(request, limits), current_tab.get()
 
     def work() -> T:
         if _DOCUMENT in request.scope:
             return decode(request.scope.pop(_DOCUMENT))
-        name_user(document := parse_object(_as_text(raw, request), limits))
+        document = parse_object(_as_text(raw, request), limits)
+        if tab:
+            tab.name_user(document)
         return decode(document)
 
-    body = work() if len(raw) <= _INLINE_BYTES else await asyncio.to_thread(work)
+    body = work() if len(raw) <= _INLINE_BYTES else await off_loop(work)
     if isinstance(body, Body):
         name_ignored(request, body.ignored)
     return body

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import msgspec
 
 from serve_app.core.errors import GenerationFailed
-from serve_app.gateway.accounts.tab import name_user
 from serve_app.gateway.api.openai.responses import records
 from serve_app.gateway.api.openai.responses.items import Item
 from serve_app.gateway.api.openai.responses.records import RunProgress, StoredInput
@@ -31,7 +30,7 @@ async def run_response(service: Service, run: Run) -> None:
         return
 
     given = msgspec.json.decode(run.input, type=StoredInput)
-    name_user(given.request)
+    run.charges.tab.name_user(given.request)
     given.request.pop("metadata", None)  # the first event has it, and it may be from before it had a bound
     body, items = ResponsesRequest.parse(given.request), [Item.parse(item) for item in given.items]
     toolbox = body.toolbox(items)
