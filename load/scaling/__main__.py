@@ -64,6 +64,8 @@ def main(
     ray_downscale_delay_s: Annotated[float, Option(min=0)] = 600,
     ray_look_back_s: Annotated[float, Option(min=_TINY)] = 30,
     grid: Annotated[bool, Option(help="Also run 48 settings of Ray's policy.")] = False,
+    tune_ray: Annotated[bool, Option(help="Also find Ray's cheapest setting that meets the target.")] = False,
+    quick: Annotated[bool, Option(help="Play to one queue in place of Forebay's scheduler.")] = False,
     decisions: Annotated[bool, Option(help="Print each of Forebay's decisions.")] = False,
     out: Annotated[Path, Option(help="The folder for scaling.json and scaling.png.")] = Path("reports"),
     plots: Annotated[bool, Option(help="Draw scaling.png.")] = True,
@@ -80,10 +82,15 @@ def main(
         raise typer.BadParameter(f"--sizes, --runs and --seed need one of {', '.join(SHAPES)}.")
     if (day_hours and not files) or ((model or from_s) and not (files or sizes)):
         raise typer.BadParameter("--day-hours, --from-s and --model need a file.")
+    if quick and (prefill_ms_per_token or kv_tokens != Hardware.kv_tokens):
+        raise typer.BadParameter(
+            "--quick knows only slots. Leave it out to use --prefill-ms-per-token or --kv-tokens."
+        )
     setting = Setting(
         Hardware(slots, step_ms, prefill_ms_per_token, kv_tokens, startup_s),
         Bounds(min_replicas, max_replicas, target_queue_depth, reserve, idle_s, slo_s, miss_share),
         slo_s,
+        quick,
     )
     ray = RaySettings(ray_target, ray_upscale_delay_s, ray_downscale_delay_s, ray_look_back_s)
     read = partial(_read, model=model, from_s=from_s)
@@ -96,11 +103,17 @@ def main(
         scores = grid_scores(trace, setting, out / "ray-grid") if grid else {}
         outcomes = setting.run_forebay(trace), setting.run_ray(trace, ray)
         fixed = setting.best_fixed(trace, setting.score(outcomes[0]))
-        comparisons.append(Comparison(name, drawn_with, setting, *outcomes, fixed, scores))
+        after_start = setting.misses_after_start(trace, outcomes[0])
+        tuned = setting.tuned_ray(trace) if tune_ray else None
+        comparisons.append(
+            Comparison(name, drawn_with, setting, *outcomes, fixed, scores, after_start, tuned)
+        )
         for at_s, decision in outcomes[0].changes if decisions else ():
             typer.echo(f"{name} {at_s:7.1f} s  {decision.replicas:3}  {decision.reason}")
     typer.echo(f"{table(comparisons)}\nRay: {ray}. A miss is a first token after {slo_s:g} s.")
-    typer.echo("The fixed fleet is the smallest that misses at most one point more, or else max-replicas.")
+    typer.echo("The fixed fleet is the smallest that meets the target, or else max-replicas.")
+    for run in comparisons if tune_ray else ():
+        typer.echo(run.against_tuned_ray)
     report = {**asdict(setting), "ray": asdict(ray), "runs": [run.as_json() for run in comparisons]}
     write_json(out / "scaling.json", report)
     if plots:

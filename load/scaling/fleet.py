@@ -8,7 +8,7 @@ from typing import cast
 
 from load.scaling.replica import GATEWAY, MODEL, Hardware, Replica, Run
 from load.trace import Arrival
-from serve_app.config.live import Limits, LiveSettings, Share
+from serve_app.config.live import Limits, LiveSettings, Scaling, Share
 from serve_app.core.backend import Ticket
 from serve_app.core.request import ANONYMOUS, Request
 from serve_app.core.status import Demand
@@ -21,7 +21,7 @@ from serve_app.protocol.messages import Assignment, Cancellation, Cause
 __all__ = ["Fleet", "Hardware"]
 
 # A policy must not gain from requests that were turned away.
-_LIVE = LiveSettings(limits=Limits(queue_requests=sys.maxsize, queue_tokens=sys.maxsize))
+_LIMITS = Limits(queue_requests=sys.maxsize, queue_tokens=sys.maxsize)
 _SHARE = Share()
 
 
@@ -31,7 +31,7 @@ class _QuietStats(TrafficStats):
 
 
 class Fleet:
-    def __init__(self, hardware: Hardware, replicas: int) -> None:
+    def __init__(self, hardware: Hardware, replicas: int, target_s: float) -> None:
         self.first_token_s: list[float] = []  # each request's wait
         self.ready: list[Replica] = []
         self.starting: deque[float] = deque()  # when each was ordered
@@ -42,8 +42,11 @@ class Fleet:
         self._events: list[tuple[float, int, Replica, Run, RequestState]] = []
         self._order = itertools.count()
         stats = _QuietStats(MODEL, Recorder())
+        # The dispatcher hears of a first token when the prompt is done, a step before it is made.
+        scaling = Scaling.model_construct(first_token_s=target_s - hardware.step_ms / 1000)
+        live = LiveSettings(limits=_LIMITS).model_copy(update={"scaling": {MODEL: scaling}})
         self._dispatcher = Dispatcher(
-            GATEWAY, self._send, lambda: _LIVE, stats, lambda: self._now_s, hardware.capacity
+            GATEWAY, self._send, lambda: live, stats, lambda: self._now_s, hardware.capacity
         )
         for _ in range(replicas):
             self._add_replica()

@@ -1,12 +1,12 @@
 """The figures of a comparison, as JSON and as a table."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import groupby
 from statistics import median, median_low
 from typing import Any
 
-from load.scaling.comparison import FixedFleet, Score, Setting
+from load.scaling.comparison import FixedFleet, Score, Setting, TunedRay
 from load.scaling.simulation import Outcome
 
 
@@ -19,6 +19,8 @@ class Comparison:
     ray: Outcome
     fixed: FixedFleet
     grid: dict[str, Score]
+    misses_after_start: float  # Forebay's
+    tuned: TunedRay | None
 
     @property
     def forebay_score(self) -> Score:
@@ -33,12 +35,21 @@ class Comparison:
         ours = self.forebay_score
         return [name for name, score in self.grid.items() if score.beats(ours)]
 
+    @property
+    def against_tuned_ray(self) -> str:
+        if (tuned := self.tuned) is None:
+            return f"{self.name}: no setting of Ray's meets the target."
+        bill, misses = tuned.score
+        return f"{self.name}: tuned, Ray takes {bill:,.0f} replica-s, and misses {misses:.2%} ({tuned[0]})."
+
     def as_json(self) -> dict[str, Any]:
         return {
             "trace": self.name,
             "seed": self.seed,
             "requests": len(self.forebay.first_token_s),
             "forebay": self.forebay_score._asdict(),
+            "miss_share_after_first_start": self.misses_after_start,
+            "tuned_ray": self.tuned and asdict(self.tuned.settings) | self.tuned.score._asdict(),
             "ray": self.ray_score._asdict(),
             "fixed": self.fixed._asdict(),
             "grid": {name: score._asdict() for name, score in self.grid.items()},
@@ -53,7 +64,9 @@ class Comparison:
 def table(comparisons: Sequence[Comparison]) -> str:
     """One row a trace, with the medians over its runs."""
     with_grid = bool(comparisons[0].grid)
-    rows = [["trace", "runs", "replica-s", "misses", "Ray's replica-s", "Ray's misses", "saved"]]
+    rows = [
+        ["trace", "runs", "replica-s", "misses", "after a start", "Ray's replica-s", "Ray's misses", "saved"]
+    ]
     rows[0] += ["fixed fleet", "its replica-s", "its misses", "bill over its"]
     rows[0] += ["runs beaten by the grid"] * with_grid
     for (name, _), group in groupby(comparisons, key=lambda run: (run.name, run.seed is None and id(run))):
@@ -68,6 +81,7 @@ def table(comparisons: Sequence[Comparison]) -> str:
             name,
             str(len(runs)),
             *_medians(ours),
+            f"{median(run.misses_after_start for run in runs):.2%}",
             *_medians(theirs),
             f"{median(saved):.0%}" if saved else "-",
             str(median_low(run.fixed.replicas for run in runs)),

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from load.scaling.fleet import Fleet, Hardware
+from load.scaling.quick_fleet import QuickFleet
 from load.trace import Arrival
 from serve_app.policy.scaling import Bounds, Decision, Observation
 
 TICK_S = 0.5
+COARSE_TICK_S = 3.0  # for searches that play a trace many times
 
 
 class Policy(Protocol):
@@ -42,15 +44,24 @@ class Outcome:
     changes: list[tuple[float, Decision]]
     timeline: list[Moment]
 
-    def miss_share(self, slo_s: float) -> float:
-        return sum(wait_s > slo_s for wait_s in self.first_token_s) / len(self.first_token_s)
+    def miss_share(self, slo_s: float, skipped: int = 0) -> float:
+        """Of all requests but the first `skipped`."""
+        waits_s = self.first_token_s[skipped:]
+        return sum(wait_s > slo_s for wait_s in waits_s) / max(len(waits_s), 1)
 
 
 def simulate(
-    trace: Sequence[Arrival], policy: Policy, bounds: Bounds, hardware: Hardware, until_s: float = 0.0
+    trace: Sequence[Arrival],
+    policy: Policy,
+    bounds: Bounds,
+    hardware: Hardware,
+    until_s: float = 0.0,
+    *,
+    quick: bool = False,
+    tick_s: float = TICK_S,
 ) -> Outcome:
     """Start with `min_replicas` ready, and run until `until_s` or every request has its first token."""
-    fleet = Fleet(hardware, bounds.min_replicas)
+    fleet = (QuickFleet if quick else Fleet)(hardware, bounds.min_replicas, bounds.first_token_s)
     for _ in fleet.ready:
         policy.replica_started(hardware.startup_s)
     capacity, billed_until_s = hardware.capacity, max(trace[-1].at_s, until_s)
@@ -72,6 +83,6 @@ def simulate(
         billed = decision.replicas + len(fleet.draining)
         timeline.append(Moment(now_s, len(fleet.ready), billed, demand.queued, demand.running))
         if now_s < billed_until_s:
-            replica_seconds += billed * TICK_S
-        now_s += TICK_S
+            replica_seconds += billed * tick_s
+        now_s += tick_s
     return Outcome(replica_seconds, fleet.first_token_s, changes, timeline)

@@ -107,17 +107,16 @@ def test_steady_traffic_settles_meets_its_target_and_goes_to_the_minimum_when_it
 
 
 def test_hours_of_surging_traffic_meet_a_strict_target():
-    """The surges are too far apart for a reserve to remember them."""
     rng, at_s, trace = random.Random(0), 0.0, []
     while (at_s := at_s + rng.expovariate(2.8 if at_s % 1500 > 1440 else 1.5)) < 5 * 3600:
         trace.append(Arrival(at_s, 100, 1 + int(rng.gammavariate(2, 100))))
     bounds = replace(SETTING.bounds, miss_share=0.01)
 
-    outcome = simulate(trace, Autoscaler(), bounds, replace(SETTING.hardware, slots=8))
+    outcome = simulate(trace, Autoscaler(), bounds, replace(SETTING.hardware, slots=8), quick=True)
 
     later = outcome.first_token_s[len(trace) // 2 :]
     assert sum(wait_s > 3 for wait_s in later) <= 0.01 * len(later)
-    assert any("margin" in decision.reason for _, decision in outcome.changes)
+    assert any("is kept for bursts" in decision.reason for _, decision in outcome.changes)
 
 
 def test_an_hour_of_real_chat_costs_little_more_than_the_best_fixed_fleet():

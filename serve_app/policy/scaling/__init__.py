@@ -3,6 +3,7 @@
 Runs in the controller. May import `core`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,8 +24,18 @@ class Bounds:
     miss_share: float = 0.05  # of the requests, how many may miss
 
 
-@dataclass(frozen=True, slots=True)
-class Observation:
+class ReplicaType(NamedTuple):
+    """The replicas of a model that run on one type of GPU."""
+
+    name: str
+    capacity: Capacity
+    ready: int
+    running: int
+    finished: int  # only ever rises
+    most: int | None = None  # how many can be had now, where that is known
+
+
+class Observation(NamedTuple):
     """One model at one moment, summed over the gateways."""
 
     now_s: float
@@ -33,8 +44,9 @@ class Observation:
     ready: int
     starting: int
     startup_s: float | None = None  # what the next replica would take, as when it only has to wake
+    types: Sequence[ReplicaType] = ()  # of a mixed fleet, the preferred first
 
 
 class Decision(NamedTuple):
-    replicas: int  # ready plus starting
-    reason: str  # one sentence
+    replicas: int  # ready plus starting. In a mixed fleet, each type is filled to its `most` before the next.
+    reason: str

@@ -1,185 +1,197 @@
-"""The decision: what the traffic needs, more while a backlog lasts, and within the operator's bounds."""
+"""The decision: room for the forecast and its headroom, more while a backlog lasts, within the bounds."""
 
 import math
-from collections import deque
 from collections.abc import Iterator
-from operator import attrgetter
+from operator import itemgetter
 from statistics import median_low
 
+from msgspec import Struct, field
+
+from serve_app.core.status import MissCause
 from serve_app.policy.scaling import Bounds, Decision, Observation
-from serve_app.policy.scaling.replay import memory_for
-from serve_app.policy.scaling.sizing import RecentPeak, Sizing, capacity_of, fill_of, planned_holds
-from serve_app.policy.scaling.workload import Workload
+from serve_app.policy.scaling.budget import ErrorBudget, allowed_share
+from serve_app.policy.scaling.forecast import MEMORY_S, Bursts, Forecast, RecentPeak
+from serve_app.policy.scaling.workload import SUSTAINED_S, Throughput, Workload
 
-HOLD_S, HOLD_STARTUPS = 30.0, 0.2  # for how long a replica must have been unneeded before it goes
-BACKLOG_HOLD_S = 6.0  # or noise in the load would cancel a start and order it again
-FOUND_S, FOUND_STARTUPS = 400.0, 2.0  # for how long a new controller keeps the fleet that it finds
-QUIET_S = 15.0  # without a reserve, this much silence ends the traffic
 ASSUMED_STARTUP_S = 60.0
-DRAIN_WEIGHT = 2.5  # the worth of a second in which every request misses, in seconds of the fleet's bill
+DRAIN_WEIGHT = 0.1  # over `miss_share`: how many seconds of the bill a second of nothing but misses is worth
+
+_Needs = Iterator[tuple[int, str]]  # each a number of replicas, and why
 
 
-def slots_for_backlog(
-    backlog: float, load: float, depth: int, running: int, service_s: float, startup_s: float
-) -> float:
-    """For the load, and for `backlog` requests that will be waiting when the new replicas are up.
+class Learnt(Struct):
+    """What outlives a restart. It is stored, so a new field needs a default."""
 
-    Each further replica costs a start-up and shortens the wait by less than the one before, so the best
-    number grows with the root of the backlog.
-    """
-    if backlog <= 0:
-        return 0.0
-    extra = math.sqrt(DRAIN_WEIGHT * max(load, running) * backlog * service_s / startup_s)
-    # Clients that wait for each reply hide their demand: their queue neither grows nor drains.
-    standing = min(depth, 2 * running, running + backlog)
-    return min(max(load + extra, standing), load + backlog)
-
-
-class Startups:
-    """How long a replica takes to start, and how far along the starting ones are."""
-
-    def __init__(self) -> None:
-        self.typical_s = ASSUMED_STARTUP_S
-        self._measured_s: deque[float] = deque(maxlen=5)
-        self._ordered_s: deque[float] = deque()  # oldest first
-        self._ready = 0
-
-    def record(self, startup_s: float) -> None:
-        self._measured_s.append(max(1.0, startup_s))
-        # The first start often includes a download, which a mean would carry for long.
-        self.typical_s = median_low(self._measured_s)
-
-    def observe(self, now_s: float, ready: int, starting: int) -> None:
-        for _ in range(min(ready - self._ready, len(self._ordered_s))):
-            self._ordered_s.popleft()
-        self._ready = ready
-        while len(self._ordered_s) > starting:
-            self._ordered_s.pop()
-        while len(self._ordered_s) < starting:
-            self._ordered_s.append(now_s)
-
-    def head_start_s(self, now_s: float) -> float:
-        """The replica-seconds that those starting will serve before one ordered now is ready."""
-        return sum(min(now_s - ordered_s, self.typical_s) for ordered_s in self._ordered_s)
+    budget: ErrorBudget = field(default_factory=ErrorBudget)
+    bursts: Bursts = field(default_factory=Bursts)
+    throughputs: dict[str, Throughput] = field(default_factory=dict)  # by type of replica
+    startups_s: list[float] = field(default_factory=list)  # the last few
 
 
 class Autoscaler:
-    """Sizes one model's fleet. Call `decide` about twice a second, and apply its answer as it is."""
+    """Sizes one model's fleet. Call `decide` about twice a second, or less often while it is idle."""
 
-    def __init__(self) -> None:
-        self._work = Workload()
-        self._startups = Startups()
-        self._sizing: Sizing | None = None  # None while the model rests
-        self._peak_need, self._peak_backlog = RecentPeak(), RecentPeak()
-        self._now_s: float | None = None
+    def __init__(self, learnt: Learnt | None = None) -> None:
+        self.learnt = learnt = learnt or Learnt()
+        self._work, self._held = Workload(learnt.throughputs), RecentPeak()
+        self._forecast: Forecast | None = None  # None while there is no traffic
+        self._last: Observation | None = None
+        self._typical_s = self._startup_s = median_low(learnt.startups_s or [ASSUMED_STARTUP_S])
         self._preemptible_s = self._busy_s = self._found_s = -math.inf
-        self._found = 0
+        self._found = self._wanted = 0
+        self._short_s = 0.0  # for how long the fleet has been smaller than wanted, without growing
+        self._head_start_s = 0.0  # that the starting replicas have, together, on one ordered now
+        self._cause: MissCause | None = None  # of the present queue, if no headroom would have prevented it
+        self._pressure = 1.0
 
     def replica_started(self, startup_s: float) -> None:
         """Report how long a replica took from its order until it was ready."""
-        self._startups.record(startup_s)
+        self.learnt.startups_s = [*self.learnt.startups_s[-4:], max(1.0, startup_s)]
+        # The first start often includes a download, which a mean would carry for long.
+        self._typical_s = median_low(self.learnt.startups_s)
 
     def inherit(self, replicas: int, now_s: float) -> None:
-        """Keep a fleet that an earlier controller chose, while this one learns the traffic."""
-        self._found, self._found_s = replicas, now_s
-        self._busy_s = now_s
+        """Keep a fleet that an earlier controller chose, while this one measures the load."""
+        self._found, self._found_s, self._busy_s = replicas, now_s, now_s
 
     def decide(self, observation: Observation, bounds: Bounds) -> Decision:
+        if self._last is None and observation.ready:
+            self.inherit(observation.ready + observation.starting, observation.now_s)
+        if (
+            (last := self._last)
+            and observation.now_s - last.now_s > 1
+            and not last.demand.queued + last.demand.running
+        ):
+            self._learn(last._replace(now_s=observation.now_s - 0.5), bounds)  # it was idle until just now
         self._learn(observation, bounds)
-        replicas, why = max(self._needs(observation, bounds), key=attrgetter("replicas"))
+        replicas, why = max(self._needs(observation, bounds), key=itemgetter(0))
         if replicas > bounds.max_replicas:
-            return Decision(bounds.max_replicas, f"{why}, but max_replicas is {bounds.max_replicas}.")
-        if replicas < bounds.min_replicas:
-            return Decision(bounds.min_replicas, f"{why}, and min_replicas is {bounds.min_replicas}.")
-        return Decision(replicas, f"{why}.")
+            replicas, why = bounds.max_replicas, f"{why} But max_replicas is {bounds.max_replicas}."
+        elif replicas <= bounds.min_replicas > 0:
+            replicas, why = (
+                bounds.min_replicas,
+                f"Traffic needs no more than min_replicas, which is {bounds.min_replicas}.",
+            )
+        self._wanted = replicas
+        return Decision(replicas, why)
 
-    def _learn(self, observation: Observation, bounds: Bounds) -> None:
-        now_s, demand, work = observation.now_s, observation.demand, self._work
-        elapsed_s = 0.0 if self._now_s is None else max(0.0, now_s - self._now_s)
-        work.observe(observation, elapsed_s)
-        if self._now_s is None and observation.ready:
-            self._busy_s = now_s  # a model that is found running may have been busy a moment ago
-            if (fleet := observation.ready + observation.starting) > bounds.min_replicas:
-                self.inherit(fleet, now_s)
-        self._now_s = now_s
-        self._startups.observe(now_s, observation.ready, observation.starting)
+    def _learn(self, seen: Observation, bounds: Bounds) -> None:
+        last, self._last = self._last or seen, seen
+        now_s, demand, elapsed_s = seen.now_s, seen.demand, max(seen.now_s - last.now_s, 0)
+        self._startup_s = self._typical_s if seen.startup_s is None else max(seen.startup_s, 1)
+        self._short_s = (
+            self._short_s + elapsed_s if seen.ready <= last.ready and seen.ready < self._wanted else 0
+        )
+        head_start_s = self._head_start_s + seen.starting * elapsed_s
+        head_start_s -= max(seen.ready - last.ready, 0) * self._startup_s
+        self._head_start_s = min(max(head_start_s, 0), seen.starting * self._startup_s)
+        if self.learnt.budget.first_token_s != bounds.first_token_s:
+            self.learnt.budget = ErrorBudget(bounds.first_token_s)
+        self.learnt.budget.pass_time(elapsed_s)
         if demand.preemptible:
             self._preemptible_s = now_s
-        if demand.queued or demand.running or work.arrived:
-            self._busy_s = now_s
-            self._sizing = self._sizing or Sizing(now_s)
-        if self._sizing:
-            self._sizing.observe(observation, bounds, work, elapsed_s, self._startups.typical_s)
+        if demand.queued or demand.running or demand.arrived > last.demand.arrived:
+            self._busy_s, self._forecast = now_s, self._forecast or Forecast()
+            self._pressure = self.learnt.budget.pressure(bounds)
+        if forecast := self._forecast:
+            self._work.observe(seen, last.demand, elapsed_s, self._startup_s)
+            self._count_misses(seen, last, bounds, forecast)
+            load = forecast.observe(
+                now_s, self._work.load, elapsed_s, bounds, self._memory_s(bounds), self._pressure
+            )
+            if self._work.measured:
+                self.learnt.bursts.observe(load, forecast.average + forecast.rise, elapsed_s)
 
-    def _needs(self, observation: Observation, bounds: Bounds) -> Iterator[Decision]:
+    def _count_misses(self, seen: Observation, last: Observation, bounds: Bounds, forecast: Forecast) -> None:
+        demand, before, budget = seen.demand, last.demand, self.learnt.budget
+        if demand.queued or demand.missed > before.missed:
+            if self._short_s > 2 * self._startup_s + SUSTAINED_S:
+                self._cause = "no_gpu"
+            elif seen.ready >= bounds.max_replicas and (not before.queued or forecast.average > self._room()):
+                self._cause = "max_replicas"
+            elif not seen.ready or budget.age_s < self._startup_s:
+                self._cause = self._cause or "cold_start"
+        budget.count("timed", demand.timed - before.timed)
+        if (missed := demand.missed - before.missed) > 0:
+            slow = min(max(demand.slow - before.slow, 0), missed)
+            budget.count("missed", missed)
+            budget.count("slow_prompts", slow)
+            if self._cause:
+                budget.count(self._cause, missed - slow)
+        elif not demand.queued:  # a miss is counted at its first token, some time after it left the queue
+            self._cause = None
+
+    def _needs(self, seen: Observation, bounds: Bounds) -> _Needs:
         """Each reason to keep replicas. The largest wins, and of equal ones the first."""
-        now_s, demand = observation.now_s, observation.demand
-        fleet, idle_s = observation.ready + observation.starting, now_s - self._busy_s
-        if now_s - self._preemptible_s <= bounds.idle_s:
-            yield Decision(1, "One replica stays for low-priority work, such as a batch")
-        if idle_s > bounds.idle_s and not bounds.min_replicas:
-            self._sizing, self._found = None, 0
-            why = f"No request has come for {bounds.idle_s:g} s (idle_s)"
-            yield Decision(0, why if fleet else "No request is waiting")
+        idle_s, memory_s = seen.now_s - self._busy_s, self._memory_s(bounds)
+        if seen.now_s - self._preemptible_s <= bounds.idle_s:
+            yield 1, "One replica stays for low-priority work, such as a batch."
+        rests = idle_s > bounds.idle_s and not bounds.min_replicas
+        if rests or idle_s > (memory_s * (1 + max(self._pressure, 1)) if bounds.reserve else SUSTAINED_S):
+            self._forecast, self._held, self._found = None, RecentPeak(), 0
+        if rests:
+            why = f"No request has come for {bounds.idle_s:g} s (idle_s)."
+            yield 0, why if seen.ready or seen.starting else "No request is waiting, and min_replicas is 0."
             return
-        if idle_s > QUIET_S and not bounds.reserve:
-            self._sizing, self._found = None, 0
-            yield Decision(min(fleet, 1), f"No request has come for {QUIET_S:g} s, and reserve is off")
-            return
+        if self._forecast:
+            yield from self._for_traffic(seen, bounds, self._forecast)
+        if seen.now_s - self._found_s < (kept_s := 2 * (MEMORY_S + self._startup_s)):
+            yield self._found, f"The fleet from before the restart is kept for {kept_s:.0f} s."
+        yield 1, f"One replica stays until no request has come for {bounds.idle_s:g} s (idle_s)."
 
-        startup_s = self._startups.typical_s
-        if self._sizing and idle_s <= max(bounds.idle_s, memory_for(startup_s)):
-            yield from self._for_traffic(observation, bounds, self._sizing)
-        if now_s - self._found_s < (kept_s := FOUND_S + FOUND_STARTUPS * startup_s):
-            why = f"A new controller found {self._found} replicas, and keeps them for {kept_s:.0f} s"
-            yield Decision(self._found, why)
+    def _for_traffic(self, seen: Observation, bounds: Bounds, forecast: Forecast) -> _Needs:
+        demand, work, fleet = seen.demand, self._work, seen.ready + seen.starting
+        depth, holds, fill = (
+            demand.queued + demand.running,
+            f"Each replica holds {work.holds[0][1]:.0f}{work.limit}.",
+            1.0,
+        )
+        if bounds.target_queue_depth is not None:
+            fill = bounds.target_queue_depth / seen.capacity.slots
+            holds += f" The aim is {work.holds[0][1] * fill:.3g} (target_queue_depth)."
+        # An operator who accepts a queue gets a replica only for the depth itself.
+        fill, most = min(fill, 1), depth / fill if fill > 1 else math.inf
         if demand.queued:
-            yield Decision(observation.ready, f"No replica goes while requests wait ({demand.queued})")
-        in_cache = demand.kv_tokens / (observation.capacity.kv_tokens or math.inf)
-        occupied = min(observation.ready, math.ceil(max(demand.running / self._work.holds, in_cache)))
-        yield Decision(occupied, f"What is still running ({demand.running}) fits on {occupied}")
-        if bounds.min_replicas:
-            yield Decision(1, "Traffic needs no replica beyond the minimum")
-        else:
-            yield Decision(1, f"One replica stays until no request has come for {bounds.idle_s:g} s (idle_s)")
+            start = f"will outlast a {self._startup_s:.0f} s start" if seen.ready else "no replica is ready"
+            why = f"The queue is {demand.queued} long, and {start}. {holds}"
+            yield self._replicas_for(min(self._for_backlog(seen, bounds), most) / fill), why
+            depth += math.ceil(work.sustained_load * self._startup_s / work.service_s)
+        room, why = forecast.room(self.learnt.bursts, self.learnt.budget, bounds, self._pressure)
+        yield self._replicas_for(room := min(room, most) / fill), f"{why} {holds}"
+        usable = max(self._replicas_for(min(depth, most) / fill), seen.ready if demand.queued else 0)
+        why = f"{demand.running} requests are running and {demand.queued} are waiting. {holds}"
+        yield min(usable, fleet if demand.queued else seen.ready), why
+        held = self._held.add(seen.now_s, room, memory_s := self._memory_s(bounds))
+        why = f"In the last {memory_s:.0f} s, traffic needed room for at most {held * fill:.0f} requests."
+        yield min(self._replicas_for(held), fleet), f"{why} {holds}"
 
-    def _for_traffic(self, observation: Observation, bounds: Bounds, sizing: Sizing) -> list[Decision]:
-        demand, need = observation.demand, sizing.need
-        backlog = Decision(0, "")
-        if demand.queued:
-            backlog = self._for_backlog(observation, bounds, sizing.expected)
-        if (fill := fill_of(observation, bounds)) is not None and fill > 1:
-            # The operator accepts a queue, so only the depth itself can call for a replica.
-            most = math.ceil((demand.queued + demand.running) / (fill * self._work.holds))
-            backlog = backlog._replace(replicas=min(backlog.replicas, most))
-            need = need._replace(replicas=min(need.replicas, max(most, sizing.reserve)))
-        hold_s = HOLD_S + HOLD_STARTUPS * self._startups.typical_s
-        peak = int(self._peak_need.add(observation.now_s, need.replicas, hold_s))
-        # A start is cancelled at once only when the need has collapsed, as at the end of a burst.
-        kept = max(observation.ready, min(observation.ready + observation.starting, 2 * need.replicas))
-        held = Decision(min(peak, kept), f"Traffic needed {peak} replicas within the last {hold_s:.0f} s")
-        return [need, backlog, held]
+    def _for_backlog(self, seen: Observation, bounds: Bounds) -> float:
+        """Room for the load, and for those that will be late when a replica that is ordered now is ready."""
+        demand, work, startup_s = seen.demand, self._work, self._startup_s
+        load, depth = work.sustained_load, demand.queued + demand.running
+        in_time_s = 0 if bounds.target_queue_depth else bounds.first_token_s
+        served_s = self._room() * (startup_s + in_time_s) + work.holds[0][1] * self._head_start_s
+        backlog, room = demand.queued + (load * startup_s - served_s) / work.service_s, 0.0
+        if backlog > 0:
+            # Each further replica shortens the wait by less than the last, so the best number is a root.
+            weight = DRAIN_WEIGHT / allowed_share(bounds) * max(load, demand.running)
+            room = min(
+                load + math.sqrt(weight * backlog * work.service_s / startup_s), max(load + backlog, depth)
+            )
+        # There is no telling yet how long these take, and too few replicas would mean a second cold start.
+        return room if work.measured else min(max(room, 0 if seen.ready else work.load), depth)
 
-    def _for_backlog(self, observation: Observation, bounds: Bounds, load: float) -> Decision:
-        demand, work, startup_s = observation.demand, self._work, self._startups.typical_s
-        ready, starting, depth = observation.ready, observation.starting, demand.queued + demand.running
-        head_start_s = self._startups.head_start_s(observation.now_s)
+    def _room(self) -> float:
+        return sum([each.ready * holds for each, holds in self._work.holds])
 
-        def replicas_for(after_s: float, served_s: float) -> int:
-            """For what will be waiting `after_s` from now, once replicas have served for `served_s`."""
-            backlog = demand.queued + (load * after_s - work.holds * served_s) / work.service_s
-            slots = slots_for_backlog(backlog, load, depth, demand.running, work.service_s, startup_s)
-            if not work.measured:
-                # There is no telling how long these take, and too few would mean a second cold start.
-                slots = min(max(slots, work.unhindered, starting and (ready + starting) * work.holds), depth)
-            return math.ceil(slots / planned_holds(observation, bounds, work) - 1e-6)
+    def _replicas_for(self, room: float) -> int:
+        replicas = 0
+        for each, holds in self._work.holds:
+            needed = math.ceil(room / holds - 1e-6)
+            if each.most is None or needed <= each.most:
+                return replicas + needed
+            replicas, room = replicas + each.most, room - each.most * holds
+        return replicas + math.ceil(room / holds)
 
-        replicas = replicas_for(startup_s, ready * startup_s + head_start_s)
-        # Those on their way stay if the backlog will still be there for them.
-        if starting and (kept := replicas_for(left_s := startup_s - head_start_s / starting, ready * left_s)):
-            replicas = max(replicas, min(ready + starting, kept + 1))
-        lately = int(self._peak_backlog.add(observation.now_s, replicas, BACKLOG_HOLD_S))
-        replicas = max(replicas, min(lately, ready + starting))
-        outlook = f"will outlast a {startup_s:.0f} s start-up" if work.measured else "may outlast a start-up"
-        why = f"The queue holds {demand.queued} and {outlook if ready else 'no replica is ready'}"
-        return Decision(replicas, f"{why}; {capacity_of(observation, bounds, work)}")
+    def _memory_s(self, bounds: Bounds) -> float:
+        return (MEMORY_S if bounds.reserve else 2 * SUSTAINED_S) + self._startup_s

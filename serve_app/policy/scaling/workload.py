@@ -1,149 +1,116 @@
-"""What the autoscaler learns about requests: how long one runs, and how many a replica holds."""
+"""What the autoscaler measures: the load, how long a request runs, and how many a replica holds."""
 
 import math
+from collections import deque
+from statistics import median_low
+
+from msgspec import Struct
 
 from serve_app.core.status import Demand
-from serve_app.policy.scaling import Observation
+from serve_app.policy.scaling import Observation, ReplicaType
+from serve_app.policy.scaling.forecast import LEARNING_S, RECENT_S
 
 ASSUMED_SERVICE_S = 10.0  # counts as one finished request
-MEMORY_REQUESTS = 1000
-MEMORY_S = 90.0
-MEASURED_REQUESTS = 20
-SIZE_MEMORY_S = 20.0
-PREFILL_EVIDENCE_S = 5.0  # a shorter wait is a burst being admitted, or a replica about to be found frozen
-PREFILL_MEMORY_S = 1800.0
+SUSTAINED_S = 15.0  # a queue or a silence must last about so long to be believed
+
+_SAMPLE_S, _SAMPLES = 3, 7  # of the arrival rate
 
 
-class ServiceTime:
-    """How long a request keeps its slot: time spent running, over requests finished."""
+class Throughput(Struct):
+    """What one replica of a type gets done."""
 
-    def __init__(self) -> None:
-        self.mean_s = ASSUMED_SERVICE_S
-        self._running_s = 0.0
-        self._finished = 0.0
-        self._quiet_s = 0.0  # since a request last finished
-        self._quiet_running_s = 0.0
+    running_s: float = 0.0
+    finished: float = 0.0
+    quiet_s: float = 0.0  # since a request last finished
+    blocked_s: float = 0.0  # for how long requests have waited beside vacant slots
+    admitted_per_s: float = 0.0  # meanwhile
+    most_per_s: float | None = None  # what that showed: the limit of prefill, adapter slots or cache room
 
     @property
-    def measured(self) -> bool:
-        return self._finished >= MEASURED_REQUESTS
+    def service_s(self) -> float:
+        return (self.running_s + ASSUMED_SERVICE_S) / (self.finished + 1)
 
-    def observe(self, running: int, finished: int, elapsed_s: float) -> None:
-        kept = math.exp(-finished / MEMORY_REQUESTS - elapsed_s / MEMORY_S)
-        self._running_s = self._running_s * kept + running * elapsed_s
-        self._finished = self._finished * kept + finished
-        if finished or not running:
-            self._quiet_s = self._quiet_running_s = 0.0
-        else:
-            self._quiet_s += elapsed_s
-            self._quiet_running_s += running * elapsed_s
-        if self._quiet_s > 1.5 * self.mean_s and self._quiet_running_s > 8 * self.mean_s:
-            # Several should have finished by now, so these are longer than the ones we remember.
-            self._running_s, self._finished = self._quiet_running_s, 0.0
-        self.mean_s = (self._running_s + ASSUMED_SERVICE_S) / (self._finished + 1)
-
-
-class PrefillSpeed:
-    """Prompt tokens a second of one replica. It shows only while nothing else holds the queue back."""
-
-    def __init__(self) -> None:
-        self.tokens_per_second = math.inf
-        self._limited_s = 0.0
-        self._tokens = 0.0
-        self._replica_s = 0.0
-        self._seen_s = 0.0
-
-    def observe(self, observation: Observation, holds: float, prefilled: int, elapsed_s: float) -> None:
-        demand, ready = observation.demand, observation.ready
-        limited = (
-            demand.running < 0.75 * holds * ready
-            and demand.queued_prompt_tokens > observation.capacity.prefill_tokens * ready
-        )
-        if not limited:
-            self._limited_s = self._tokens = self._replica_s = 0.0
-            if observation.now_s - self._seen_s > PREFILL_MEMORY_S:
-                self.tokens_per_second = math.inf
-            return
-        kept = math.exp(-elapsed_s / SIZE_MEMORY_S)
-        self._limited_s += elapsed_s
-        self._tokens = self._tokens * kept + prefilled
-        self._replica_s = self._replica_s * kept + ready * elapsed_s
-        if self._limited_s >= PREFILL_EVIDENCE_S and self._tokens:
-            self.tokens_per_second = self._tokens / self._replica_s
-            self._seen_s = observation.now_s
+    def observe(self, now: ReplicaType, last: ReplicaType, blocked: bool, elapsed_s: float) -> None:
+        finished = max(now.finished - last.finished, 0)
+        kept = math.exp(-elapsed_s / RECENT_S) if now.running or finished else 1
+        self.running_s = self.running_s * kept + now.running * elapsed_s
+        self.finished = self.finished * kept + finished
+        self.quiet_s = self.quiet_s + elapsed_s if now.running and not finished else 0.0
+        if self.quiet_s > 2 * self.service_s:  # these requests are longer than the ones remembered
+            self.running_s, self.finished = now.running * self.quiet_s, 0.0
+        self.blocked_s = self.blocked_s + elapsed_s if blocked else 0.0
+        if blocked and elapsed_s:
+            per_s = (finished + now.running - last.running) / now.ready / elapsed_s
+            weight = min(elapsed_s / min(self.blocked_s, SUSTAINED_S), 1)
+            self.admitted_per_s += (per_s - self.admitted_per_s) * weight
+            if self.blocked_s >= SUSTAINED_S:
+                self.most_per_s = max(self.admitted_per_s, now.running / now.ready / self.service_s)
+        elif self.most_per_s is not None:
+            # Such a limit shows only while it binds, so it is eased until it binds again or is gone.
+            self.most_per_s *= 1 + elapsed_s / LEARNING_S
+            if self.most_per_s * self.service_s > now.capacity.slots:
+                self.most_per_s = None
 
 
 class Workload:
-    """Turns raw demand into the figures that sizing needs."""
-
-    def __init__(self) -> None:
+    def __init__(self, throughputs: dict[str, Throughput]) -> None:
+        self.load = 0.0  # requests that would be running now, had none waited
         self.service_s = ASSUMED_SERVICE_S
-        self.holds = 1.0  # requests that one replica runs at once
-        self.limit = "slots"  # what fills first
-        self.unhindered = 0.0  # requests that would be running now, had none waited
-        self.measured = False  # enough requests have finished for `service_s` to be trusted
-        self.arrived = 0  # since the last observation
-        self.stayed = 0  # the same, less those that gave up in the queue
-        self.finished = 0
-        self.growth = 0  # of the queue depth
-        self.mean_running = 0.0
-        self._last: Demand | None = None
-        self._service = ServiceTime()
-        self._prefill = PrefillSpeed()
-        self._overdue = 0.0
-        self._kv_tokens = _RecentRatio()
-        self._prompt_tokens = _RecentRatio()
+        self.holds: list[tuple[ReplicaType, float]] = []  # requests at once, at the fleet's mean speed
+        self.limit = ""  # says what fills the preferred type first, unless it is slots
+        self.measured = False  # whether requests have finished lately
+        self._throughputs = throughputs
+        self._types: dict[str, ReplicaType] = {}
+        self._overdue = self._kv_tokens = self._arrived = self._sampled_s = 0.0
+        self._depth = 0
+        self._rates: deque[float] = deque([0.0] * _SAMPLES, maxlen=_SAMPLES)
 
-    def observe(self, observation: Observation, elapsed_s: float) -> None:
-        demand = observation.demand
-        last, self._last = self._last or demand, demand
-        depth = demand.queued + demand.running
-        # The totals fall when a gateway leaves.
-        self.arrived = max(0, demand.arrived - last.arrived)
-        finished = self.finished = max(0, demand.finished - last.finished)
-        prefilled = max(0, demand.prefilled_tokens - last.prefilled_tokens)
-        prompt_tokens = max(0, demand.arrived_prompt_tokens - last.arrived_prompt_tokens)
+    @property
+    def sustained_load(self) -> float:
+        """What the arrivals would keep running. A burst that is brief, or over, does not count."""
+        per_s = min(median_low(self._rates), self._rates[-1] + self._rates[-2])
+        return min(per_s * self.service_s, self._depth)
 
-        if not observation.ready:
-            # The traffic that wakes a model may be nothing like the traffic before its rest.
-            self._service = ServiceTime()
-        self._service.observe(demand.running, finished, elapsed_s)
-        self.service_s, self.measured = self._service.mean_s, self._service.measured
-        self.mean_running = (last.running + demand.running) / 2
-        self.growth = depth - last.queued - last.running
-        self.stayed = max(0, min(self.arrived, finished + self.growth))
+    def observe(self, seen: Observation, last: Demand, elapsed_s: float, startup_s: float) -> None:
+        demand = seen.demand
+        depth = self._depth = demand.queued + demand.running
+        if depth:
+            # What waits now may be much larger than what came before it.
+            weight = 1 if demand.queued or not self._kv_tokens else min(elapsed_s / RECENT_S, 1)
+            self._kv_tokens += (demand.kv_tokens / depth - self._kv_tokens) * weight
+        self._measure(seen, elapsed_s)
+        if not seen.ready:  # the traffic that wakes a model may be nothing like that before its rest
+            self.service_s = max(self.service_s, min(ASSUMED_SERVICE_S, startup_s))
         self._overdue -= (demand.queued - self._overdue) * math.expm1(-elapsed_s / self.service_s)
-        self.unhindered = max(0.0, depth - self._overdue)
+        self.load = max(depth - self._overdue, 0)
+        # Those that gave up in the queue are left out.
+        self._arrived += max(demand.finished - last.finished, 0) + depth - last.queued - last.running
+        self._sampled_s += elapsed_s
+        if self._sampled_s >= _SAMPLE_S:
+            self._rates.append(max(self._arrived, 0) / self._sampled_s)
+            self._arrived = self._sampled_s = 0.0
 
-        kept = math.exp(-elapsed_s / SIZE_MEMORY_S)
-        self._kv_tokens.add(demand.kv_tokens, depth, kept)
-        self._prompt_tokens.add(prompt_tokens, self.arrived, kept)
-        self._find_limit(observation, prefilled, elapsed_s)
-
-    def _find_limit(self, observation: Observation, prefilled: int, elapsed_s: float) -> None:
-        demand, capacity = observation.demand, observation.capacity
-        holds: float = capacity.slots
-        self.limit = "slots"
-        kv_tokens = max(1.0, self._kv_tokens.value)
-        if demand.queued:
-            kv_tokens = max(kv_tokens, demand.kv_tokens / (demand.queued + demand.running))
-        if capacity.kv_tokens and (in_cache := capacity.kv_tokens // kv_tokens) < holds:
-            holds, self.limit = in_cache, "KV cache"
-        self._prefill.observe(observation, holds, prefilled, elapsed_s)
-        admitted_per_second = self._prefill.tokens_per_second / max(1.0, self._prompt_tokens.value)
-        if (fed := admitted_per_second * self.service_s) < holds:
-            holds, self.limit = fed, "prefill"
-        self.holds = max(1.0, holds)
-
-
-class _RecentRatio:
-    def __init__(self) -> None:
-        self.value = 0.0
-        self._total = 0.0
-        self._count = 0.0
-
-    def add(self, total: int, count: int, kept: float) -> None:
-        self._total = self._total * kept + total
-        self._count = self._count * kept + count
-        if count:
-            self.value = self._total / self._count
+    def _measure(self, seen: Observation, elapsed_s: float) -> None:
+        demand, running_s, finished, measured = seen.demand, ASSUMED_SERVICE_S, 1.0, []
+        whole = ReplicaType("", seen.capacity, seen.ready, demand.running, demand.finished)
+        for each in reversed(seen.types or [whole]):
+            if (learnt := self._throughputs.get(each.name)) is None:
+                learnt = self._throughputs[each.name] = Throughput()
+            holds, self.limit = float(each.capacity.slots), ""
+            if 0 < each.capacity.kv_tokens < holds * self._kv_tokens:
+                holds, self.limit = (
+                    max(each.capacity.kv_tokens // self._kv_tokens, 1),
+                    ", limited by KV cache",
+                )
+            blocked = demand.queued > 0 and each.running < (holds - 1) * each.ready
+            learnt.observe(each, self._types.get(each.name, each), blocked, elapsed_s)
+            self._types[each.name], service_s = each, learnt.service_s
+            if learnt.most_per_s is not None and (fed := learnt.most_per_s * service_s) < holds:
+                holds, self.limit = max(fed, 1), ", limited by prefill, adapter slots or cache room"
+            if each.ready:
+                running_s, finished = running_s + learnt.running_s, finished + learnt.finished
+            # A type that has finished nothing is taken to be as fast as the rest.
+            measured.append((each, holds, service_s if seen.types and learnt.finished else None))
+        self.measured = finished > 1
+        self.service_s = mean_s = running_s / finished if seen.ready else service_s
+        self.holds = [(each, holds * mean_s / (own_s or mean_s)) for each, holds, own_s in reversed(measured)]

@@ -22,7 +22,8 @@ SHORT_REQUESTS = [Arrival(number / 20, 20, 10) for number in range(300)]
 
 
 def play(trace, bounds, hardware, then_s=0):
-    return simulate(trace, Autoscaler(), bounds, hardware, until_s=trace[-1].at_s + then_s)
+    until_s = trace[-1].at_s + then_s
+    return simulate(trace, Autoscaler(), bounds, hardware, until_s, quick=hardware == SLOW)
 
 
 def sizes(outcome):
@@ -68,7 +69,6 @@ def test_prompts_that_only_prefill_cannot_keep_up_with_scale_on_prefill():
 
     assert {moment.ready for moment in outcome.timeline if moment.at_s > 90} <= {4, 5}
     assert max(outcome.first_token_s[500:]) < 1
-    assert any("prefill" in decision.reason for _, decision in outcome.changes)
 
 
 @pytest.mark.parametrize("bounds", [SMALL, LARGE], ids=["no reserve", "reserve"])
@@ -120,20 +120,22 @@ def test_a_reserve_serves_recurring_spikes_and_goes_when_they_stop():
     late, late_without = (
         sum(s > 3 for s in run.first_token_s[-last_spike:]) for run in (with_reserve, without)
     )
-    assert late < 0.2 * last_spike < 0.5 * last_spike < late_without
+    assert late < 0.1 * last_spike < 0.5 * last_spike < late_without
     assert without.replica_seconds < with_reserve.replica_seconds
     assert with_reserve.timeline[-1].billed == 1
-    assert any("replayed" in decision.reason for _, decision in with_reserve.changes)
+    assert any("is kept for bursts" in decision.reason for _, decision in with_reserve.changes)
 
 
-@pytest.mark.parametrize(("idle_s", "kept"), [(300, False), (900, True)])
-def test_silence_ends_a_reserve_whose_next_burst_is_not_yet_due_unless_idle_s_is_longer(idle_s, kept):
-    trace = poisson(lambda at_s: 12 if at_s % 450 > 435 else 0, 1350)
+def test_spikes_too_far_apart_to_be_remembered_are_served_once_they_overspend_the_budget():
+    trace = poisson(lambda at_s: 8 if at_s % 700 > 690 else 0, 4200)
+    last_spike = sum(arrival.at_s > 3600 for arrival in trace)
 
-    outcome = play(trace, replace(LARGE, idle_s=idle_s), SLOW, then_s=600)
+    outcome = simulate(trace, Autoscaler(), LARGE, SLOW, until_s=8100, quick=True, tick_s=3)
 
-    assert ready_at(outcome, 1330) > 1
-    assert (outcome.timeline[-1].billed > 1) == kept
+    assert ready_at(outcome, 1380) == 1
+    assert max(outcome.first_token_s[-last_spike:]) < 3
+    assert any("were late and the target is 5.0%" in decision.reason for _, decision in outcome.changes)
+    assert outcome.timeline[-1].billed == 1
 
 
 @pytest.mark.parametrize("looser", [{"first_token_s": 30}, {"miss_share": 0.6}], ids=str)
@@ -164,7 +166,7 @@ def test_a_new_autoscaler_keeps_a_busy_fleet_until_it_knows_the_traffic(reserve)
 
     targets = [decide(now_s) for now_s in range(600)]
 
-    assert set(targets[:500]) == {1000}
+    assert set(targets[:480]) == {1000}
     assert 50 <= targets[-1] <= 55
 
 
@@ -195,21 +197,21 @@ def test_new_bounds_hold_at_once_and_say_so():
 
     assert (capped.replicas, raised.replicas) == (2, 9)
     assert capped.reason.endswith("max_replicas is 2.")
-    assert raised.reason.endswith("min_replicas is 9.")
+    assert raised.reason.endswith("min_replicas, which is 9.")
 
 
 @pytest.mark.parametrize("least", [0, 1, 3])
 def test_an_idle_fleets_reason_names_idle_s_only_if_the_last_replica_can_go(least):
     autoscaler, bounds = Autoscaler(), replace(LARGE, min_replicas=least, idle_s=3600)
 
-    for now_s in (0, 1000):  # at first it keeps the fleet that it found
+    for now_s in (0, 1000):
         decision = autoscaler.decide(Observation(now_s, Demand(), SLOW.capacity, ready=1, starting=0), bounds)
 
-    assert ("minimum" in decision.reason, "idle_s" in decision.reason) == (least > 0, least == 0)
+    assert ("min_replicas" in decision.reason, "idle_s" in decision.reason) == (least > 0, least == 0)
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_any_observations_give_a_bounded_decision_with_one_sentence(seed):
+def test_any_observations_give_a_bounded_decision_with_a_reason(seed):
     """Totals fall as gateways leave, ticks repeat or come late, and capacity is corrected."""
     rng, autoscaler, now_s = random.Random(seed), Autoscaler(), 0.0
     for _ in range(300):
@@ -227,7 +229,6 @@ def test_any_observations_give_a_bounded_decision_with_one_sentence(seed):
 
         assert max(least, bool(demand.queued or demand.running)) <= decision.replicas <= 8
         assert decision.reason.endswith(".")
-        assert ". " not in decision.reason
 
 
 def test_replicas_that_are_starting_are_not_ordered_again():
@@ -237,9 +238,9 @@ def test_replicas_that_are_starting_are_not_ordered_again():
     assert all(earlier < later for earlier, later in pairwise(sizes(outcome)))
 
 
-@pytest.mark.parametrize("idle_s", [45, 300])
+@pytest.mark.parametrize("idle_s", [45, 400])
 def test_steady_traffic_keeps_its_fleet_through_a_short_idle_period_but_not_a_long_one(idle_s):
-    trace = poisson(lambda at_s: 0.5 if 800 < at_s < 800 + idle_s else 4, 950)
+    trace = poisson(lambda at_s: 0.5 if 800 < at_s < 800 + idle_s else 4, 1210)
 
     outcome = play(trace, LARGE, SLOW)
 
@@ -262,4 +263,4 @@ def test_a_passing_queue_orders_no_replica_while_the_load_falls(seed):
 
     later = [decision for at_s, decision in outcome.changes if at_s > 450]
     assert later
-    assert not [decision for decision in later if decision.reason.startswith("The queue holds")]
+    assert not [decision for decision in later if decision.reason.count("will outlast")]

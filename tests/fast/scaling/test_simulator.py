@@ -1,9 +1,12 @@
 import json
+import math
 import random
+from dataclasses import replace
 
 import pytest
 from typer.testing import CliRunner
 
+from load.scaling import ablation
 from load.scaling.__main__ import app
 from load.scaling.comparison import Score, Setting
 from load.scaling.fleet import Hardware
@@ -79,11 +82,42 @@ def test_a_day_has_five_times_the_traffic_at_noon():
 
 
 @pytest.mark.parametrize("guess", [0, 3, 40])
-@pytest.mark.parametrize(("misses", "replicas"), [(0, 10), (0.3, 7), (1, 1)])
-def test_the_best_fixed_fleet_is_the_smallest_that_misses_no_more(guess, misses, replicas):
-    setting = Setting(Hardware(slots=1, step_ms=100), BOUNDS, slo_s=3)
+@pytest.mark.parametrize(("misses", "replicas"), [(0, 10), (0.3, 7), (0.99, 1)])
+def test_the_best_fixed_fleet_is_the_smallest_that_meets_the_target(guess, misses, replicas):
+    setting = Setting(Hardware(slots=1, step_ms=100), replace(BOUNDS, miss_share=misses), slo_s=3)
 
-    assert setting.best_fixed([Arrival(1, 1, 40)] * 10, Score(guess, misses)).replicas == replicas
+    assert setting.best_fixed([Arrival(1, 1, 40)] * 10, Score(guess, 0)).replicas == replicas
+
+
+def test_the_quick_fleet_agrees_with_the_schedulers():
+    trace = [arrival for arrival in make_trace("bursts", 0, None) if 300 < arrival.at_s < 560]
+    policy = Schedule(lambda now_s: 2 if now_s < 410 else 9 if now_s < 540 else 5)
+
+    real, quick = (simulate(trace, policy, BOUNDS, Hardware(), quick=each) for each in (False, True))
+
+    assert quick.replica_seconds == real.replica_seconds
+    assert 0.2 < quick.miss_share(3) == pytest.approx(real.miss_share(3), rel=0.02)
+
+
+def test_ray_is_tuned_until_it_meets_the_target():
+    setting = Setting(Hardware(slots=4, step_ms=100, startup_s=5), BOUNDS, slo_s=3, quick=True)
+    trace = [Arrival(60 * math.sqrt(number / 30), 1, 100) for number in range(120)]
+
+    settings, score = setting.tuned_ray(trace)
+
+    looser = replace(settings, target_share=settings.target_share + 0.01)
+    assert score.miss_share <= 0.05 < setting.score(setting.run_ray(trace, looser)).miss_share
+
+
+def test_the_ablation_takes_out_every_rule_and_moves_every_constant(trace_file):
+    trace_file.write_text(trace_file.read_text() + "8,50,200\n" * 40 + "20,50,200\n")
+
+    result = CliRunner().invoke(ablation.app, [str(trace_file), "--miss-share", "0.05", "--startup-s", "1"])
+
+    assert result.exit_code == 0, result.output
+    bills = {line[:46].strip(): line[46:53].strip() for line in result.output.splitlines()}
+    assert {f"without {rule}" for rule in ablation.RULES} | {"MEMORY_S = 75", "AIM = 0.9"} <= bills.keys()
+    assert bills["without orders for a backlog"] != bills["the whole policy"]
 
 
 @pytest.fixture
@@ -106,7 +140,7 @@ def test_the_command_runs_a_users_trace_and_settings_and_keeps_the_grid(trace_fi
     _, again = run("--slots", "8", "--startup-s", "8")
     _, roomy = run("--slots", "64")
 
-    assert "a replica holds 8, limited by slots." in output
+    assert "Each replica holds 8." in output
     assert roomy["fixed"] == {"replicas": 1, **roomy["forebay"]}
     assert len(first["grid"]) == len(GRID) == 48
     assert again == first
@@ -122,6 +156,7 @@ def test_the_command_runs_a_users_trace_and_settings_and_keeps_the_grid(trace_fi
         (["--idle-s", "inf"], "must be a finite number"),
         (["mine.csv", "--runs", "3"], "need one of"),
         (["wave", "--day-hours", "2"], "need a file"),
+        (["--quick", "--kv-tokens", "9000"], "--quick knows only slots"),
         (["--sizes", "absent.csv"], "Cannot read"),
     ],
 )

@@ -1,0 +1,83 @@
+"""The error budget: the first tokens that really were late in the last 24 hours, and what to do about it."""
+
+import math
+from collections import Counter
+
+from msgspec import Struct, field
+
+from serve_app.core.status import MissCause, TargetStatus
+from serve_app.policy.scaling import Bounds
+
+AIM = 0.8  # the part of the budget to spend, since the feedback is not exact
+SURPRISE = 0.0025  # of a day's requests: what a large step in traffic misses. So much more is kept back.
+MOST_PRESSURE = 12.0  # once the whole budget of a day is spent
+
+_HOUR_S, _HOURS = 3600, 24
+_EXPLANATIONS: dict[MissCause, str] = {
+    "max_replicas": "came while max_replicas were full. Raise max_replicas.",
+    "no_gpu": "waited for replicas that were ordered and did not come. Add GPUs, or see why starts fail.",
+    "cold_start": "waited for the first replicas to start. Raise min_replicas.",
+    "slow_prompts": "were late even without a queue. Raise first_token_s, or use a faster GPU.",
+}
+
+
+def allowed_share(bounds: Bounds) -> float:
+    """No fleet is large enough for a share of 0."""
+    return max(bounds.miss_share, 1e-4)
+
+
+class ErrorBudget(Struct):
+    first_token_s: float = 0.0  # that the misses were counted against
+    # `timed`, `missed`, and by `MissCause` the misses that no headroom would have prevented.
+    day: dict[str, float] = field(default_factory=dict)
+    hours: list[dict[str, float]] = field(default_factory=list)  # `day` as each hour ended, the oldest first
+    hour_s: float = 0.0  # how much of this one has passed
+
+    def pass_time(self, elapsed_s: float) -> None:
+        if not self.day:  # the day begins with the first request
+            self.hours, self.hour_s = [], 0.0
+            return
+        ended, self.hour_s = divmod(self.hour_s + elapsed_s, _HOUR_S)
+        for _ in range(min(int(ended), _HOURS + 1)):
+            self.hours.append(dict(self.day))
+            if len(self.hours) > _HOURS:
+                oldest = Counter(self.hours.pop(0))
+                self.day, *self.hours = (dict(Counter(each) - oldest) for each in (self.day, *self.hours))
+
+    def count(self, name: str, amount: float) -> None:
+        if amount > 0:
+            self.day[name] = self.day.get(name, 0) + amount
+
+    @property
+    def age_s(self) -> float:
+        return len(self.hours) * _HOUR_S + self.hour_s
+
+    def pressure(self, bounds: Bounds) -> float:
+        """1 while the misses are as planned. It rises as they overspend, and falls towards 0 as they save."""
+        share, unavoidable = allowed_share(bounds), self._unavoidable()
+        allowed, days = share * max(self.day.get("timed", 0), 1), min(self.age_s / _HOUR_S / _HOURS, 1)
+        # What no headroom prevents is paid for over a whole day, and not at all if it would take everything.
+        due = unavoidable * days if unavoidable * days < allowed else 0
+        spent = (self.day.get("missed", 0) - unavoidable + due) / allowed
+        aim = max(AIM - SURPRISE / share, AIM / 2)
+        return math.pow(MOST_PRESSURE, min(days * (spent - aim) / (1 - aim), 1))
+
+    @property
+    def miss_share(self) -> float:
+        return self.day.get("missed", 0) / max(self.day.get("timed", 0), 1)
+
+    def status(self, bounds: Bounds) -> TargetStatus:
+        timed, cause, explanation = self.day.get("timed", 0), None, None
+        if timed and self._unavoidable() > bounds.miss_share * timed:
+            cause = max(_EXPLANATIONS, key=lambda each: self.day.get(each, 0))
+            explanation = f"{self.day[cause] / timed:.1%} of first tokens {_EXPLANATIONS[cause]}"
+        return TargetStatus(
+            first_token_s=bounds.first_token_s,
+            miss_share=bounds.miss_share,
+            actual_miss_share=float(f"{self.miss_share:.3g}") if timed else None,
+            cause=cause,
+            explanation=explanation,
+        )
+
+    def _unavoidable(self) -> float:
+        return sum([self.day.get(cause, 0) for cause in _EXPLANATIONS])
