@@ -12,11 +12,11 @@ import yaml
 from deploy.generate import rendered
 from deploy.manifests import CHART
 from serve_app.cli.plan.kuberay import chart_values, ray_service
-from serve_app.cluster.application import DRAIN_TIMEOUT_S
 from serve_app.cluster.serve_schema import check_serve_keys
 from serve_app.config.file import parse_config
 from serve_app.config.gpus import GPU_TYPES
 from serve_app.config.keys import Sources, parse_keys
+from serve_app.controller.release import DRAIN_TIMEOUT_S
 from tests.support.architectures import QWEN3_32B, model_folder
 from tests.support.kubernetes import api_server, assert_accepted, pod_templates, service_in, with_config_read
 from tests.support.programs import ROOT, need
@@ -195,7 +195,7 @@ def test_an_evicted_pod_serves_for_the_whole_wait_and_then_has_time_to_drain():
         script = pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"][-1]
         deadline_s = int(re.search(r"--deadline-remaining-seconds (\d+)", script)[1])
 
-        assert deadline_s - DRAIN_TIMEOUT_S == 900  # when Serve stops a replica that has no replacement
+        assert deadline_s - DRAIN_TIMEOUT_S == 900  # when Serve stops a gateway that has no replacement
         assert pod["terminationGracePeriodSeconds"] > deadline_s
 
 

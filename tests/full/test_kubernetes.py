@@ -15,8 +15,8 @@ from ray.serve.schema import ServeDeploySchema
 from deploy.manifests import GPU_TYPES
 from serve_app.cli.check import check
 from serve_app.cli.plan.kuberay import ray_service
-from serve_app.cluster.application import DRAIN_TIMEOUT_S
 from serve_app.config.file import parse_config
+from serve_app.controller.release import DRAIN_TIMEOUT_S
 from tests.support.architectures import QWEN3_32B, model_folder
 from tests.support.kubernetes import api_server, assert_accepted, pod_templates, service_in, with_config_read
 from tests.support.programs import ROOT, need

@@ -59,7 +59,7 @@ pods:
   annotations: {}
   # Also: resources, tolerations, nodeSelector, affinity, volumes, volumeMounts, envFrom, serviceAccountName,
   # priorityClassName and runtimeClassName.
-  drainWaitSeconds: 600 # how long an evicted pod keeps serving while its replacement gets a node
+  drainWaitSeconds: 600 # how long an evicted pod waits for its replacement, before 660 s for its streams
 head:
   resources:
     requests: {cpu: "2", memory: 8Gi}

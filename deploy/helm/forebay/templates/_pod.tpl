@@ -10,7 +10,7 @@ of `pods`: the chart's `own`, and those `given` for this group.
 {{- if .gpus }}
   {{- $tolerations = prepend $tolerations (dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule") }}
 {{- end }}
-{{- /* Serve stops a replica this long before its node's deadline, whether or not it has been replaced. */}}
+{{- /* Serve stops a gateway this long before its node's deadline. A host's workers serve until they are replaced. */}}
 {{- $drain := 600 }}
 {{- $deadline := add $pod.drainWaitSeconds $drain }}
 {{- $raylet := "http://127.0.0.1:52365/api/local_raylet_healthz" -}}
