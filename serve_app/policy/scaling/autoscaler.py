@@ -7,7 +7,7 @@ from statistics import median_low
 
 from msgspec import Struct, field
 
-from serve_app.core.status import MissCause
+from serve_app.core.status import Demand, MissCause
 from serve_app.policy.scaling import Bounds, Decision, Observation
 from serve_app.policy.scaling.budget import ErrorBudget, allowed_share
 from serve_app.policy.scaling.forecast import MEMORY_S, Bursts, Forecast, RecentPeak
@@ -37,7 +37,7 @@ class Autoscaler:
         self._forecast: Forecast | None = None  # None while there is no traffic
         self._last: Observation | None = None
         self._typical_s = self._startup_s = median_low(learnt.startups_s or [ASSUMED_STARTUP_S])
-        self._preemptible_s = self._busy_s = self._found_s = -math.inf
+        self._preemptible_s = self._busy_s = self._queued_s = self._found_s = -math.inf
         self._found = self._wanted = 0
         self._short_s = 0.0  # for how long the fleet has been smaller than wanted, without growing
         self._head_start_s = 0.0  # that the starting replicas have, together, on one ordered now
@@ -55,79 +55,72 @@ class Autoscaler:
         self._found, self._found_s, self._busy_s = replicas, now_s, now_s
 
     def decide(self, observation: Observation, bounds: Bounds) -> Decision:
-        if self._last is None and observation.ready:
-            self.inherit(observation.ready + observation.starting, observation.now_s)
-        if (
-            (last := self._last)
-            and observation.now_s - last.now_s > 1
-            and not last.demand.queued + last.demand.running
-        ):
-            self._learn(last._replace(now_s=observation.now_s - 0.5), bounds)  # it was idle until just now
+        last, now_s = self._last, observation.now_s
+        if last is None and observation.ready:
+            self.inherit(observation.ready + observation.starting, now_s)
+        if last and now_s - last.now_s > 1 and not last.demand.queued + last.demand.running:
+            self._learn(last._replace(now_s=now_s - 0.5), bounds)  # it was idle until just now
         self._learn(observation, bounds)
         replicas, why = max(self._needs(observation, bounds), key=itemgetter(0))
         if replicas > bounds.max_replicas:
-            replicas, why = bounds.max_replicas, f"{why} But max_replicas is {bounds.max_replicas}."
-        elif replicas <= bounds.min_replicas > 0:
-            replicas, why = (
-                bounds.min_replicas,
-                f"Traffic needs no more than min_replicas, which is {bounds.min_replicas}.",
-            )
-        self._wanted = replicas
-        return Decision(replicas, why)
+            why += f" But max_replicas is {bounds.max_replicas}."
+        elif bounds.min_replicas and replicas <= bounds.min_replicas:
+            why = f"Traffic needs no more than min_replicas, which is {bounds.min_replicas}."
+        self._wanted = max(min(replicas, bounds.max_replicas), bounds.min_replicas)
+        return Decision(self._wanted, why)
 
     def _learn(self, seen: Observation, bounds: Bounds) -> None:
-        last, self._last = self._last or seen, seen
+        last, self._last, learnt, work = self._last or seen, seen, self.learnt, self._work
         now_s, demand, elapsed_s = seen.now_s, seen.demand, max(seen.now_s - last.now_s, 0)
-        self._startup_s = self._typical_s if seen.startup_s is None else max(seen.startup_s, 1)
-        self._short_s = (
-            self._short_s + elapsed_s if seen.ready <= last.ready and seen.ready < self._wanted else 0
-        )
-        head_start_s = self._head_start_s + seen.starting * elapsed_s
-        head_start_s -= max(seen.ready - last.ready, 0) * self._startup_s
-        self._head_start_s = min(max(head_start_s, 0), seen.starting * self._startup_s)
-        if self.learnt.budget.first_token_s != bounds.first_token_s:
-            self.learnt.budget = ErrorBudget(bounds.first_token_s)
-        self.learnt.budget.pass_time(elapsed_s)
+        startup_s = self._startup_s = self._typical_s if seen.startup_s is None else max(seen.startup_s, 1)
+        came = max(seen.ready - last.ready, 0)
+        self._short_s = 0 if came or seen.ready >= self._wanted else self._short_s + elapsed_s
+        head_start_s = self._head_start_s + seen.starting * elapsed_s - came * startup_s
+        self._head_start_s = min(max(head_start_s, 0), seen.starting * startup_s)
+        if learnt.budget.first_token_s != bounds.first_token_s:
+            learnt.budget = ErrorBudget(bounds.first_token_s)
+        learnt.budget.pass_time(elapsed_s)
         if demand.preemptible:
             self._preemptible_s = now_s
         if demand.queued or demand.running or demand.arrived > last.demand.arrived:
             self._busy_s, self._forecast = now_s, self._forecast or Forecast()
-            self._pressure = self.learnt.budget.pressure(bounds)
+            self._pressure = learnt.budget.pressure(bounds)
         if forecast := self._forecast:
-            self._work.observe(seen, last.demand, elapsed_s, self._startup_s)
-            self._count_misses(seen, last, bounds, forecast)
-            load = forecast.observe(
-                now_s, self._work.load, elapsed_s, bounds, self._memory_s(bounds), self._pressure
-            )
-            if self._work.measured:
-                self.learnt.bursts.observe(load, forecast.average + forecast.rise, elapsed_s)
+            work.observe(seen, last.demand, elapsed_s, startup_s)
+            self._count_misses(seen, last.demand, bounds, forecast)
+            peak_s = self._memory_s(bounds, self._pressure)
+            load = forecast.observe(now_s, work.load, elapsed_s, bounds.first_token_s, peak_s)
+            if work.measured:
+                learnt.bursts.observe(load, forecast.average + forecast.rise, elapsed_s)
 
-    def _count_misses(self, seen: Observation, last: Observation, bounds: Bounds, forecast: Forecast) -> None:
-        demand, before, budget = seen.demand, last.demand, self.learnt.budget
-        if demand.queued or demand.missed > before.missed:
+    def _count_misses(self, seen: Observation, before: Demand, bounds: Bounds, forecast: Forecast) -> None:
+        demand, budget, missed = seen.demand, self.learnt.budget, max(seen.demand.missed - before.missed, 0)
+        # A miss is counted at its first token, so the cause of a queue outlives it.
+        if is_new := seen.now_s - self._queued_s > bounds.first_token_s + 1:
+            self._cause = None
+        if demand.queued or (missed and is_new):
+            self._queued_s = seen.now_s
             if self._short_s > 2 * self._startup_s + SUSTAINED_S:
                 self._cause = "no_gpu"
-            elif seen.ready >= bounds.max_replicas and (not before.queued or forecast.average > self._room()):
+            elif seen.ready >= bounds.max_replicas and (is_new or forecast.average > self._room()):
                 self._cause = "max_replicas"
             elif not seen.ready or budget.age_s < self._startup_s:
                 self._cause = self._cause or "cold_start"
         budget.count("timed", demand.timed - before.timed)
-        if (missed := demand.missed - before.missed) > 0:
-            slow = min(max(demand.slow - before.slow, 0), missed)
+        if missed:
             budget.count("missed", missed)
-            budget.count("slow_prompts", slow)
+            budget.count("slow_prompts", slow := min(max(demand.slow - before.slow, 0), missed))
             if self._cause:
                 budget.count(self._cause, missed - slow)
-        elif not demand.queued:  # a miss is counted at its first token, some time after it left the queue
-            self._cause = None
 
     def _needs(self, seen: Observation, bounds: Bounds) -> _Needs:
         """Each reason to keep replicas. The largest wins, and of equal ones the first."""
-        idle_s, memory_s = seen.now_s - self._busy_s, self._memory_s(bounds)
+        idle_s = seen.now_s - self._busy_s
         if seen.now_s - self._preemptible_s <= bounds.idle_s:
             yield 1, "One replica stays for low-priority work, such as a batch."
         rests = idle_s > bounds.idle_s and not bounds.min_replicas
-        if rests or idle_s > (memory_s * (1 + max(self._pressure, 1)) if bounds.reserve else SUSTAINED_S):
+        forgotten_s = self._memory_s(bounds, self._pressure) + self._memory_s(bounds)
+        if rests or idle_s > (forgotten_s if bounds.reserve else SUSTAINED_S):
             self._forecast, self._held, self._found = None, RecentPeak(), 0
         if rests:
             why = f"No request has come for {bounds.idle_s:g} s (idle_s)."
@@ -141,11 +134,8 @@ class Autoscaler:
 
     def _for_traffic(self, seen: Observation, bounds: Bounds, forecast: Forecast) -> _Needs:
         demand, work, fleet = seen.demand, self._work, seen.ready + seen.starting
-        depth, holds, fill = (
-            demand.queued + demand.running,
-            f"Each replica holds {work.holds[0][1]:.0f}{work.limit}.",
-            1.0,
-        )
+        depth, fill = demand.queued + demand.running, 1.0
+        holds = f"Each replica holds {work.holds[0][1]:.0f}{work.limit}."
         if bounds.target_queue_depth is not None:
             fill = bounds.target_queue_depth / seen.capacity.slots
             holds += f" The aim is {work.holds[0][1] * fill:.3g} (target_queue_depth)."
@@ -175,9 +165,8 @@ class Autoscaler:
         if backlog > 0:
             # Each further replica shortens the wait by less than the last, so the best number is a root.
             weight = DRAIN_WEIGHT / allowed_share(bounds) * max(load, demand.running)
-            room = min(
-                load + math.sqrt(weight * backlog * work.service_s / startup_s), max(load + backlog, depth)
-            )
+            extra = math.sqrt(weight * backlog * work.service_s / startup_s)
+            room = min(load + extra, max(load + backlog, depth))
         # There is no telling yet how long these take, and too few replicas would mean a second cold start.
         return room if work.measured else min(max(room, 0 if seen.ready else work.load), depth)
 
@@ -193,5 +182,8 @@ class Autoscaler:
             replicas, room = replicas + each.most, room - each.most * holds
         return replicas + math.ceil(room / holds)
 
-    def _memory_s(self, bounds: Bounds) -> float:
-        return (MEMORY_S if bounds.reserve else 2 * SUSTAINED_S) + self._startup_s
+    def _memory_s(self, bounds: Bounds, pressure: float = 1) -> float:
+        """Misses may come from bursts that are further apart than the memory, so pressure lengthens it."""
+        if not bounds.reserve:
+            return 2 * SUSTAINED_S + self._startup_s
+        return (MEMORY_S + self._startup_s) * max(pressure, 1)

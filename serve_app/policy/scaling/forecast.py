@@ -63,11 +63,9 @@ class Forecast:
         self._peak = RecentPeak()
         self.peak = self.most_headroom = 0.0
 
-    def observe(
-        self, now_s: float, load: float, elapsed_s: float, bounds: Bounds, memory_s: float, pressure: float
-    ) -> float:
+    def observe(self, now_s: float, load: float, elapsed_s: float, in_time_s: float, peak_s: float) -> float:
         """Return the load without its briefest peaks, which a queue clears in time."""
-        self._load -= (load - self._load) * math.expm1(-elapsed_s / bounds.first_token_s)
+        self._load -= (load - self._load) * math.expm1(-elapsed_s / in_time_s)
         self._averaged_s = min(self._averaged_s + elapsed_s, RECENT_S)
         if elapsed_s:
             self.average += (self._load - self.average) * min(elapsed_s / self._averaged_s, 1)
@@ -79,8 +77,7 @@ class Forecast:
             rises = [later - earlier for earlier, later in pairwise(self._spans)]
             is_ramp = len(rises) == RISES and min(rises) > _random_burst(self.average)
             self.rise = sum(rises) if is_ramp else 0.0
-        # Misses may come from bursts that are further apart than the memory, so pressure lengthens it.
-        self.peak = self._peak.add(now_s, self._load, memory_s * (max(pressure, 1) if bounds.reserve else 1))
+        self.peak = self._peak.add(now_s, self._load, peak_s)
         # A fixed set of clients strays far less than random arrivals do, and needs no headroom.
         strayed = max(self.peak - self.average, 0)
         self.most_headroom = strayed * min(strayed / math.sqrt(self.average + 1), BEYOND_PEAK)
@@ -98,8 +95,6 @@ class Forecast:
         if for_bursts := max(for_bursts + min(for_budget, 0), 0):
             why += f" Room for {math.ceil(for_bursts)} more is kept for bursts."
         if for_budget > 0:
-            late = (
-                f"{budget.miss_share:.1%} of first tokens were late and the target is {bounds.miss_share:.1%}"
-            )
-            why += f" Room for another {for_budget} is added, because {late}."
+            why += f" Room for another {for_budget} is added, because {budget.miss_share:.1%} of first tokens"
+            why += f" were late and the target is {bounds.miss_share:.1%}."
         return room + for_bursts + max(for_budget, 0), why

@@ -12,8 +12,9 @@ from serve_app.policy.scaling.forecast import LEARNING_S, RECENT_S
 
 ASSUMED_SERVICE_S = 10.0  # counts as one finished request
 SUSTAINED_S = 15.0  # a queue or a silence must last about so long to be believed
+RATE_SAMPLES = 7  # of arrivals, whose median is the rate that a backlog is expected to grow at
 
-_SAMPLE_S, _SAMPLES = 3, 7  # of the arrival rate
+_SAMPLE_S = 3
 
 
 class Throughput(Struct):
@@ -63,7 +64,7 @@ class Workload:
         self._types: dict[str, ReplicaType] = {}
         self._overdue = self._kv_tokens = self._arrived = self._sampled_s = 0.0
         self._depth = 0
-        self._rates: deque[float] = deque([0.0] * _SAMPLES, maxlen=_SAMPLES)
+        self._rates: deque[float] = deque([0.0] * RATE_SAMPLES, maxlen=RATE_SAMPLES)
 
     @property
     def sustained_load(self) -> float:
@@ -98,11 +99,9 @@ class Workload:
                 learnt = self._throughputs[each.name] = Throughput()
             holds, self.limit = float(each.capacity.slots), ""
             if 0 < each.capacity.kv_tokens < holds * self._kv_tokens:
-                holds, self.limit = (
-                    max(each.capacity.kv_tokens // self._kv_tokens, 1),
-                    ", limited by KV cache",
-                )
-            blocked = demand.queued > 0 and each.running < (holds - 1) * each.ready
+                holds, self.limit = each.capacity.kv_tokens // self._kv_tokens or 1, ", limited by KV cache"
+            # One request that no replica can take must not pass for a limit of them all.
+            blocked = demand.queued >= seen.ready and each.running < (holds - 1) * each.ready
             learnt.observe(each, self._types.get(each.name, each), blocked, elapsed_s)
             self._types[each.name], service_s = each, learnt.service_s
             if learnt.most_per_s is not None and (fed := learnt.most_per_s * service_s) < holds:

@@ -112,3 +112,16 @@ def test_each_type_of_replica_has_its_own_capacity_and_a_mix_meets_the_load(fast
         decision = autoscaler.decide(Observation(now_s, demand, CAPACITY, 6, 0, types=[fast, slow]), bounds)
 
     assert decision.replicas == replicas
+
+
+def test_a_first_token_that_comes_a_while_after_a_cold_start_is_put_down_to_that():
+    autoscaler, bounds = Autoscaler(), replace(BOUNDS, min_replicas=0)
+    waiting, prefilling = Demand(queued=1, arrived=1), Demand(running=1, arrived=1)
+    answered = Demand(running=1, arrived=1, timed=1, missed=1)
+
+    for now_s, demand in enumerate([Demand(), *[waiting] * 60, prefilling, prefilling, answered]):
+        autoscaler.decide(Observation(now_s, demand, CAPACITY, demand.running, demand.queued), bounds)
+
+    assert autoscaler.learnt.budget.status(bounds).explanation == (
+        "100.0% of first tokens waited for the first replicas to start. Raise min_replicas."
+    )
