@@ -27,6 +27,7 @@ from load.bench.follow_up import follow_up
 from load.bench.gateway import gateway, long_prompt
 from load.bench.heartbeats import heartbeats
 from load.bench.hooks import hooks
+from load.bench.ledger import ledger, ledger_writes
 from load.bench.overload import fair_shares, overload
 from load.bench.prefix import prefix
 from load.bench.prefix_trace import prefix_trace
@@ -54,6 +55,8 @@ SHORT: list[Benchmark] = [
         token_path,
         parsing,
         records,
+        ledger,
+        ledger_writes,
         prefix,
         fleet_size,
         adapters,
