@@ -43,6 +43,11 @@ class Model:
     reload_s: float = 5.0  # a wake without the weights in host memory
     sleep_s: float = 1.0
 
+    @property
+    def needed(self) -> int:
+        """What its autoscaler wants may lag behind a first request."""
+        return max(self.wanted, self.min_replicas, int(self.trial or self.traffic.waits))
+
 
 @dataclass(slots=True, kw_only=True)
 class Worker:
@@ -99,7 +104,7 @@ class Action(NamedTuple):
     model: str
     worker: str | None  # None for a start, which is of the model's present version
     reason: str  # one sentence
-    keep_weights: bool = True  # for a sleep
+    keep_weights: bool = True  # for a sleep; without them, it is also for a worker that is already asleep
 
 
 class Decision(NamedTuple):

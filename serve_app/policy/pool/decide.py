@@ -6,22 +6,27 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from serve_app.policy.pool import Decision, Model, Snapshot
+from serve_app.policy.pool.ahead import free_ahead, spread
 from serve_app.policy.pool.moves import Move, Moves
 from serve_app.policy.pool.plan import ACTIVE, DORMANT, SLACK, Plan, Replica, Room
+from serve_app.policy.pool.swaps import make, put_to_sleep
+from serve_app.policy.pool.worth import MARGIN, PATIENCE_S, SIGNAL_S, marginal_rate, worth
 
-PATIENCE_S = 60.0  # a model whose work has not moved for this long takes a GPU, whatever that costs
-_SIGNAL_S = 0.5  # what a first token takes beyond the swap
 _PAUSE_COST = 1.0  # pausing a worker's replies is as bad as this many late requests
-_MARGIN = 2.0  # how much more a replica must be worth than those that it displaces
+_UNHURRIED = 0.2  # what a paused reply, or a batch, counts beside a request that waits for its first token
+_REPLY_S = 10.0  # a reply that is over within this long is short
 
 
 class Need(NamedTuple):
-    """One more replica. The most pressing are served first."""
+    """One more replica."""
 
-    pressure: float  # infinite where it is owed
-    stalled_s: float
     model: Model
-    reason: str
+    reason: str  # a sentence without its end
+    pressure: float = (
+        0.0  # the late requests that it may cost; 0 if none waits for it, infinite if it is owed
+    )
+    stalled_s: float = 0.0
+    rate: float = 0.0
 
 
 def decide(snapshot: Snapshot) -> Decision:
@@ -34,246 +39,204 @@ class _Deciding:
         self._plan = Plan(snapshot)
         self._moves = Moves(self._plan)
         self._crowded = _is_crowded(snapshot)
+        self._outdated: list[Model] = []
+        self._hindered: list[Model] = []  # those that found each of their sleepers' GPUs taken
         self._unmet = defaultdict[str, float](float)  # the shares that found no room, by group
 
     def decision(self) -> Decision:
         plan = self._plan
         for replicas in plan.replicas.values():
-            if replicas:
-                self._put_away(replicas[0].model, replicas)
+            for each in replicas:
+                if each.state != "asleep" or each.outdated or not self._crowded:
+                    self._put_away(each.model, replicas)
+                    break
         needs = [need for model in self._snapshot.models for need in self._needs(model)]
-        needs.sort(key=lambda need: (-need.pressure, -need.stalled_s, -need.model.fits[0].share))
         refused = set()
-        for need in needs:
-            if need.model.name in refused or not self._meet(need):
-                refused.add(need.model.name)
-                group, share, _ = need.model.fits[0]
-                if need.pressure or need.model.wanted or not (plan.rooms[group] or self._unmet[group]):
+        for need in sorted(needs, key=_most_pressing):
+            model = need.model
+            if model.name in refused or not self._meet(need):
+                refused.add(model.name)
+                group, share, _ = model.fits[0]
+                # One host is enough for all trials.
+                if need.pressure or model.wanted or not (plan.rooms[group] or self._unmet[group]):
                     self._unmet[group] += share
-        for model in self._snapshot.models:
+        for model in self._outdated:
             self._roll(model)
+        for model in self._hindered:
+            spread(plan, self._moves, model)
         for room in [room for rooms in plan.rooms.values() for room in rooms]:
             if self._is_unused(room):
                 plan.release(room, "No model on its host is in use, so the node may go.")
             elif self._crowded and not room.closed:
-                self._free_ahead(room)
+                for each in room.replicas:
+                    if each.state == "awake" and _may_rest(each):
+                        free_ahead(plan, room, each)
         return Decision(plan.actions, self._count_hosts(), plan.released)
 
     def _put_away(self, model: Model, replicas: list[Replica]) -> None:
-        """Drain what is beyond the wanted number, and end the drains that are over."""
-        plan, wanted = self._plan, _wanted(model)
+        """Drain what is beyond the needed number, and end the drains that are over."""
+        plan, needed = self._plan, model.needed
         keeps = self._crowded and bool(self._snapshot.groups.get(replicas[0].room.group))
         active = [each for each in replicas if each.state in ACTIVE]
         if len(active) > 1:
             active.sort(key=self._keep_first)
-        for replica in active[: model.min_replicas]:
-            replica.pinned = True
-        serving = sum(each.state != "starting" for each in active)
+        if is_rolling := any(each.outdated for each in active):
+            self._outdated.append(model)
         for place, replica in enumerate(active):
             if replica.state == "starting":
                 # In a crowded pool it goes on, since a sleeper is worth the rest of its start.
-                needless = place >= wanted and not any(each.outdated for each in active)
-                if replica.outdated or (needless and not keeps):
-                    replica.pinned = False
-                    plan.stop(replica, _why_unwanted(replica, wanted))
-            elif place >= wanted and replica.state == "awake" and serving > wanted:
-                plan.drain(replica, _why_unwanted(replica, wanted))
+                if replica.outdated or (place >= needed and not (is_rolling or keeps)):
+                    plan.stop(replica, f"{_why_unwanted(replica)}.")
+                    continue
+            elif place >= needed and replica.state == "awake":
+                if keeps and replica.can_sleep and not (replica.worker.running or model.traffic.waits):
+                    put_to_sleep(plan, replica, _why_unwanted(replica))
+                else:
+                    plan.drain(replica, f"{_why_unwanted(replica)}.")
+            replica.pinned = place < model.min_replicas
         for replica in replicas:
             worker = replica.worker
             if replica.state == "asleep":
-                if replica.outdated or not (keeps or len(active) < wanted):
-                    plan.stop(replica, _why_unwanted(replica, wanted))
+                if replica.outdated or not (keeps or len(active) < needed):
+                    plan.stop(replica, f"{_why_unwanted(replica)}.")
             elif worker.state == "draining":
-                if not replica.outdated and len(active) < wanted:
+                if not replica.outdated and len(active) < needed:
+                    replica.pinned = len(active) < model.min_replicas
                     active.append(replica)
                     plan.wake(replica, f"{model.name} needs the replica again.")
-                elif not worker.running or self._now_s - worker.since_s >= worker.drain_s:
-                    put = self._sleep if keeps and replica.can_sleep else plan.stop
-                    put(replica, _why_unwanted(replica, wanted))
+                elif worker.running and self._now_s - worker.since_s < worker.drain_s:
+                    continue
+                elif keeps and replica.can_sleep:
+                    put_to_sleep(plan, replica, _why_unwanted(replica))
+                else:
+                    plan.stop(replica, f"{_why_unwanted(replica)}.")
 
-    def _keep_first(self, replica: Replica) -> tuple[bool, bool, float, float, int]:
-        rivals = (each for each in replica.room.replicas if each.state in DORMANT)
-        in_the_way = sum(map(self._moves.worth, rivals))
+    def _keep_first(self, replica: Replica) -> tuple[bool, bool, float, int, float]:
+        in_the_way = sum(worth(self._plan, each) for each in replica.room.replicas if each.state in DORMANT)
         worker = replica.worker
-        return replica.state == "starting", replica.outdated, in_the_way, -worker.cache_worth, -worker.running
+        return replica.state == "starting", replica.outdated, -worker.cache_worth, -worker.running, in_the_way
 
     def _needs(self, model: Model) -> Iterator[Need]:
-        if not (wanted := _wanted(model)):
+        if not (needed := model.needed):
             return
-        replicas, demand, name = self._plan.replicas[model.name], model.traffic.demand, model.name
-        active = [each for each in replicas if each.state in ACTIVE]
+        replicas, traffic, name = self._plan.replicas[model.name], model.traffic, model.name
         # The replacement of an outdated replica that drains waits for its GPU.
-        have = len(active) + sum(each.state == "draining" for each in replicas)
-        if (demand.queued or demand.preemptible) and all(each.state == "starting" for each in active):
-            asleep_since_s = max((each.worker.since_s for each in replicas), default=-math.inf)
-            stalled_s = model.traffic.stalled_s(self._now_s, asleep_since_s)
-            is_owed = stalled_s >= PATIENCE_S or have < model.min_replicas
-            # The longer it waits, the more it may cost.
-            pressure = math.inf if is_owed else (demand.queued or 0.1) / (1 - stalled_s / PATIENCE_S)
-            work = f"{demand.queued} in its queue" if demand.queued else "low-priority work"
-            waited = f", and has waited {stalled_s:.0f} s" if stalled_s >= 1 else ""
-            yield Need(pressure, stalled_s, model, f"{name} has {work}{waited}")
+        states = [each.state for each in replicas if each.state in ACTIVE or each.state == "draining"]
+        have = len(states)
+        if traffic.waits and "awake" not in states and "waking" not in states:
+            yield self._first_replica(model, have)
             have = max(have, 1)
-        for nth in range(have + 1, wanted + 1):
+        elif not (have or model.min_replicas or model.trial) and self._moves.is_full(model):
+            self._unmet[model.fits[0].group] += model.fits[0].share
+            return
+        for nth in range(have + 1, needed + 1):
             if nth <= model.min_replicas:
-                yield Need(math.inf, 0, model, f"{name} has min_replicas: {model.min_replicas}")
+                yield Need(model, f"{name} has min_replicas: {model.min_replicas}", math.inf, math.inf)
             elif nth == 1 and model.trial:
-                yield Need(0, 0, model, f"{name} is tried once, to see that it starts")
+                yield Need(model, f"{name} is tried once, to see that it starts")
             else:
-                yield Need(0, self._moves.marginal_rate(model, nth), model, f"{name} is scaling to {wanted}")
+                yield Need(
+                    model, f"{name} is scaling to {needed}", rate=marginal_rate(model, nth, self._now_s)
+                )
+
+    def _first_replica(self, model: Model, have: int) -> Need:
+        demand, replicas = model.traffic.demand, self._plan.replicas[model.name]
+        asleep_since_s = max((each.worker.since_s for each in replicas), default=-math.inf)
+        stalled_s = model.traffic.stalled_s(self._now_s, asleep_since_s)
+        work = f"{demand.queued} in its queue" if demand.queued else "low-priority work"
+        reason = f"{model.name} has {work}" + (f" after {stalled_s:.0f} s" if stalled_s >= 1 else "")
+        if have < model.min_replicas:
+            return Need(model, reason, math.inf, math.inf)
+        if stalled_s >= PATIENCE_S:
+            return Need(model, reason, math.inf, stalled_s)
+        waiting = demand.queued - demand.paused + _UNHURRIED * (demand.paused + bool(demand.preemptible))
+        return Need(model, reason, waiting / (1 - stalled_s / PATIENCE_S), stalled_s)
 
     def _meet(self, need: Need) -> bool:
-        model, moves = need.model, self._moves
-        active = [each for each in self._plan.replicas[model.name] if each.state in ACTIVE]
-        wakes = moves.wakes(model)
-        ready = [move for move in wakes if move.sleeper and move.sleeper.state == "asleep"]
-        if move := self._choose(need, ready, len(active)):
-            return self._make(move, model, need.reason)
-        if len(active) >= _wanted(model):
-            return self._reserve(need, wakes) or True  # it is starting
-        if need.pressure and active and len(active) >= model.min_replicas:
-            return True
-        # A wake that is not worth it yet will be sooner than a start is over.
-        displacing = model.may_start and not wakes and bool(need.pressure or active or model.trial)
-        starts = [move for move in moves.starts(model, displacing) if displacing or not move.displaced]
-        if move := self._choose(need, starts, len(active)):
-            return self._make(move, model, need.reason)
-        return self._reserve(need, wakes or starts)
+        """Returns whether the replica is on its way."""
+        model, active = need.model, self._plan.active(need.model)
+        wakes = self._moves.wakes(model)
+        move = self._choose(need, wakes, active)
+        if 0 < need.pressure < math.inf and wakes and all(map(_is_hindered, wakes)):
+            self._hindered.append(model)
+        if move is None:
+            if need.pressure and active >= max(model.min_replicas, 1):
+                self._reserve(need, wakes)
+                return True  # one is starting
+            # A wake that is not worth it yet will be, sooner than a start would be over.
+            displacing = model.may_start and not wakes and bool(need.pressure or active or model.trial)
+            starts = []
+            if displacing or not self._moves.is_full(model):
+                starts = [
+                    each for each in self._moves.starts(model, displacing) if displacing or _is_free(each)
+                ]
+            if (move := self._choose(need, starts, active)) is None:
+                self._reserve(need, wakes or starts)
+                return False
+        make(self._plan, move, model, need.reason)
+        return True
 
     def _choose(self, need: Need, moves: list[Move], active: int) -> Move | None:
-        worthwhile = (move for move in moves if not move.blocked and self._pays(need, move, active))
-        return min(worthwhile, key=lambda move: (move.interrupts, move.loss), default=None)
+        """One that is in time, or else the quickest; then one that pauses no reply; then the cheapest."""
+        worthwhile = [move for move in moves if not move.blocked and self._pays(need, move, active)]
+        if len(worthwhile) < 2:
+            return worthwhile[0] if worthwhile else None
+        left_s = need.model.first_token_s - SIGNAL_S - need.model.traffic.oldest_wait_s(self._now_s)
+
+        def cost(move: Move) -> tuple[float, bool, float]:
+            late_s = max(move.ready_s, left_s) if move.sleeper else 0
+            return late_s, move.interrupts, move.loss + _REPLY_S * move.displaced
+
+        return min(worthwhile, key=cost)
 
     def _pays(self, need: Need, move: Move, active: int) -> bool:
         model, traffic = need.model, need.model.traffic
-        wait_s = traffic.oldest_wait_s(self._now_s)
-        # Half of the target is for short replies to finish in, and half for all that cannot be foreseen.
-        is_due = max(wait_s, need.stalled_s if need.pressure else 0) + move.ready_s > model.first_token_s / 2
         if need.pressure == math.inf:
             return True
-        if move.interrupts and not (is_due and traffic.demand.queued):
-            return False
+        if move.interrupts:
+            # Half of the target is for short replies to finish in, and half for what cannot be foreseen.
+            wait_s = max(traffic.oldest_wait_s(self._now_s), need.stalled_s)
+            if not traffic.demand.queued or wait_s + move.ready_s <= model.first_token_s / 2:
+                return False
+            if not move.in_time and wait_s < _REPLY_S:  # it is late anyway
+                return False
         if need.pressure:
-            in_time = wait_s and wait_s + move.ready_s <= model.first_token_s
-            pause = _PAUSE_COST * (move.interrupts and not in_time)
-            coming = traffic.rate(self._now_s) * move.ready_s
-            return need.pressure + coming > move.loss + pause
-        if not active and model.trial:
-            return move.loss < 1  # it is then likely to end before anyone needs the GPU
-        if not active:
-            return not (move.displaced or move.slept or move.stopped)
-        return self._moves.marginal_rate(model, active + 1) >= _MARGIN * move.displaced
+            pause = _PAUSE_COST * (move.interrupts and not move.in_time)
+            return need.pressure + traffic.rate(self._now_s) * move.ready_s > move.loss + pause
+        if not active:  # a trial should be likely to end before anyone needs the GPU
+            return move.loss < 1 if model.trial else _is_free(move)
+        if not move.sleeper and move.loss > traffic.demand.queued + 1:
+            return False
+        return need.rate >= MARGIN * move.displaced
 
-    def _reserve(self, need: Need, moves: list[Move]) -> bool:
+    def _reserve(self, need: Need, moves: list[Move]) -> None:
         """What is owed to a model goes to no other while the turns there run out."""
-        if need.pressure == math.inf and moves:
-            move = min(moves, key=lambda move: move.loss)
+        open_moves = [move for move in moves if not (move.room and move.room.closed)]
+        if need.pressure == math.inf and open_moves:
+            move = min(open_moves, key=lambda move: move.loss)
             for room in [move.room] if move.room else move.vacated:
                 room.closed = True
-        return False
-
-    def _make(self, move: Move, model: Model, reason: str) -> bool:
-        plan, why = self._plan, f"{reason}, and takes its place."
-        for replica in move.stopped:
-            plan.stop(replica, why)
-        for replica in move.slept:
-            if replica.state != "stopping":
-                self._sleep(replica, why, move.sleeper)
-        for vacated in move.vacated:
-            plan.release(vacated, f"{reason}, and needs these GPUs for a host of another kind.")
-        if move.sleeper:
-            plan.wake(move.sleeper, f"{reason}.")
-            return True
-        room = move.room or plan.add_room(move.fit.group, move.node)
-        if room.host and model.may_start:
-            self._free_memory(
-                room.node, model.process_bytes, math.inf, f"{reason}, and host memory is short."
-            )
-        plan.start(model, move.fit, room, f"{reason}.")
-        return True
-
-    def _sleep(self, replica: Replica, reason: str, waking: Replica | None = None) -> None:
-        """With its weights if host memory allows, or else without, or else it stops."""
-        model, node = replica.model, replica.room.node
-        worth = self._moves.worth(replica) * model.reload_s / model.start_s
-        why = f"Host memory is short, and {model.name} is in more use."
-        if self._free_memory(node, model.weights_bytes, worth, why, waking):
-            self._plan.sleep(replica, reason, keep_weights=True)
-        elif self._plan.free_bytes[node] >= 0:
-            self._plan.sleep(replica, f"{reason[:-1]}; host memory has no room for its weights.", False)
-        else:
-            self._plan.stop(replica, f"{reason[:-1]}; host memory has no room for it to sleep.")
-
-    def _free_memory(
-        self, node: str, size_bytes: int, worth: float, reason: str, waking: Replica | None = None
-    ) -> bool:
-        """Stop the node's sleepers that are worth less than `worth`, if that frees enough."""
-        plan = self._plan
-        if (short := size_bytes - plan.free_bytes[node]) <= 0:
-            return True
-        rooms = (room for rooms in plan.rooms.values() for room in rooms if room.node == node)
-        sleepers = [each for room in rooms for each in room.replicas if each.state == "asleep"]
-        chosen = []
-        for sleeper in sorted(sleepers, key=self._moves.worth):
-            model = sleeper.model
-            if sleeper is waking or model.traffic.demand.queued:
-                continue
-            if (worth := worth - self._moves.worth(sleeper)) < 0:
-                break
-            chosen.append(sleeper)
-            short -= model.process_bytes + model.weights_bytes * sleeper.worker.has_weights
-            if short <= 0:
-                for each in chosen:
-                    plan.stop(each, reason)
-                return True
-        return False
 
     def _roll(self, model: Model) -> None:
         """Replace outdated replicas one at a time: the new one first where there is room."""
         replicas = self._plan.replicas[model.name]
         old = [each for each in replicas if each.outdated and each.state == "awake"]
-        if not old or not model.may_start or any(each.state not in ("awake", "asleep") for each in replicas):
+        if not (old and model.may_start) or any(each.state not in ("awake", "asleep") for each in replicas):
             return
         reason = f"{model.name} " + ("must leave its host" if old[0].room.leaving else "has a new version")
-        starts = (move for move in self._moves.starts(model, True) if not (move.blocked or move.interrupts))
-        move = min(starts, key=lambda move: move.loss, default=None)
-        if move and move.displaced <= self._moves.worth(old[0]):
-            self._make(move, model, reason)
+        starts = self._moves.wakes(model) or self._moves.starts(model, displacing=True)
+        quiet = (move for move in starts if not (move.blocked or move.interrupts))
+        move = min(quiet, key=lambda move: move.loss, default=None)
+        if move and move.displaced <= model.traffic.rate(self._now_s):
+            make(self._plan, move, model, reason)
         else:
             self._plan.drain(max(old, key=self._keep_first), f"{reason}, and no other GPU is free for it.")
-
-    def _free_ahead(self, room: Room) -> None:
-        """Put an idle worker to sleep now, where a sleeper could not wait for that within its target."""
-        for replica in room.replicas:
-            model = replica.model
-            if replica.state != "awake" or replica.worker.running or replica.pinned or not replica.can_sleep:
-                continue
-            helped = [
-                each
-                for each in room.replicas
-                if each.state == "asleep"
-                and room.free < each.worker.share - each.share - SLACK <= room.free + replica.share
-                and 0 <= each.model.first_token_s - _SIGNAL_S - each.wake_s < model.sleep_s
-            ]
-            if not helped or model.traffic.demand.queued or model.traffic.demand.preemptible:
-                continue
-            theirs, own = sum(map(self._moves.worth, helped)), self._moves.worth(replica)
-            spare_s = model.first_token_s - _SIGNAL_S - model.wake_s
-            fits = self._plan.free_bytes[room.node] >= model.weights_bytes
-            # Its own next request is late if it comes early in the sleep, or if a wake takes too long.
-            late = min((model.sleep_s - spare_s) * (own + theirs), 1) if fits and spare_s >= 0 else 1
-            if theirs > own * max(late, 1 / _MARGIN):
-                likeliest = max(helped, key=self._moves.worth).model.name
-                self._sleep(replica, f"It is idle, and {likeliest} can only wake in time on a free GPU.")
 
     def _is_unused(self, room: Room) -> bool:
         if not room.replicas:
             return True
-        if not self._snapshot.elastic or any(each.state != "asleep" for each in room.replicas):
-            return False
-        return all(
-            sum(other.state in ACTIVE for other in self._plan.replicas[each.model.name])
-            >= _wanted(each.model)
+        return self._snapshot.elastic and all(
+            each.state == "asleep" and self._plan.active(each.model) >= each.model.needed
             for each in room.replicas
         )
 
@@ -289,20 +252,34 @@ class _Deciding:
         }
 
 
-def _wanted(model: Model) -> int:
-    demand = model.traffic.demand
-    return max(
-        model.wanted, model.min_replicas, 1 if demand.queued or demand.preemptible or model.trial else 0
+def _most_pressing(need: Need) -> tuple[float, ...]:
+    """Of equals, the largest go first, so that the small ones fill the gaps."""
+    return -need.pressure, -need.stalled_s, -need.rate, -need.model.fits[0].share
+
+
+def _is_free(move: Move) -> bool:
+    return not (move.displaced or move.slept or move.stopped)
+
+
+def _is_hindered(wake: Move) -> bool:
+    assert wake.sleeper
+    return (
+        wake.interrupts or not wake.sleeper.has_weights or (wake.blocked and bool(wake.slept or wake.stopped))
     )
 
 
-def _why_unwanted(replica: Replica, wanted: int) -> str:
-    name = replica.model.name
-    if not replica.model.fits:
-        return f"{name} is no longer in the config."
+def _may_rest(replica: Replica) -> bool:
+    is_idle = not (replica.worker.running or replica.model.traffic.waits or replica.is_told)
+    return is_idle and replica.can_sleep and not replica.pinned
+
+
+def _why_unwanted(replica: Replica) -> str:
+    model = replica.model
+    if not model.fits:
+        return f"{model.name} is no longer in the config"
     if replica.outdated:
-        return "Its host is going away." if replica.room.leaving else f"{name} has a new version."
-    return f"{name} is scaling to {wanted}."
+        return "Its host is going away" if replica.room.leaving else f"{model.name} has a new version"
+    return f"{model.name} needs {model.needed} awake" if model.needed else f"{model.name} is idle"
 
 
 def _is_crowded(snapshot: Snapshot) -> bool:
@@ -310,5 +287,5 @@ def _is_crowded(snapshot: Snapshot) -> bool:
     groups = snapshot.groups
     gpus = sum(node.free_gpus for node in snapshot.nodes.values())
     gpus += sum(groups.get(host.group, 0) for host in snapshot.hosts)
-    asked = ((each.wanted or 1) * each.fits[0].share * groups[each.fits[0].group] for each in snapshot.models)
+    asked = [(each.wanted or 1) * each.fits[0].share * groups[each.fits[0].group] for each in snapshot.models]
     return sum(asked) > gpus + SLACK

@@ -31,6 +31,8 @@ class Replica:
     state: State
     outdated: bool = False  # of another version, or on a host that is leaving
     pinned: bool = False  # one of its model's `min_replicas`
+    dropped: bool = False  # told to give up its weights
+    worth: float | None = None  # what `worth.worth` last found
 
     @property
     def share(self) -> float:
@@ -43,8 +45,27 @@ class Replica:
         return self.model.sleeps and self.worker.residue < self.worker.share and not self.outdated
 
     @property
+    def is_busy(self) -> bool:
+        """A queue counts too, since it may be on its way to the worker."""
+        return self.state == "awake" and bool(self.worker.running or self.model.traffic.demand.queued)
+
+    @property
+    def is_told(self) -> bool:
+        """Whether this decision has started it or changed its state, other than to stop it."""
+        return not self.worker.id or self.state not in (self.worker.state, "stopping")
+
+    @property
+    def growth(self) -> float:
+        """The share that it takes on waking, less the slack."""
+        return self.worker.share - self.worker.residue - SLACK
+
+    @property
+    def has_weights(self) -> bool:
+        return self.state in DORMANT and self.worker.has_weights and not self.dropped
+
+    @property
     def wake_s(self) -> float:
-        return self.model.wake_s if self.worker.has_weights else self.model.reload_s
+        return self.model.wake_s if self.has_weights else self.model.reload_s
 
 
 class Plan:
@@ -65,12 +86,15 @@ class Plan:
                 outdated = worker.version != model.version or host.leaving or worker.model not in models
                 replica = Replica(worker, model, room, worker.state, outdated)
                 room.replicas.append(replica)
-                room.free -= replica.share
+                room.free -= worker.residue if worker.state == "asleep" else replica.share
                 self.replicas.setdefault(worker.model, []).append(replica)
                 if worker.state == "sleeping" and worker.has_weights:
                     self.free_bytes[host.node] -= model.weights_bytes
                 elif worker.state == "stopping":
                     self.free_bytes[host.node] += model.process_bytes
+
+    def active(self, model: Model) -> int:
+        return sum(each.state in ACTIVE for each in self.replicas[model.name])
 
     def start(self, model: Model, fit: Fit, room: Room, reason: str) -> None:
         """Where it cannot start yet, the room is only kept for it."""
@@ -100,8 +124,13 @@ class Plan:
         self.free_bytes[replica.room.node] -= replica.model.weights_bytes * keep_weights
         self._order("sleep", replica, "sleeping", reason, keep_weights)
 
+    def drop_weights(self, replica: Replica, reason: str) -> None:
+        self.free_bytes[replica.room.node] += replica.model.weights_bytes
+        replica.dropped = True
+        self._order("sleep", replica, "asleep", reason, keep_weights=False)
+
     def stop(self, replica: Replica, reason: str) -> None:
-        model, with_weights = replica.model, replica.state in DORMANT and replica.worker.has_weights
+        model, with_weights = replica.model, replica.has_weights
         self.free_bytes[replica.room.node] += model.process_bytes + model.weights_bytes * with_weights
         self._order("stop", replica, "stopping", reason)
 
@@ -134,4 +163,6 @@ class Plan:
         room.free += replica.share
         replica.state = state
         room.free -= replica.share
+        for sibling in self.replicas[worker.model]:
+            sibling.worth = None
         self.actions.append(Action(kind, room.host, worker.model, worker.id, reason, keep_weights))

@@ -5,9 +5,8 @@ from collections import deque
 
 from serve_app.core.status import Demand
 
-_BURST_S, _USUAL_S = 30.0, 900.0  # the spans of the two rates
-_BURST_WEIGHT = 0.5
-_LEAST_RATE = 1 / 86400  # any model in the config may be asked for
+_BURST_S, _USUAL_S = 30.0, 1800.0  # the spans of the two rates
+_LEAST_RATE = 1 / 7200  # any model in the config may be asked for
 _MOST_AT_ONCE = 4  # many requests in one moment say little more about the next moment than a few do
 
 
@@ -39,10 +38,14 @@ class Traffic:
         self._preemptible_since_s = since_s if demand.preemptible else math.inf
         self.demand, self.seen_s = demand, now_s
 
+    @property
+    def waits(self) -> bool:
+        """Whether it has work that is queued, or may be."""
+        return bool(self.demand.queued or self.demand.preemptible)
+
     def rate(self, now_s: float) -> float:
         """The requests a second to expect next."""
-        burst = self._burst * math.exp((self.seen_s - now_s) / _BURST_S)
-        return _BURST_WEIGHT * burst + (1 - _BURST_WEIGHT) * self.usual_rate(now_s)
+        return (self._burst * math.exp((self.seen_s - now_s) / _BURST_S) + self.usual_rate(now_s)) / 2
 
     def usual_rate(self, now_s: float) -> float:
         return self._usual * math.exp((self.seen_s - now_s) / _USUAL_S) + _LEAST_RATE

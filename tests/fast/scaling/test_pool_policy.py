@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from serve_app.core.status import Demand
 from serve_app.policy.pool import Fit, Host, Model, Node, Snapshot, Worker
-from serve_app.policy.pool.decide import PATIENCE_S, decide
+from serve_app.policy.pool.decide import decide
+from serve_app.policy.pool.worth import PATIENCE_S
 
 NOW_S = 1000.0
 GROUPS = {"one": 1, "two": 2, "cpu": 0}

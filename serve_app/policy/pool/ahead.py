@@ -1,0 +1,68 @@
+"""What a crowded pool does before anyone waits: free an idle GPU, and give a model a second place to wake."""
+
+import math
+
+from serve_app.policy.pool import Model
+from serve_app.policy.pool.moves import Moves
+from serve_app.policy.pool.plan import Plan, Replica, Room
+from serve_app.policy.pool.swaps import make, put_to_sleep
+from serve_app.policy.pool.worth import MARGIN, SIGNAL_S, lasting_worth, taken_share, worth
+
+_CLASHES = 0.01  # the chance of a request during a sleep, above which no swap should have to begin with one
+_WAKE_COST = 0.2  # in late requests, of one that waits for a wake but is in time
+_PAYBACK_S = 7200.0  # a further sleeper must make up for its start within this long
+_LEAST_REQUESTS_PER_S = 0.002  # below this, a model's rate is chance
+
+
+def free_ahead(plan: Plan, room: Room, idle: Replica) -> None:
+    """Put an idle worker to sleep now, so that the next model there only has to wake."""
+    model, now_s = idle.model, plan.now_s
+    beside = [
+        each
+        for each in room.replicas
+        if each.has_weights
+        and room.free < each.growth <= room.free + idle.share
+        and _spare_s(each.model) >= 0
+        and not plan.active(each.model)
+    ]
+    usual = sum(each.model.traffic.usual_rate(now_s) for each in beside)
+    is_lively = usual * model.sleep_s > _CLASHES
+    if not (helped := [each for each in beside if is_lively or _spare_s(each.model) < model.sleep_s]):
+        return
+    theirs, own = sum(worth(plan, each) for each in helped), worth(plan, idle)
+    # Its own next request is late if it comes early in the sleep, or if a wake takes too long.
+    late = 1.0 if _spare_s(model) < 0 else min((model.sleep_s - _spare_s(model)) * (own + theirs), 1)
+    # A further replica that slept for less would be woken again at once.
+    if theirs > own * (max(late, _WAKE_COST) if plan.active(model) == 1 else 1):
+        likeliest = max(helped, key=lambda each: worth(plan, each)).model.name
+        put_to_sleep(plan, idle, f"It is idle, and {likeliest} wakes sooner on a free GPU")
+
+
+def spread(plan: Plan, moves: Moves, model: Model) -> None:
+    """A sleeper is tied to its GPU. So a model that often finds that taken is started on a quiet one too."""
+    replicas, fit, rate = plan.replicas[model.name], model.fits[0], model.traffic.usual_rate(plan.now_s)
+    rooms = plan.rooms[fit.group]
+    if rate < _LEAST_REQUESTS_PER_S or not model.may_start or any(each.outdated for each in replicas):
+        return
+    if any(each.state == "starting" for room in rooms for each in room.replicas) and len(rooms) < 16:
+        return
+    quick = (each for each in replicas if each.state != "asleep" or each.has_weights)
+    late = rate * math.prod(taken_share(plan, each.room, model) for each in quick)
+    if late * _PAYBACK_S < 1 or any(each.state == "starting" for each in replicas):
+        return
+    own = {each.room for each in replicas}
+    others = [room for room in rooms if room.host and not room.leaving and room not in own]
+    taken = {room: taken_share(plan, room, model) for room in others}
+    for room in sorted(others, key=taken.__getitem__)[:3]:
+        if (move := moves.take(room, model, fit)) and not (move.blocked or move.interrupts):
+            evicted = sum(lasting_worth(plan, each) for each in move.stopped)
+            if (late * (1 - taken[room]) - MARGIN * evicted) * _PAYBACK_S > move.loss + 1:
+                make(
+                    plan, move, model, f"{model.name} often finds its GPU taken, so it starts on another too"
+                )
+                return
+
+
+def _spare_s(model: Model) -> float:
+    """What its target leaves beside a wake."""
+    return model.first_token_s - SIGNAL_S - model.wake_s
