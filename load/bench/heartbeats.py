@@ -36,7 +36,8 @@ async def heartbeats(
         "a simulated model": ["memory", models, None],
         "a model with a tokenizer": ["memory", 10, tokenizer],
     }
-    figures, runs = [], {}
+    figures: list[Figure] = []
+    runs = {}
     for side, tree in {"": ROOT, **({"the other release, ": against} if against else {})}.items():
         for case, arguments in cases.items():
             environment = {**os.environ, "PYTHONPATH": str(tree)}

@@ -5,8 +5,7 @@ It is written in pieces, so that the streams on the same event loop go on betwee
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, islice
-
-from prometheus_client.utils import floatToGoString
+from math import inf
 
 from serve_app.core.status import ModelStatus, ReplicaStatus, Status
 from serve_app.metrics.recorder import Counter, Family, Recorder
@@ -48,7 +47,7 @@ def render(recorder: Recorder, totals: Totals, status: Status) -> Iterator[bytes
 
 
 def _counted(family: Family[Counter], totals: Totals) -> Iterator[str]:
-    name, bounds = family.name, list(map(floatToGoString, family.buckets))
+    name, bounds = family.name, list(map(_number, family.buckets))
     yield _heading(name, family.meaning, "histogram" if bounds else "counter")
     for series in [each for each in totals if each[0] == name]:
         *counts, value = total(totals[series])
@@ -95,7 +94,11 @@ def _heading(name: str, meaning: str, kind: str = "gauge") -> str:
 
 def _line(name: str, labels: Iterable[tuple[str, str]], value: float) -> str:
     written = ",".join([f'{label}="{_escaped(text)}"' for label, text in sorted(labels)])
-    return f"{name}{{{written}}} {floatToGoString(value)}\n"
+    return f"{name}{{{written}}} {_number(value)}\n"
+
+
+def _number(value: float) -> str:
+    return "+Inf" if value == inf else repr(float(value))
 
 
 def _escaped(text: str) -> str:

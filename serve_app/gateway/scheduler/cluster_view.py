@@ -21,6 +21,8 @@ from serve_app.protocol.heartbeats import (
     Summary,
 )
 
+_NEWS_EVERY = 32  # heartbeats, in a run of them
+
 
 class ClusterView:
     def __init__(self, contact: Contact, recorder: Recorder) -> None:
@@ -40,14 +42,18 @@ class ClusterView:
         self._models = Unsent[str](MODELS_AT_ONCE)
         self._counts, self._totals = Unsent[Series](SERIES_AT_ONCE), Unsent[Series](SERIES_AT_ONCE)
 
+    @property
+    def takes_news(self) -> bool:
+        """Under load there is always some. A run of heartbeats would never end if each took it in."""
+        return not self.more or self._number % _NEWS_EVERY == 0
+
     def say(self, model: str, heartbeat: ModelHeartbeat | None) -> None:
         if heartbeat != self._said.get(model):
             apply(self._said, {model: heartbeat})
             self._models.keys.add(model)
 
     def heartbeat(self, urgent: Collection[str], retired: list[tuple[str, str]]) -> GatewayHeartbeat:
-        # Under load something has always changed, so what is left over takes in nothing new.
-        if not self.more:
+        if self.takes_news:
             self._counts.keys.update(self._recorder.take_changed())
         self._number += 1
         totals = self._totals.take(self.totals.get)
