@@ -2,6 +2,7 @@
 
 It runs as a script, so that `serve_app` can be another release's. Two gateways and the controller share its
 process, and their messages are pickled, as Ray does. Busy models run real requests on the simulated engine.
+The controller has a mock host for every two models, if the release has hosts.
 """
 
 import asyncio
@@ -12,6 +13,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from random import Random
 from time import thread_time
 from typing import Any
@@ -32,15 +35,22 @@ from serve_app.protocol.heartbeats import POST_EVERY_S, Contact
 from serve_app.worker.engine_runner import EngineRunner
 
 _REQUESTS_A_BEAT = 100  # in each gateway
+_WARM_UP_BEATS = 20
+_HOSTS = "load.bench.mock_hosts"
 
 
 def _settings(models: int, tokenizer: str | None = None) -> Settings:
-    model = {"engine": "simulated", "tokenizer": tokenizer, "simulated": {"step_ms": 0}}
+    model = {
+        "engine": "simulated",
+        "tokenizer": tokenizer,
+        "gpus_per_replica": 1,
+        "simulated": {"step_ms": 0},
+    }
     return Settings.model_validate({"models": [{"model": f"m{n}", **model} for n in range(models)]})
 
 
 class _Cluster:
-    def __init__(self, models: int, keys: int) -> None:
+    def __init__(self, models: int, busy: int, keys: int) -> None:
         self.longest_ms: dict[str, float] = {}
         self.settings, self.keys = _settings(models), [f"key-{n}" for n in range(keys)]
         scaling = {model.name: {"min_replicas": 0, "max_replicas": 4} for model in self.settings.models}
@@ -50,10 +60,15 @@ class _Cluster:
         ]
         self.runners: dict[str, EngineRunner] = {}
         self.now_s = 0.0
-        self.restart_controller()
+        self.controller, self.hosts = Controller(), None
+        if find_spec(_HOSTS):
+            gateway = {"name": "Gateway", "user_config": {"scaling": scaling}}
+            config = {"args": self.settings.model_dump(exclude_unset=True), "deployments": [gateway]}
+            self.hosts = import_module(_HOSTS).MockHosts(config, 4 * max(models // 8, busy // 4 + 1))
+            self.controller = self.hosts.controller
 
     def restart_controller(self) -> None:
-        self.controller = Controller()
+        self.controller = self.hosts.restart_controller() if self.hosts else Controller()
 
     async def add_replica(self, number: int) -> None:
         engine = SimulatedEngine(model := self.settings.models[number])
@@ -80,6 +95,8 @@ class _Cluster:
                     message = pickle.dumps(self.controller.post_gateway(pickle.loads(message)))
                 with self.timed("gateway"):
                     more = gateway.take_summary(pickle.loads(message))
+        if self.hosts:
+            self.hosts.beat(self.runners, partial(self.timed, "controller"))
         with self.timed("controller"):
             self.controller.tick(self.now_s)
 
@@ -104,12 +121,15 @@ class _Cluster:
 
 
 async def blocks(models: int, busy: int, keys: int, beats: int) -> dict[str, float]:
-    cluster, random = _Cluster(models, keys), Random(0)
+    cluster, random = _Cluster(models, busy, keys), Random(0)
     services = [await Service.create(cluster.settings, it.live, it, it.recorder) for it in cluster.gateways]
     for number in range(busy):
         await cluster.add_replica(number)
-    for _ in range(3):
+    for gateway, service in zip(cluster.gateways, services, strict=True) if cluster.hosts else ():
+        gateway.follow_catalog(service.set_models)
+    for _ in range(_WARM_UP_BEATS if cluster.hosts else 3):  # every model is started once
         cluster.beat()
+        await asyncio.sleep(0)
     cluster.longest_ms.clear()
     # A collection would scan three processes' objects here, and comes as likely in any other code.
     gc.disable()
@@ -130,7 +150,7 @@ async def blocks(models: int, busy: int, keys: int, beats: int) -> dict[str, flo
     cluster.scrape()
     figures, cluster.longest_ms = {f"{name}, ms": ms for name, ms in cluster.longest_ms.items()}, {}
     cluster.restart_controller()
-    await run(3)
+    await run(min(beats, 6))
     return figures | {f"{name} after a restart, ms": ms for name, ms in cluster.longest_ms.items()}
 
 

@@ -206,7 +206,7 @@ class Scheduler:
     def heartbeat(self) -> GatewayHeartbeat:
         urgent, self._urgent = self._urgent, set()
         names = urgent.copy()
-        if not self._view.more:
+        if self._view.takes_news:
             names.update(self._unsaid, (pool.model.name for pool in self._active))
             self._unsaid.clear()
         for name in names & self._pools.keys():
