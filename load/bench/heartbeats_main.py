@@ -10,7 +10,7 @@ import gc
 import json
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
@@ -97,17 +97,26 @@ class _Cluster:
                     more = gateway.take_summary(pickle.loads(message))
         if self.hosts:
             self.hosts.beat(self.runners, partial(self.timed, "controller"))
-        with self.timed("controller"):
-            self.controller.tick(self.now_s)
+        if self.hosts:
+            self.each_timed("controller", lambda: self.controller.tick_in_parts(self.now_s))
+        else:
+            self.each_timed("controller", lambda: self.controller.tick(self.now_s))
+
+    def take(self, phase: str) -> dict[str, float]:
+        longest_ms, self.longest_ms = self.longest_ms, {}
+        return {f"{name}{phase}, ms": ms for name, ms in longest_ms.items()}
 
     def scrape(self) -> None:
-        with self.timed("/status"):
-            msgspec.json.encode(self.gateways[0].status())
-        with self.timed("/metrics"):
-            pieces: Any = self.gateways[0].exposition()
-        while pieces and not isinstance(pieces, bytes):
-            with self.timed("/metrics"):
-                if next(pieces, None) is None:
+        self.each_timed("/status", lambda: msgspec.json.encode(self.gateways[0].status()))
+        self.each_timed("/metrics", self.gateways[0].exposition)
+
+    def each_timed(self, name: str, work: Callable[[], object]) -> None:
+        """If the work is an iterator, the event loop has a turn after each of its parts."""
+        with self.timed(name):
+            parts = work()
+        while isinstance(parts, Iterator):
+            with self.timed(name):
+                if next(parts, self) is self:
                     return
 
     @contextmanager
@@ -125,14 +134,14 @@ async def blocks(models: int, busy: int, keys: int, beats: int) -> dict[str, flo
     services = [await Service.create(cluster.settings, it.live, it, it.recorder) for it in cluster.gateways]
     for number in range(busy):
         await cluster.add_replica(number)
+    # A collection would scan three processes' objects here, and may as well fall in any other code.
+    gc.disable()
     for gateway, service in zip(cluster.gateways, services, strict=True) if cluster.hosts else ():
         gateway.follow_catalog(service.set_models)
     for _ in range(_WARM_UP_BEATS if cluster.hosts else 3):  # every model is started once
         cluster.beat()
         await asyncio.sleep(0)
-    cluster.longest_ms.clear()
-    # A collection would scan three processes' objects here, and comes as likely in any other code.
-    gc.disable()
+    figures = cluster.take(" at the start")
 
     async def ask(service: Service) -> None:
         model, key = f"m{random.randrange(busy)}", random.choice(cluster.keys)
@@ -148,10 +157,10 @@ async def blocks(models: int, busy: int, keys: int, beats: int) -> dict[str, flo
 
     await run(beats)
     cluster.scrape()
-    figures, cluster.longest_ms = {f"{name}, ms": ms for name, ms in cluster.longest_ms.items()}, {}
+    figures |= cluster.take("")
     cluster.restart_controller()
     await run(min(beats, 6))
-    return figures | {f"{name} after a restart, ms": ms for name, ms in cluster.longest_ms.items()}
+    return figures | cluster.take(" after a restart")
 
 
 async def memory(models: int, tokenizer: str | None) -> dict[str, float]:

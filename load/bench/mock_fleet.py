@@ -58,7 +58,6 @@ class MockFleet:
         self._spent_s, self._arrivals = 0.0, 0
         self._replicas = {str(number): _Replica(str(number), 0) for number in range(replicas)}
         self._chats: list[list[int]] = []
-        self._scheduler.list_replicas("sim", set(self._replicas))
         for replica in self._replicas.values():
             self._fill_cache(replica)
         for _ in range(0 if state == "idle" else replicas):

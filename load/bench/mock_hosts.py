@@ -46,8 +46,11 @@ class MockHosts:
             for id, each in before.items():
                 if each.state == "stopping":
                     del workers[id]
-                elif each.state in _ENDS_IN or each.model in busy:
-                    status = replace(each.status, prefix_hit_tokens=each.status.prefix_hit_tokens + 1)
+                elif each.state in (*_ENDS_IN, "draining") or each.model in busy:
+                    state = "draining" if each.state == "draining" else "running"
+                    status = replace(
+                        each.status, state=state, prefix_hit_tokens=each.status.prefix_hit_tokens + 1
+                    )
                     workers[id] = replace(each, state=_ENDS_IN.get(each.state, each.state), status=status)
             changed = [it for it in workers.values() if it is not before[it.id] or place not in self._known]
             obeyed, ids = self._obeyed[place], list(workers)

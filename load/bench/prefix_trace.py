@@ -119,7 +119,6 @@ class _Cluster:
             for number, gateway in enumerate(self._gateways):
                 runner.connect(str(number), partial(self._later, gateway.hear))
         for gateway in self._gateways:
-            gateway.list_replicas("sim", set(self._runners))
             gateway.take_summary(Summary({"sim": ModelSummary(running_elsewhere=len(self._gateways) - 1)}))
         self._beat()
         for turn in turns:

@@ -50,8 +50,9 @@ class ControllerActor(Controller):
         self.rollout.refuse(cause)
         return True
 
-    def _keep_time(self) -> None:
-        self.tick(time.monotonic())
+    async def _keep_time(self) -> None:
+        for _ in self.tick_in_parts(time.monotonic()):
+            await asyncio.sleep(0)
         self._deserted_s = self._deserted_s + POST_EVERY_S if self.deserted else 0
         if self._deserted_s > 60:
             os._exit(0)  # the application was deleted; whoever needs a controller makes a new one

@@ -6,7 +6,7 @@ No token passes through it. While it is away, requests flow and only scaling, sw
 import asyncio
 import hashlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -37,6 +37,7 @@ from serve_app.protocol.hosts import HostHeartbeat, HostReply
 
 _LISTEN_TICKS = 4  # for which a new controller only learns what runs
 _ORDERS_WAIT_S = 3
+_SCALED_AT_ONCE = 8  # models
 _REMOVED = Bounds(**Scaling(min_replicas=0).model_dump())
 
 
@@ -113,7 +114,7 @@ class Controller:
         self.gateways.stopped_rollout = self.rollout.stopped
         summary = self.gateways.post(heartbeat)
         if heartbeat.urgent:
-            self._scale(heartbeat.models)
+            self._scale(heartbeat.urgent)
             self._act()
         return summary
 
@@ -137,6 +138,11 @@ class Controller:
 
     def tick(self, now_s: float) -> None:
         """Call every `POST_EVERY_S`. Ages are counted in ticks, so a pause here condemns nobody."""
+        for _ in self.tick_in_parts(now_s):
+            pass
+
+    def tick_in_parts(self, now_s: float) -> Iterator[None]:
+        """Calls can be answered between the parts, each of which is short however many models are busy."""
         self.now_s, self._listen_ticks = now_s, max(self._listen_ticks - 1, 0)
         self._unasked_ticks += 1
         self.gateways.tick(now_s)
@@ -144,8 +150,12 @@ class Controller:
         self._keys.keep_only({contact.gateway_id for contact in self.gateways.contacts()})
         heard = {record.id for _, record in self.fleet.each() if not record.silent}
         self.fleet.kill(self.gateways.condemned(heard, now_s), now_s)
-        self._scale(self.scalers.due())
+        due = list(self.scalers.due())
+        for first in range(0, len(due), _SCALED_AT_ONCE):
+            self._scale(due[first : first + _SCALED_AT_ONCE])
+            yield
         self._act()
+        yield
         self._publish()
         self.gateways.publish_hosts(self.fleet.statuses())
 

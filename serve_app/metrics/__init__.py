@@ -1,4 +1,4 @@
 """Every metric's name, unit and labels.
 
-Runs in every process. May import `core`. Only it imports prometheus_client.
+Runs in every process. May import `core`.
 """

@@ -48,7 +48,7 @@ class GatewayHeartbeat(Struct, kw_only=True):
     session: str  # as of that answer
     configured_s: float  # Unix time of its live settings: the newest bounds win
     closing: bool
-    urgent: bool  # requests have just begun to wait for a model with no replica awake
+    urgent: list[str]  # the models for which requests have just begun, or ceased, to wait with none awake
     generation: str  # of the catalog that it serves
     refusal: tuple[str, str] | None  # a generation that it could not load, and why
     retired: list[tuple[str, str]]  # the name and fingerprint of each earlier version with open requests
@@ -85,7 +85,6 @@ class Summary(Struct):
     gateway_pids: list[int] = []
     closing: bool = False  # the server is shutting down
     stopped_rollout: str | None = None
-    condemned: list[str] = []  # replicas that the reader should kill
     session: str = ""  # a new one means that the controller knows nothing of this gateway
     more: bool = False  # more changes wait for the next heartbeat
     start_over: bool = False  # the gateway was given up for gone, and must count from zero under a new origin

@@ -62,7 +62,6 @@ class Report(Struct, array_like=True):
     results: list[tuple[int, Result]]
     endings: list[Ending]
     kv_held_tokens: int = 0  # for this gateway's requests, with their headroom
-    leaving: bool = False  # it has drained and will exit, so the end of its link is no loss
     adapters: AdapterCapacity | None = None  # None without `lora`
     prefixes: list[list[int]] = []  # the keys of prompts that it has accepted from other gateways
     state: Readiness = "running"

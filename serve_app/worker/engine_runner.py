@@ -26,7 +26,6 @@ logger = logging.getLogger("forebay")
 
 # Of the gateways that have no other news, so many hear of freed capacity before the next heartbeat.
 _TOLD_OF_CAPACITY = 3
-_DRAIN_LOOK_S = 0.1
 
 
 @dataclass
@@ -90,7 +89,7 @@ class EngineRunner:
         self._stalls = StallDetector()
         self._rate = Rate()
         self._generated_tokens = self._generations = self._lone_embeddings = 0
-        self._flush_due = self._capacity_freed = self._died = self._leaving = False
+        self._flush_due = self._capacity_freed = self._died = False
         self._state: Readiness = "running"
 
     def connect(self, gateway_id: str, send: Callable[[Report], None]) -> None:
@@ -108,13 +107,6 @@ class EngineRunner:
         for outbox in self._outboxes.values() if state == "asleep" else ():
             for attempt in list(outbox.attempts.values()):
                 self._end(attempt)
-        self._flush(everyone=True)
-
-    async def drain(self) -> None:
-        """Return when no attempt is left, having told the gateways that this replica is leaving."""
-        while any(outbox.attempts for outbox in self._outboxes.values()):
-            await asyncio.sleep(_DRAIN_LOOK_S)
-        self._leaving = True
         self._flush(everyone=True)
 
     async def beat_until_dead(self) -> None:
@@ -277,7 +269,6 @@ class EngineRunner:
                 outbox.results,
                 outbox.endings,
                 occupancy.held_for(gateway_id),
-                self._leaving,
                 self._adapters.capacity() if self._adapters else None,
                 prefixes=outbox.prefixes,
                 state=self._state,

@@ -85,19 +85,20 @@ class Bench:
             runner = self.runners[name] = EngineRunner(name, self.model, engine, await engine.start())
             for number, gateway in enumerate(self.gateways):
                 runner.connect(str(number), partial(self._report, gateway))
-            self.list(self.listed | {name})
+            self.listed.add(name)
         return self
 
     def list(self, names):
+        """Only these take new work. The others drain."""
+        for name in self.listed ^ set(names):
+            self.runners[name].set_state("running" if name in names else "draining")
         self.listed = set(names)
-        for gateway in self.gateways:
-            gateway.list_replicas("sim", self.listed)
 
     def kill(self, name):
         self.muted.add(name)
         for gateway in self.gateways:
             gateway.lose(name)
-        self.list(self.listed - {name})
+        self.listed.discard(name)
 
     def pause(self):
         """Hold back every replica's reports, as a hiccup of the network does."""

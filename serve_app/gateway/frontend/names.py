@@ -60,6 +60,10 @@ class Names:
         self.strict = self.has_adapters or len({model.task for model in models}) < len(models)
         self._adapters_seen: object = None  # those for which `_by_pattern` holds
 
+    def __contains__(self, name: object) -> bool:
+        """Whether it is exactly a model's name or alias."""
+        return name in self._exact
+
     def find(self, name: str) -> Named | None:
         """By its name or an alias; failing that in another letter case, and last by an alias with a `*`."""
         if exact := self._exact.get(name):

@@ -65,7 +65,7 @@ class ClusterView:
             session=self.summary.session,
             configured_s=self.configured_s,
             closing=self.summary.closing,
-            urgent=bool(urgent),
+            urgent=list(urgent),
             generation=self.generation,
             refusal=self.refusal,
             retired=retired,

@@ -1,6 +1,5 @@
 """One version of a model's replicas, as a gateway knows them: which are usable, must go or are lost."""
 
-from collections.abc import Set
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -16,7 +15,7 @@ from serve_app.protocol.heartbeats import ModelHeartbeat, ModelSummary
 from serve_app.protocol.messages import HEARTBEAT_S, Cause, Report
 
 _QUIET_S = 1  # a replica that has been silent for this long gets no new work
-_FORGET_S = 30
+_FORGET_S = 60  # after `kill_after_s`, for a replica that the controller does not know either
 _SECOND_CHANCE_S = 1  # after this, a lost replica that still reports is used again
 _OUTDATED_S = 10  # longer than the controller takes to hear of a new config
 _WHY_LOST = {
@@ -36,10 +35,8 @@ class ReplicaView:
     silent_s: float = 0.0
     fault: Cause | None = None
     faulty_s: float = 0.0  # since the last fault
-    was_listed: bool = False
     draining: bool = False
-    leaving: bool = False
-    unlisted_s: float = 0.0
+    draining_s: float = 0.0
 
 
 class ReplicaPool:
@@ -48,7 +45,6 @@ class ReplicaPool:
         self.replicas: dict[str, ReplicaView] = {}
         self.usable: dict[str, ReplicaView] = {}
         self.retired = False  # the gateway has changed or removed the model
-        self._listed: Set[str] | None = None
         self._serving_s = self.outdated_s = 0.0
 
     @property
@@ -56,20 +52,12 @@ class ReplicaPool:
         """Then it needs no ticks."""
         return not (self.replicas or self.dispatcher.open)
 
-    def list_replicas(self, replica_ids: Set[str]) -> None:
-        """Take the cluster's word on which replicas may be given work."""
-        self._listed = replica_ids
-        for replica in self.replicas.values():
-            self._review(replica)
-        self.dispatcher.pump()
-
     def hear(self, report: Report, recovery: Recovery) -> None:
         if (replica := self.replicas.get(report.replica_id)) is None:
             if report.state == "asleep":
                 return
             replica = self.replicas[report.replica_id] = ReplicaView(report.replica_id)
-        replica.running, replica.leaving, replica.silent_s = report.running, report.leaving, 0.0
-        replica.draining = report.state != "running"
+        replica.running, replica.draining, replica.silent_s = report.running, report.state != "running", 0.0
         placement = self.dispatcher.receive(report)
         if not report.alive:
             self.lose(replica.id, "died", crashed=True)
@@ -95,7 +83,7 @@ class ReplicaPool:
         for replica in self.replicas.values():
             replica.silent_s += HEARTBEAT_S
             replica.faulty_s += HEARTBEAT_S
-            replica.unlisted_s += HEARTBEAT_S
+            replica.draining_s = replica.draining_s + HEARTBEAT_S if replica.draining else 0.0
             if replica.silent_s >= recovery.heartbeat_timeout_s and replica.fault is None:
                 self.lose(replica.id, "frozen")
             self._review(replica)
@@ -107,11 +95,10 @@ class ReplicaPool:
             if replica.silent_s >= recovery.heartbeat_timeout_s and dispatcher.offered:
                 dispatcher.evacuate(replica.id, "frozen")
             # The same while the model is being changed or its context cut: its streams finish here.
-            elif replica.unlisted_s > recovery.drain_grace_s and (self.usable or will_be_replaced):
+            elif replica.draining_s > recovery.drain_grace_s and (self.usable or will_be_replaced):
                 dispatcher.evacuate(replica.id, "drained", longest=summary.context_tokens)
-            if replica.silent_s > _FORGET_S + recovery.kill_after_s and (
-                replica.unlisted_s if self._listed else all(replica.id != it.id for it in summary.replicas)
-            ):
+            long_silent = replica.silent_s > _FORGET_S + recovery.kill_after_s
+            if long_silent and all(replica.id != each.id for each in summary.replicas):
                 dispatcher.forget(self.replicas.pop(replica.id).id)
         outdated = self.retired or summary.fingerprint not in (None, self.fingerprint)
         self.outdated_s = self.outdated_s + HEARTBEAT_S if outdated else 0.0
@@ -133,7 +120,7 @@ class ReplicaPool:
 
     def heartbeat(self, live: LiveSettings) -> ModelHeartbeat:
         kill_after_s = max(live.recovery.kill_after_s, live.recovery.heartbeat_timeout_s)
-        faulty = [each for each in self.replicas.values() if each.fault and not each.leaving]
+        faulty = [each for each in self.replicas.values() if each.fault]
         return ModelHeartbeat(
             self.dispatcher.demand(),
             Bounds(**live.scaling_of(self.model.name).model_dump()),
@@ -186,14 +173,10 @@ class ReplicaPool:
         replica = self.replicas[replica_id]
         if replica.id in self.usable:
             return "running"
-        if replica.fault or replica.silent_s > _QUIET_S:
-            return None
-        return "draining" if replica.was_listed or replica.draining else "starting"
+        return None if replica.fault or replica.silent_s > _QUIET_S else "draining"
 
     def _review(self, replica: ReplicaView) -> None:
-        if listed := not replica.draining and (self._listed is None or replica.id in self._listed):
-            replica.was_listed, replica.unlisted_s = True, 0
-        if usable := listed and replica.fault is None:
+        if usable := not replica.draining and replica.fault is None:
             self.usable[replica.id] = replica
         else:
             self.usable.pop(replica.id, None)
@@ -201,7 +184,7 @@ class ReplicaPool:
 
     def lose(self, replica_id: str, cause: Cause, crashed: bool = False) -> None:
         replica = self.replicas[replica_id]
-        if replica.fault is None and not replica.leaving:
+        if replica.fault is None:
             record_event("replica_lost", _WHY_LOST[cause, crashed], model=self.model.name, replica=replica_id)
             self.dispatcher.note_loss(replica_id, cause, crashed=crashed)
         replica.fault, replica.faulty_s = cause, 0

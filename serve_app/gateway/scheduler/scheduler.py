@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any
 
@@ -107,13 +107,6 @@ class Scheduler:
     def follow_catalog(self, load: Callable[[Sequence[ModelSettings]], Awaitable[None]]) -> None:
         """Call `load` whenever the controller has other models. It must end in `set_models`, or raise."""
         self._load = load
-
-    def list_replicas(self, model: str, replica_ids: Set[str]) -> None:
-        self._pools[model].list_replicas(replica_ids)
-
-    def condemned(self, model: str) -> Set[str]:
-        """The replicas that the controller wants killed."""
-        return self._pools[model].replicas.keys() & self._view.summary.condemned
 
     def check_queue(self, model: str, key_name: str) -> None:
         if current_urgency.get() == "live" and (pool := self._pools.get(model)):

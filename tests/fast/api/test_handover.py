@@ -37,7 +37,7 @@ async def old_gateway(new, live=None, declines=0):
         serve_http(create_app(service, None, successor)) as url,
         httpx.AsyncClient(base_url=url, verify=False) as old,
     ):
-        service.backend.list_replicas("sim", set())
+        service.backend._runners["local-1"][1].set_state("draining")
         old.service, old.replace, old.asked = service, replace, 0
         yield old
 

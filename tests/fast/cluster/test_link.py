@@ -27,7 +27,6 @@ class Linked:
         self.contact, self.engine = await self.links.open("g", "127.0.0.1"), SimulatedEngine(model)
         self.gateway = Gateway(SETTINGS, LiveSettings(), self.contact, self.links.send)
         self.links.listen(self.gateway.hear, self.gateway.lose)
-        self.gateway.list_replicas("sim", {"a"})
         self.runner = EngineRunner("a", model, self.engine, await self.engine.start())
         self.worker, self.pool = link.WorkerLinks(self.runner), self.gateway._pools["sim"]
         take_events()
@@ -75,7 +74,9 @@ async def test_a_slot_is_freed_when_its_client_or_its_gateway_goes(who):
 async def test_a_worker_that_drains_delivers_its_last_token_and_is_no_loss():
     async with linked() as both:
         task = await both.stream(30)
-        await both.runner.drain()
+        both.runner.set_state("draining")
+        await until(lambda: not both.running)
+        both.runner.set_state("asleep")
         await both.worker.close()
         assert len(await task) == 30
         await until(lambda: not both.pool.usable)

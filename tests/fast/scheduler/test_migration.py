@@ -176,8 +176,7 @@ async def test_a_loss_is_an_event_and_a_replica_that_has_drained_is_none():
     await until(lambda: ids)
     await bench.add("b", "c")
     take_events()
-    bench.list({"a", "b"})
-    await bench.runners["c"].drain()
+    bench.runners["c"].set_state("asleep")  # as before it stops
     bench.kill("c")
     bench.kill("a")
     await bench.pass_time(20)

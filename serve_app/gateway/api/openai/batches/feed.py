@@ -46,8 +46,7 @@ class Feed:
         self._results = results
         self._sharing = sharing  # this gateway's running batches, by model
         self._default = batch.details.get("default_model") or default_model(service, batch.endpoint)
-        served = {name for model in service.settings.models for name in model.names}
-        self._awaited = set(batch.details.get("models", ())) - served
+        self._once_served = set(batch.details.get("models", ()))
         self._models: set[str] = set()
         self._limit = self._lines = self._requests = self._chars = 0
         self._tries: set[asyncio.Timeout] = set()
@@ -62,7 +61,7 @@ class Feed:
         if self._default and line.body.get("model") in (None, ""):
             line.body["model"] = self._default
         name = hint if isinstance(hint := line.body.get("model"), str) else ""
-        if name in self._awaited and not self.stopped:
+        if self._awaits(name):
             return
         model = named.model if name and (named := self._service.names.find(name)) else None
         if model and model.name not in self._models:
@@ -119,12 +118,20 @@ class Feed:
                 scope.reschedule(0)
         self._freed.set()
 
+    def _awaits(self, name: object) -> bool:
+        was_served = isinstance(name, str) and name in self._once_served
+        return was_served and not (self.stopped or name in self._service.names)
+
     async def _settle(self, index: int, line: Line, body: dict[str, Any]) -> None:
         current_tab.set(tab := self._results.charges.open_line())
         tab.name_user(body)
         try:
             while (reply := await self._try(body)) is None and not self.stopped:
                 tab.meters.clear()
+                if self._awaits(body.get("model")):  # or an alias with a `*` might answer in its place
+                    return
+            if isinstance(reply, ForebayError) and self._awaits(body.get("model")):
+                return
             self._results.charges.answer_line(tab, failed=isinstance(reply, ForebayError))
             if isinstance(reply, tuple):
                 self.ran += 1
