@@ -27,7 +27,8 @@ from serve_app.config.jobs import JobSettings
 from serve_app.config.live import LiveSettings
 from serve_app.engines import create_engine
 from serve_app.gateway.accounts.archive import BLOCKS
-from serve_app.gateway.accounts.block import FIGURES, Block
+from serve_app.gateway.accounts.block import Block
+from serve_app.gateway.accounts.counts import FIGURES
 from serve_app.gateway.accounts.periods import DAY_S, KEPT_DAYS, Period
 from serve_app.gateway.accounts.tables import Guard
 from serve_app.gateway.api.app import create_app

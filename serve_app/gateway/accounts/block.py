@@ -9,6 +9,8 @@ import numpy as np
 from msgspec import Struct, msgpack
 from numpy.typing import NDArray
 
+from serve_app.gateway.accounts.counts import FIGURES
+
 OTHER_USERS = "(others)"
 MAX_USER_ROWS = 20_000
 
@@ -20,9 +22,6 @@ class Labels(NamedTuple):
     batch: str  # "batch", or empty
     user: str
 
-
-FIGURES = ("errors", "gpu_seconds", "cost", "requests", "input_tokens", "cached_tokens", "output_tokens")
-"""From `requests` on, these are `tab.Counts`. Stored rows go by position, so a new figure comes last."""
 
 _KEY, _USER = Labels._fields.index("key"), Labels._fields.index("user")
 _Packed = tuple[str, bytes]  # a NumPy type and an array's bytes

@@ -12,10 +12,8 @@ from functools import lru_cache
 
 from serve_app.config.live import Limits, Share
 from serve_app.core.errors import InsufficientQuota, RateLimited, Unavailable
+from serve_app.gateway.accounts.counts import Amount
 from serve_app.gateway.accounts.periods import DAY_S, Period, Width, spelt
-
-Amount = tuple[float, float]
-"""Tokens, and their cost."""
 
 BUDGETS: dict[str, tuple[Width, int]] = {
     # Months come first, so that a refusal gives the later time when both have run out.

@@ -8,16 +8,17 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from operator import add
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import json, msgpack
 
-from serve_app.config.live import LiveSettings
+from serve_app.config.live import LiveSettings, Price
 from serve_app.core.background import every
 from serve_app.core.errors import SwitchedOff, Unavailable
 from serve_app.gateway.accounts.archive import JOURNAL, Archive
 from serve_app.gateway.accounts.block import MAX_USER_ROWS, OTHER_USERS
-from serve_app.gateway.accounts.budgets import Amount, Budgets
+from serve_app.gateway.accounts.budgets import Budgets
+from serve_app.gateway.accounts.counts import Amount, Counts
 from serve_app.gateway.accounts.keys import StoredKeys
 from serve_app.gateway.accounts.periods import DAY_S, HOUR_S
 from serve_app.gateway.accounts.tables import Cell, Guard, Tables, read_one
@@ -26,6 +27,7 @@ logger = logging.getLogger("forebay")
 
 WRITE_EVERY_S = 1.0
 _FOLD_EVERY_S = 30
+_ADDED_AT_ONCE = 256
 _READ_WAIT_S = 1.0  # how long a request waits to learn what its key has spent
 _RESERVED_S = 5  # how long the reservations of a silent gateway count
 _WRITER_KEPT_S = 7 * DAY_S
@@ -38,6 +40,11 @@ class _Write(NamedTuple):
     spent: dict[str, float]
 
 
+class Stream(Protocol):
+    def charge(self) -> None:
+        """Add what an open request has used since it last did."""
+
+
 class Ledger:
     """It counts nothing until it runs on a store."""
 
@@ -45,9 +52,10 @@ class Ledger:
         self.live, self.keys = live, keys
         self.clock: Callable[[], float] = time.time
         self.budgets = Budgets(lambda: self.clock())
-        self.streams: set[Callable[[], None]] = set()  # each charges what an open request has used so far
+        self.streams: set[Stream] = set()
         self.archive: Archive | None = None
         self._id = secrets.token_hex(8)
+        self._added: list[tuple[tuple[str, ...], str, Sequence[float]]] = []
         self._rows: dict[tuple[int, tuple[str, ...]], Sequence[float]] = {}
         self._mark = b""
         self._unconfirmed: _Write | None = None
@@ -68,16 +76,34 @@ class Ledger:
             for task in (tasks := [*loops, *filter(None, [self._reading])]):
                 task.cancel()
             await asyncio.wait(tasks)
-            if self._rows or self.streams or self._unconfirmed or self._has_reserved:
+            if self._added or self._rows or self.streams or self._unconfirmed or self._has_reserved:
                 await self._try_sync()
             self.archive = None
 
-    def add(self, labels: tuple[str, ...], figures: Sequence[float]) -> None:
-        """`labels` are in the order of `Labels`, and `figures` in that of `FIGURES`."""
-        rows, row = self._rows, (int(self.clock()) // HOUR_S * HOUR_S, labels)
-        if len(rows) >= MAX_USER_ROWS and labels[-1] and row not in rows:  # the store has long been down
-            row = row[0], (*labels[:-1], OTHER_USERS)
-        rows[row] = list(map(add, rows[row], figures)) if row in rows else figures
+    def price_of(self, model: str, base_model: str) -> Price | None:
+        prices = self.live().prices
+        return prices.get(model) or prices.get(base_model)
+
+    def add(self, labels: tuple[str, ...], base_model: str, figures: Sequence[float]) -> None:
+        """Take `Labels`, and `FIGURES` without the cost. Pricing waits, since many can share it."""
+        if self.archive is not None:
+            self._added.append((labels, base_model, figures))
+            if len(self._added) >= _ADDED_AT_ONCE:
+                self.add_up()
+
+    def add_up(self) -> None:
+        alike: defaultdict[tuple[tuple[str, ...], str], list[Sequence[Any]]] = defaultdict(list)
+        for labels, base_model, figures in self._added:
+            alike[labels, base_model].append(figures)
+        self._added, rows, hour = [], self._rows, int(self.clock()) // HOUR_S * HOUR_S
+        for (labels, base_model), group in alike.items():
+            errors, gpu_s, *counts = map(sum, zip(*group, strict=True))
+            amount = Counts(*counts).amount(self.price_of(labels[1], base_model))
+            self.budgets.spend(labels[0], amount)
+            row, figures = (hour, labels), [errors, gpu_s, amount[1], *counts]
+            if len(rows) >= MAX_USER_ROWS and labels[-1] and row not in rows:  # the store has long been down
+                row = hour, (*labels[:-1], OTHER_USERS)
+            rows[row] = list(map(add, rows[row], figures)) if row in rows else figures
 
     async def learn_spending(self, key_name: str) -> None:
         """Before a check of the key's budget. While the store is down, what was last read must do."""
@@ -107,8 +133,9 @@ class Ledger:
     async def sync(self, also: Collection[str] = ()) -> None:
         """Write what is new. Then read what the busy keys with a budget, and these, have spent."""
         async with self._syncing:
-            for charge in self.streams:
-                charge()
+            for stream in self.streams:
+                stream.charge()
+            self.add_up()
             if self._unconfirmed:
                 await self._send(self._unconfirmed)
             if write := self._next_write():

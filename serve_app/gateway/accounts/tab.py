@@ -2,41 +2,19 @@
 
 import hashlib
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from contextvars import ContextVar
 from operator import sub
-from typing import Any, NamedTuple
+from typing import Any
 
-from serve_app.config.live import Price
 from serve_app.core.backend import Ticket
 from serve_app.core.errors import Forbidden
 from serve_app.gateway.accounts.block import OTHER_USERS
-from serve_app.gateway.accounts.budgets import Amount
+from serve_app.gateway.accounts.counts import NOTHING, Amount, Counts
 from serve_app.gateway.accounts.ledger import Ledger
 
 _USER_BYTES = 64
-
-
-class Counts(NamedTuple):
-    """What a client is told in `usage`. A new field comes last, here and in `block.FIGURES`."""
-
-    requests: int = 0
-    input_tokens: int = 0
-    cached_tokens: int = 0  # among the input
-    output_tokens: int = 0
-
-    def amount(self, price: Price | None) -> Amount:
-        tokens = self.input_tokens + self.output_tokens
-        if price is None:
-            return tokens, 0
-        cached_price = price.input if price.cached_input is None else price.cached_input
-        input_cost = (
-            self.input_tokens - self.cached_tokens
-        ) * price.input + self.cached_tokens * cached_price
-        return tokens, (input_cost + self.output_tokens * price.output) / 1e6
-
-
-NOTHING = Counts()
+_UNGUARDED = nullcontext()
 
 
 class Tab:
@@ -62,7 +40,7 @@ class Tab:
         batch: bool = False,
         charged: Counts = NOTHING,
     ) -> None:
-        self.ledger, self.key_name, self.live, self._batch = ledger, key_name, live, batch
+        self.ledger, self.key_name, self.live, self._batch = ledger, key_name, live, "batch" if batch else ""
         self._charged, self._earlier = charged, charged
         self.meters: list[Callable[[], Counts]] = []
 
@@ -80,33 +58,16 @@ class Tab:
     def name_model(self, name: str, base_model: str, kind: str, gpus: float) -> None:
         self.model, self._base_model, self.kind, self._gpus = name, base_model, kind, gpus
 
-    async def admit(self, ticket: Ticket, sequences: int) -> None:
-        """Check the key's budgets, and reserve what the ticket's prompts and choices may use."""
-        ledger, key_name = self.ledger, self.key_name
+    def admit(self, ticket: Ticket, sequences: int) -> AbstractAsyncContextManager[None]:
+        """Hold the ticket's prompts and choices to the key's budgets, and end them if the key is revoked."""
         if self._ticket is not None:
             self._earlier_replica_s += self._ticket.replica_s
-        self._ticket = ticket
-        # Work that its client has part of was admitted before, and is finished.
-        if (share := ledger.live().share_of(key_name)).has_budget and not self._earlier.requests:
-            if (price := self._price()) is None and (share.cost_per_day, share.cost_per_month) != (
-                None,
-                None,
-            ):
-                raise Forbidden(
-                    f"The key '{key_name}' has a budget in money, and the model '{self.model}' has no price. "
-                    "Its operator must list it under 'prices' in the Gateway's user_config."
-                )
-            self._release()
-            most = Counts(1, ticket.prompt_tokens, 0, ticket.reply_tokens).amount(price)
-            # One sequence may pass the budget, or a request with no max_tokens could never use it up.
-            least = most[0] * (1 - 1 / sequences), most[1] * (1 - 1 / sequences)
-            await ledger.learn_spending(key_name)
-            await ledger.budgets.reserve(
-                key_name, lambda: ledger.live().share_of(key_name), most, least, ledger.live().limits
-            )
-            self._reserved = most
+        self._ticket, ledger = ticket, self.ledger
         if self.live:
-            ledger.streams.add(self.charge)
+            ledger.streams.add(self)
+        # Work that its client has part of was admitted before, and is finished.
+        has_budget = ledger.live().share_of(self.key_name).has_budget and not self._earlier.requests
+        return self._guarded(ticket, sequences, has_budget) if has_budget or self.revocable else _UNGUARDED
 
     def used(self) -> Counts:
         if len(self.meters) == 1:
@@ -118,17 +79,18 @@ class Tab:
         # A resumed reply reports what the cache held when it first ran.
         return used._replace(cached_tokens=self._earlier.cached_tokens) if used.requests else self._earlier
 
-    def charge(self, used: Counts | None = None, *, errors: int = 0, gpu_s: float = 0) -> None:
+    def charge(self, used: Counts | None = None, errors: int = 0, gpu_s: float = 0) -> None:
         """Bring the ledger up to `used`, which by default is all so far."""
         ledger, used = self.ledger, used or self.used()
-        if (used == self._charged and not errors and not gpu_s) or ledger.archive is None:
+        if used == self._charged and not errors and not gpu_s:
             return
         new = used if self._charged is NOTHING else Counts(*map(sub, used, self._charged))
-        self._charged, amount = used, new.amount(self._price())
-        labels = self.key_name, self.model, self.kind, "batch" if self._batch else "", self.user
-        ledger.add(labels, (errors, gpu_s, amount[1], *new))
-        ledger.budgets.spend(self.key_name, amount)
+        self._charged = used
+        labels = self.key_name, self.model, self.kind, self._batch, self.user
+        ledger.add(labels, self._base_model, (errors, gpu_s, *new))
         if (reserved := self._reserved) is not None:
+            ledger.add_up()  # so that it is spent by the time that it is no longer reserved
+            amount = new.amount(ledger.price_of(self.model, self._base_model))
             freed = min(reserved[0], amount[0]), min(reserved[1], amount[1])
             self._reserved = reserved[0] - freed[0], reserved[1] - freed[1]
             ledger.budgets.release(self.key_name, freed, ends=False)
@@ -137,14 +99,35 @@ class Tab:
         """Unless it was `delivered`, what has not been charged yet never is. GPU time always is."""
         if self.model:
             gpu_s = (self._earlier_replica_s + self._ticket.replica_s) * self._gpus if self._ticket else 0
-            self.charge(None if delivered else self._charged, errors=int(failed), gpu_s=gpu_s)
-            self.ledger.streams.discard(self.charge)
+            self.charge(None if delivered else self._charged, int(failed), gpu_s)
+            self.ledger.streams.discard(self)
             self._release()
             self._ticket, self._earlier_replica_s, self._charged, self.meters = None, 0, NOTHING, []
 
-    def _price(self) -> Price | None:
-        prices = self.ledger.live().prices
-        return prices.get(self.model) or prices.get(self._base_model)
+    @asynccontextmanager
+    async def _guarded(self, ticket: Ticket, sequences: int, has_budget: bool) -> AsyncIterator[None]:
+        async with self.ledger.keys.until_revoked(self.key_name) if self.revocable else _UNGUARDED:
+            if has_budget:
+                await self._reserve(ticket, sequences)
+            yield
+
+    async def _reserve(self, ticket: Ticket, sequences: int) -> None:
+        ledger, key_name = self.ledger, self.key_name
+        share, price = ledger.live().share_of(key_name), ledger.price_of(self.model, self._base_model)
+        if price is None and not (share.cost_per_day is None and share.cost_per_month is None):
+            raise Forbidden(
+                f"The key '{key_name}' has a budget in money, and the model '{self.model}' has no price. "
+                "Its operator must list it under 'prices' in the Gateway's user_config."
+            )
+        self._release()
+        most = Counts(1, ticket.prompt_tokens, 0, ticket.reply_tokens).amount(price)
+        # One sequence may pass the budget, or a request with no max_tokens could never use it up.
+        least = most[0] * (1 - 1 / sequences), most[1] * (1 - 1 / sequences)
+        await ledger.learn_spending(key_name)
+        await ledger.budgets.reserve(
+            key_name, lambda: ledger.live().share_of(key_name), most, least, ledger.live().limits
+        )
+        self._reserved = most
 
     def _release(self) -> None:
         if self._reserved is not None:
@@ -156,15 +139,5 @@ current_tab: ContextVar[Tab | None] = ContextVar("tab", default=None)
 """The tab of the request that this task serves, so that no API format need know of the ledger."""
 
 
-@asynccontextmanager
-async def on_tab(ticket: Ticket, sequences: int) -> AsyncIterator[None]:
-    """Hold a request to its key's budgets, and end it if the key is revoked."""
-    if (tab := current_tab.get()) is None:
-        yield
-    elif tab.revocable:
-        async with tab.ledger.keys.until_revoked(tab.key_name):
-            await tab.admit(ticket, sequences)
-            yield
-    else:
-        await tab.admit(ticket, sequences)
-        yield
+def on_tab(ticket: Ticket, sequences: int) -> AbstractAsyncContextManager[None]:
+    return tab.admit(ticket, sequences) if (tab := current_tab.get()) else _UNGUARDED

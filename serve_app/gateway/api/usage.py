@@ -16,7 +16,8 @@ from starlette.responses import Response
 
 from serve_app.config.base import suggest
 from serve_app.core.errors import Forbidden, InvalidRequest, NotFound
-from serve_app.gateway.accounts.block import FIGURES, Block, Labels
+from serve_app.gateway.accounts.block import Block, Labels
+from serve_app.gateway.accounts.counts import FIGURES
 from serve_app.gateway.accounts.periods import KEPT_DAYS, Period, Width, spelt
 from serve_app.gateway.api.http.body import name_ignored
 from serve_app.gateway.api.http.errors import OpenAIError

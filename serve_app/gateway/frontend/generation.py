@@ -14,7 +14,8 @@ from serve_app.core.backend import Backend, Generate, Take, Ticket
 from serve_app.core.events import Finish, one_by_one
 from serve_app.core.prompt import Chat
 from serve_app.core.request import NO_SEED, Request
-from serve_app.gateway.accounts.tab import NOTHING, Counts, current_tab, on_tab
+from serve_app.gateway.accounts.counts import NOTHING, Counts
+from serve_app.gateway.accounts.tab import current_tab, on_tab
 from serve_app.gateway.frontend.beams import beam_search
 from serve_app.gateway.frontend.choice import ChoiceRun, Decoder, Put
 from serve_app.gateway.frontend.decoding import OutputProcessor, ParsingProcessor

@@ -69,6 +69,10 @@ class Keyring:
         self._refresh()
         return self._limits
 
+    def is_stored(self, name: str) -> bool:
+        """Of a key that has just been identified."""
+        return name in self._limits
+
     def identify(self, authorization: bytes | None, api_key: bytes | None = None) -> str:
         """The name of the key in an Authorization header (`Bearer KEY` or bare), or else in `x-api-key`."""
         live = self._refresh()

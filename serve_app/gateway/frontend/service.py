@@ -20,8 +20,9 @@ from serve_app.core.errors import InvalidRequest, ModelNotFound, NotANumber
 from serve_app.core.events import Vector
 from serve_app.core.prompt import Chat
 from serve_app.core.request import EmbedRequest
+from serve_app.gateway.accounts.counts import Counts
 from serve_app.gateway.accounts.ledger import Ledger
-from serve_app.gateway.accounts.tab import Counts, current_tab, on_tab
+from serve_app.gateway.accounts.tab import current_tab, on_tab
 from serve_app.gateway.frontend.adapters import Adapters
 from serve_app.gateway.frontend.checks import check_salt, check_text_count, checked_task
 from serve_app.gateway.frontend.embedding import EmbedOptions, check_pooling, encode_input, finished

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
+from serve_app.gateway.accounts.counts import Counts
 from serve_app.gateway.accounts.ledger import Ledger
-from serve_app.gateway.accounts.tab import Counts, Tab
+from serve_app.gateway.accounts.tab import Tab
 from serve_app.gateway.jobs.job import Job
 
 

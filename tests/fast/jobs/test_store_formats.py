@@ -52,7 +52,7 @@ def restore(commit, kind, path, redis_server):
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "redis"])
-@pytest.mark.parametrize("commit", ["632c75e", "decea44"])
+@pytest.mark.parametrize("commit", ["632c75e", "decea44", "5bfdd34"])
 async def test_an_earlier_releases_store_opens_whole_and_its_work_goes_on(
     commit, kind, tmp_path, redis_server, monkeypatch
 ):
@@ -60,7 +60,9 @@ async def test_an_earlier_releases_store_opens_whole_and_its_work_goes_on(
     stores = await asyncio.gather(*(open_store(settings) for _ in range(3)))
     # Another server on the account is upgraded first. It has neither the model nor the key.
     monkeypatch.setenv("FOREBAY_API_KEYS", "bob:b-secret")
-    async with stored_api(stores[1], THEN, key="b-secret", model={"name": "other"}) as other:
+    async with stored_api(
+        stores[1], THEN, Site(address="else"), key="b-secret", model={"name": "other"}
+    ) as other:
         await other.jobs.runsync(job_input(2))
     monkeypatch.setenv("FOREBAY_API_KEYS", "alice:a-secret")
     async with stored_api(stores[0], THEN, Site(address="there"), key="a-secret", model=INSTANT) as api:
@@ -80,8 +82,9 @@ async def test_an_earlier_releases_store_opens_whole_and_its_work_goes_on(
         assert queued["output"][0][0]["usage"]["output"] == 13
         health = (await api.jobs.get("health")).json()["jobs"]
         assert health == {"completed": 4, "failed": 2, "inProgress": 0, "inQueue": 0, "retried": 1}
-        if commit == "decea44":
+        if commit != "632c75e":
             await check_responses_and_batches(api, ids)
+        assert await (await api.service.ledger.settled()).knows("alice")
     for store in stores:
         await store.close()
 

@@ -125,7 +125,7 @@ class Gate:
                 return
             if not public:
                 state["key_name"] = tab.key_name = self._identify(headers, path)
-                tab.revocable = tab.key_name in self._keyring.stored_limits
+                tab.revocable = self._keyring.is_stored(tab.key_name)
             try:
                 await self._app(scope, receive, reply)
             except ModelReplaced as error:

@@ -27,7 +27,7 @@ class Scene:
     def __init__(self, service, http):
         self.http, self.ids, self.replies = http, {}, {}
         http.headers["authorization"] = "Bearer a-secret"
-        generate = service.backend.generate
+        generate, run = (getattr(service.backend, name, None) for name in ("generate", "run"))
 
         async def stalling(request):
             """A request for 12 tokens stops after five, and one for 13 never starts."""
@@ -39,7 +39,21 @@ class Scene:
                     left -= len(event.token_ids)
                     yield event
 
-        service.backend.generate = stalling
+        async def stalling_run(request, ticket, take):
+            """The same, for the releases after decea44."""
+            left = {12: 5, 13: 0}.get(request.max_tokens, 99)
+
+            def counted(event):
+                nonlocal left
+                left -= len(event.token_ids)
+                return take(event) or left <= 0
+
+            if left:
+                await run(request, ticket, counted)
+            if left <= 0:
+                await asyncio.Event().wait()
+
+        service.backend.generate, service.backend.run = stalling, stalling_run
 
     async def post(self, name, path, **request):
         reply = await self.http.post(path, **request)
@@ -82,13 +96,14 @@ class Scene:
         return f"/v1/responses/{await self.post(name, '/v1/responses', json=body)}"
 
     async def play_responses(self):
-        plain = await self.response("plain response", 4, metadata={"note": "n" * 600})
+        note = "n" * (600 if sys.argv[1] == "decea44" else 512)  # later releases have a bound
+        plain = await self.response("plain response", 4, metadata={"note": note})
         done = await self.response("background response", 4, background=True)
         await self.until(done, lambda response: response["status"] == "incomplete")
         cancelled = await self.response("cancelled response", 13, background=True)
         await self.http.post(f"{cancelled}/cancel")
         await self.note(plain, f"{plain}/input_items", done, f"{done}?stream=true", cancelled)
-        await self.response("queued response", 13, background=True, metadata={"note": "n" * 600})
+        await self.response("queued response", 13, background=True, metadata={"note": note})
         await self.response("cut response", 12, background=True)
 
     async def batch(self, name, content, check):
