@@ -110,6 +110,8 @@ class Fleet:
         state, event = _BEGUN[kind]
         if kind == "wake" and record.state == "draining":
             state, event = "awake", None
+        elif kind == "sleep" and record.state == "asleep":  # it only drops its weights
+            state, event = "asleep", None
         record, host.last_order = replace(record, state=state), host.last_order + 1
         host.orders.append(Order(number=host.last_order, kind=kind, worker=record, settings=settings))
         host.told.set()

@@ -36,6 +36,7 @@ _STEP_TIMEOUT_S = 600
 _STOP_TIMEOUT_S = 10
 _ABANDONED_POSTS = 60  # that a host which must go waits for a controller
 _SLEEPS = ("asleep", "unloaded")
+_GONE = "Its process is gone."
 _KILLED = (
     "Its process died while it started, most likely killed for lack of memory. "
     "Free some memory, or choose a smaller model or context."
@@ -134,8 +135,8 @@ class Host:
             for child in self._children.values():
                 child.silent_s += POST_EVERY_S
                 if child.process and not child.process.is_alive():
-                    self._lose(child, "Its process is gone.")
-                elif child.reached and child.asked and child.silent_s > _FROZEN_S:
+                    self._lose(child, _GONE)
+                elif child.asked and child.silent_s > (_FROZEN_S if child.reached else _STEP_TIMEOUT_S):
                     self._lose(child, "It has stopped responding.")
             self._post_due.set()
 
@@ -253,22 +254,21 @@ class Host:
             child.asked = goal
             await self._check_memory_came_back(child)
             child.asked, child.held = None, child.share_at(goal)
-        if step := _step_between(was, goal):
+        if child.reached and (step := _step_between(was, goal)):
             record = child.record
             record.took_s = record.took_s | {step: clock() - began_s}
             record.ready_s = record.ready_s if step == "sleep" else record.took_s[step]
         self._changed()
 
     async def _launch(self, child: _Child) -> None:
-        ours, theirs = socket.socketpair()
+        record, (ours, theirs) = child.record, socket.socketpair()
         with theirs:
             child.channel = await Channel.over(ours)
+            grant = Grant(self._gpus, record.footprint)
+            child.channel.send(Launch(child.model, grant, self._place.gpu_type, record.status))
+            child.channel.send(self._contacts)
             child.process = await self._fork(child.model, theirs)
-        record = child.record
-        record.status = status = replace(record.status, pid=child.process.pid)
-        grant = Grant(self._gpus, record.footprint)
-        child.channel.send(Launch(child.model, grant, self._place.gpu_type, status))
-        child.channel.send(self._contacts)
+        record.status, child.silent_s = replace(record.status, pid=child.process.pid), 0.0
         in_background(self._listen(child, child.channel))
 
     async def _listen(self, child: _Child, channel: Channel) -> None:
@@ -280,7 +280,7 @@ class Host:
                 child.reached, child.asked = news.reached, None
                 self._changed()
         if news is None or news.failure is None:
-            self._lose(child, "Its process is gone.")
+            self._lose(child, _GONE)
         else:
             what = (
                 ""
@@ -308,7 +308,7 @@ class Host:
         while child.lost is None and not condition():
             await self._change.wait()
         if child.lost is not None:
-            died_starting = child.reached is None and child.lost == "Its process is gone."
+            died_starting = child.reached is None and child.lost == _GONE
             raise _Lost(_KILLED if died_starting else child.lost)
 
     def _aim(self, child: _Child, goal: Goal) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import pickle
 import socket
 from contextlib import suppress
@@ -95,6 +96,7 @@ class Worker:
 
     def __init__(self, launch: Launch, host: Channel) -> None:
         self._launch, self._model, self._status, self._host = launch, launch.model, launch.status, host
+        self._status.pid = os.getpid()
         self._runner: EngineRunner | None = None
         self._goals: asyncio.Queue[Goal] = asyncio.Queue()
         self._contacts: list[Contact] = []

@@ -145,7 +145,7 @@ def test_a_150_second_stream_outlasts_rescaling_and_a_rolling_update(server, und
 
     for (text, usage), (start, _) in zip(finish(streams), undisturbed, strict=False):
         assert text.startswith(start) and len(text.split()) == usage["completion_tokens"] == 7500
-    wait_for(lambda: all(map(gone, first_gateways)))
+    wait_for(lambda: sum(map(gone, first_gateways)) == 1)  # a change to a model restarts no gateway
     wait_for(server.healthy)
     assert {replica["slots"] for replica in server.replicas()} == {200}
 

@@ -46,21 +46,12 @@ def started(config, hub, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def first_gateway(started):
-    return wait_for(lambda: started.status()["gateway_pids"])
-
-
-@pytest.fixture(scope="module")
-def server(started, first_gateway):
-    def settled():
-        """The first test's failed config can start a gateway, which stays listed for a while."""
-        return len(started.replicas()) == 2 and started.status()["gateway_pids"] == first_gateway
-
-    wait_for(settled, 300)
+def server(started):
+    wait_for(lambda: len(started.replicas()) == 2)
     return started
 
 
-def test_a_bad_config_that_follows_ready_at_once_is_taken_back(started, first_gateway, config):
+def test_a_bad_config_that_follows_ready_at_once_is_taken_back(started, config):
     broken = deepcopy(config)
     for model in models_of(broken):
         model["simulated"]["start_error"] = "A mistake."
@@ -100,7 +91,7 @@ def test_a_replica_that_cannot_start_stops_the_rollout_before_an_old_one_stops(s
 
 
 def test_a_change_restarts_only_the_model_whose_replicas_it_touches(server, config):
-    before = pids(server)
+    before, gateways = pids(server), server.status()["gateway_pids"]
     models_of(config)[0]["chat_template"] = "{% for each in messages %}{{ each.content }}{% endfor %}"
     models_of(config)[1]["context_tokens"] = 1024  # a request with no max_tokens asks for all the context
     models_of(config).append(simulated("added"))
@@ -109,7 +100,7 @@ def test_a_change_restarts_only_the_model_whose_replicas_it_touches(server, conf
         after = wait_for(lambda: pids(server).get("added") and pids(server))
     assert after["kept"] == before["kept"]
     assert after["changed"].isdisjoint(before["changed"])
-    assert server.status()["stopped_rollout"] is None
+    assert (server.status()["stopped_rollout"], server.status()["gateway_pids"]) == (None, gateways)
 
 
 def test_other_weights_take_over_a_name_and_no_request_fails(server, config):
@@ -146,7 +137,8 @@ def test_a_push_to_the_hub_moves_nothing_until_a_config_names_it(server, config,
     assert served() == (*first, False)
 
     second, before, [gateway] = push(1), pids(server), server.status()["gateway_pids"]
-    models_of(config)[1]["aliases"] = ["restarts only the gateway"]
+    models_of(config)[1]["aliases"] = ["another name"]
+    config["applications"][0]["args"]["jobs"] = {"store": "off"}  # this restarts only the gateway
     assert roll_out(server, server.apply, config)["kind"] == "rollout_finished"
     wait_for(lambda: gateway not in server.status()["gateway_pids"])
     assert served() == (*first, False) and pids(server) == before
