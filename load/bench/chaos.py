@@ -16,7 +16,9 @@ from load.arrivals import closed_loop, in_background
 from load.bench.child import progress
 from load.bench.faults import TOGETHER, Faults, longest_with_capacity
 from load.bench.forebay import Config, Forebay, forebay_up
+from load.bench.ledger import Receipts, after_a_gateway_is_killed
 from load.bench.result import Count, Figure, Result, Seconds
+from load.bench.stores import StoreKind, new_store
 from load.bench.streams import all_at_once, finished, fresh_request
 from load.client import Client, LoadError
 from load.reply import Reply
@@ -35,18 +37,22 @@ async def chaos(
     seed: int = 0,
     calm_share: Annotated[float, Option(min=0, max=1, help="The time with one fault at a time.")] = 0.5,
     longest_tokens: Annotated[int, Option(min=10, help="Replies are a tenth of this, and up to this.")] = 200,
+    gateways: Annotated[int, Option(min=1, help="With more than one, the run ends by killing one.")] = 1,
+    store: StoreKind = StoreKind.SQLITE,
 ) -> Result:
-    """Five minutes of kills, freezes, pauses, rescaling, rollouts and disconnects. All text is checked."""
+    """Five minutes of kills, freezes, swaps, rescaling and rollouts. Text and usage are checked."""
     config = Config("sim-fixed.yaml")
     config.model["slots"] = _SLOTS
-    chance = random.Random(seed)
+    config.document["applications"][0]["args"]["jobs"] = {"store": store.value}
+    config.document["applications"][0]["deployments"][0]["num_replicas"] = gateways
+    chance, receipts = random.Random(seed), Receipts()
     bodies = [fresh_request(longest_tokens) for _ in range(_SLOTS)]
     verdicts: Counter[str] = Counter()
     errors: Counter[str] = Counter()
     pauses: list[tuple[float, float]] = []
     memory_mib: list[float] = []
     longest_gap_s, same_gateway = 0.0, True
-    async with forebay_up(config) as server:
+    async with new_store(store) as env, forebay_up(config, env=env) as server:
         faults = Faults(server, random.Random(seed), replicas=2)
 
         async def disturb() -> None:
@@ -55,7 +61,8 @@ async def chaos(
             async with in_background(faults.one_at_a_time()), in_background(_watch(gateway, memory_mib)):
                 await asyncio.sleep(duration_s * calm_share if calm_share < 1 else float("inf"))
             # From here on rollouts replace the gateway.
-            same_gateway = gateway.is_running() and (await server.gateway()).pid == gateway.pid
+            pids = (await Client(server.url).get("/status"))["gateway_pids"]
+            same_gateway = gateway.is_running() and gateway.pid in pids
             await faults.cause("rescale", sizes=(3, 4))
             await faults.in_storms()
 
@@ -72,9 +79,9 @@ async def chaos(
                 )
                 leaves = chance.random() < _LEAVING_SHARE
                 leave_after_s = chance.uniform(0, 0.0075 * longest_tokens) if leaves else None
-                reply = await client.stream(
-                    {**bodies[which], "max_tokens": tokens}, leave_after_s=leave_after_s
-                )
+                user = "leaving" if leaves else "staying"
+                body = {**bodies[which], "max_tokens": tokens, "user": user}
+                receipts.note(user, reply := await client.stream(body, leave_after_s=leave_after_s), tokens)
                 client.replies.clear()
                 verdicts[judge(reply, references[which], tokens)] += 1
                 waits = pairwise((reply.sent_at, *reply.frame_times, reply.ended_at))
@@ -94,6 +101,8 @@ async def chaos(
             rested = await _comes_to_rest(server)
             same_gateway &= calm_share < 1 or first_gateway.is_running()
             events = (await client.get("/status"))["events"]
+            ledger = [*await receipts.figures(client, "staying"), *await receipts.figures(client, "leaving")]
+            ledger += await after_a_gateway_is_killed(client, clients) if gateways > 1 else []
     # The first fifth is warm-up: caches and the allocator's pools fill.
     fifth, memory_mib = max(len(memory_mib) // 5, 1), memory_mib or [0.0]
     early_mib, late_mib = median(memory_mib[fifth : 2 * fifth] or memory_mib), median(memory_mib[-fifth:])
@@ -114,6 +123,7 @@ async def chaos(
             Figure("gateway restarts", int(not same_gateway), 0, 0, promise=True),
             Figure("gateway memory at the end, MiB", late_mib),
             Figure("growth after warm-up, MiB", late_mib - early_mib, at_most=10),
+            *ledger,
         ],
         {
             "verdicts": verdicts,

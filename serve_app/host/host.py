@@ -68,6 +68,7 @@ class _Child:
         self.record, self.model = record, model
         self.goal: Goal = "awake"
         self.asked: Goal | None = None  # while the worker is on its way there
+        self.answered = False  # whether it has said that it is there
         self.reached: Goal | None = None
         self.held = 0.0  # the share of each GPU that it may be using now
         self.silent_s = 0.0
@@ -238,24 +239,25 @@ class Host:
             self._changed()
 
     async def _step(self, child: _Child, goal: Goal) -> None:
-        was, clock = child.reached, asyncio.get_running_loop().time
-        began_s, child.asked, child.held = clock(), goal, max(child.held, child.share_at(goal))
+        record, was, clock = child.record, child.reached, asyncio.get_running_loop().time
+        goal = goal if was else "awake"
+        began_s, child.held = clock(), max(child.held, child.share_at(goal))
+        child.asked, child.answered, child.silent_s = goal, False, 0.0
         if child.channel is None:
             await self._launch(child)
-            await self._until(child, lambda: child.asked is None or child.goal == "stopped")
+            await self._until(child, lambda: child.answered or child.goal == "stopped")
+            if not child.answered:
+                return
         else:
             child.channel.send(goal)
-            child.silent_s = 0.0
             try:
-                await asyncio.wait_for(self._until(child, lambda: child.asked is None), _STEP_TIMEOUT_S)
+                await asyncio.wait_for(self._until(child, lambda: child.answered), _STEP_TIMEOUT_S)
             except TimeoutError:
                 raise _Lost(f"It was still not {goal} after {_STEP_TIMEOUT_S} s.") from None
         if goal in _SLEEPS and was not in _SLEEPS:
-            child.asked = goal
             await self._check_memory_came_back(child)
-            child.asked, child.held = None, child.share_at(goal)
-        if child.reached and (step := _step_between(was, goal)):
-            record = child.record
+        child.reached, child.asked, child.held = goal, None, child.share_at(goal)
+        if step := _step_between(was, goal):
             record.took_s = record.took_s | {step: clock() - began_s}
             record.ready_s = record.ready_s if step == "sleep" else record.took_s[step]
         self._changed()
@@ -277,7 +279,7 @@ class Host:
             child.record.status, child.silent_s = news.status, 0.0
             child.record.process_bytes = news.process_bytes or child.record.process_bytes
             if news.reached:
-                child.reached, child.asked = news.reached, None
+                child.answered = True
                 self._changed()
         if news is None or news.failure is None:
             self._lose(child, _GONE)

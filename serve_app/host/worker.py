@@ -45,7 +45,7 @@ class Launch(Struct):
 
 class News(Struct):
     status: ReplicaStatus
-    reached: Goal | None = None
+    reached: bool = False  # the last goal, or the end of its start
     failure: str | None = None  # why the goal was not reached; the worker then exits
     process_bytes: int = 0
 
@@ -127,10 +127,10 @@ class Worker:
             self._runner = runner = await self._start()
             self._links = WorkerLinks(runner)
             self._started.set()
-            self._tell(reached="awake", process_bytes=await asyncio.to_thread(_memory_bytes))
+            self._tell(reached=True, process_bytes=await asyncio.to_thread(_memory_bytes))
             while (goal := await self._goals.get()) != "stopped":
                 await self._reach(goal, runner)
-                self._tell(reached=goal)
+                self._tell(reached=True)
             runner.set_state("asleep")
             await self._links.close()
             await self._engine.close()
