@@ -229,8 +229,16 @@ class _Deciding:
         move = min(quiet, key=lambda move: move.loss, default=None)
         if move and move.displaced <= model.traffic.rate(self._now_s):
             make(self._plan, move, model, reason)
+            return
+        # A host that leaves while its group is wanted takes its node along, so stopping there frees nothing.
+        shares = {fit.group: fit.share for fit in model.fits}
+        if movable := [each for each in old if not (each.room.leaving and each.room.group in shares)]:
+            self._plan.drain(
+                max(movable, key=self._keep_first), f"{reason}, and no other GPU is free for it."
+            )
         else:
-            self._plan.drain(max(old, key=self._keep_first), f"{reason}, and no other GPU is free for it.")
+            for each in old:
+                self._unmet[each.room.group] += shares[each.room.group]
 
     def _is_unused(self, room: Room) -> bool:
         if not room.replicas:
