@@ -87,6 +87,9 @@ class TraceEngine:
             self._skipped = 0
         return lambda: None
 
+    def can_resume(self, work: Request) -> bool:
+        return False  # it cannot cancel
+
     def stats(self) -> EngineStats:
         # Skipped steps are progress too.
         steps = self._steps + self._skipped

@@ -109,6 +109,10 @@ class Engine(ABC):
     async def close(self) -> None:
         """Stop every thread and process of the engine."""
 
+    def can_resume(self, work: Work, /) -> bool:
+        """Whether it could continue this after `delivered_ids`. If not, no higher priority interrupts it."""
+        return True
+
     async def sleep(self, *, keep_weights: bool) -> None:
         """Give the GPUs' memory back, with the weights kept in host memory or dropped.
 

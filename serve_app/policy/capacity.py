@@ -1,6 +1,9 @@
 """Whether a request fits on a replica. The replica and the gateways apply the same rule."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, TypeVar
+
+Victim = TypeVar("Victim")
 
 HEADROOM_TOKENS = 256
 """KV cache kept for a reply. It is not the worst case: an engine that runs out preempts."""
@@ -21,6 +24,9 @@ again delays other requests too, and evicts theirs.
 PATIENCE_STEPS = 8
 """The most steps of prefill that it waits for, so that a backlog still stays in the gateway."""
 
+MOST_PREEMPTIONS = 8
+"""How often a live request gives way to a higher priority. After that it runs to its end."""
+
 
 class Need(NamedTuple):
     prefill_tokens: int  # the prompt, less what is cached
@@ -28,8 +34,9 @@ class Need(NamedTuple):
     headroom_tokens: int
     trial_tokens: int = 0  # above zero if it is suspected of killing engines: the tokens that will clear it
     preemptible: bool = False  # it makes way for live requests
-    insistent: bool = False  # it has made way so often that it no longer does for their prefill
+    insistent: bool = False  # it has made way so often that it no longer does (if preemptible, for prefill)
     patience_tokens: int = 0  # the pending prefill that it would sooner wait for than lose its cached prefix
+    priority: int = 0  # its key's; live work of a lower one makes way for it
 
     @property
     def kv_tokens(self) -> int:
@@ -48,6 +55,7 @@ class FreeCapacity(NamedTuple):
     preemptible_kv_tokens: int = 0
     preemptible_prefill_tokens: int = 0  # how much more of it may be pending
     claimed: bool = False  # another gateway waits here, and patient requests would keep it waiting for ever
+    lowest_priority: int | None = None  # of the live work and the claims that would make way for a higher one
 
     def for_preemptible(self) -> "FreeCapacity":
         """What is left for more preemptible work, which cannot take back what is borrowed."""
@@ -65,9 +73,29 @@ class FreeCapacity(NamedTuple):
         # An empty replica takes anything, or the largest requests could never run.
         if not left.running:
             return True
-        patience_tokens = 0 if self.claimed or need.preemptible else need.patience_tokens
-        has_turn = left.prefill_tokens + patience_tokens > 0
-        return left.slots > 0 and has_turn and left.kv_tokens >= need.kv_tokens
+        return left.has_room(need) and left.has_turn(need)
+
+    def has_room(self, need: Need) -> bool:
+        return self.slots > 0 and self.kv_tokens >= need.kv_tokens
+
+    def has_turn(self, need: Need) -> bool:
+        return self.prefill_tokens + (0 if self.claimed or need.preemptible else need.patience_tokens) > 0
+
+    def victims(self, need: Need, lower: Iterable[tuple[Victim, Need]]) -> list[Victim] | None:
+        """Which of the `lower` must go, in their order, for the need to fit. None if all are too few."""
+        left, chosen = self, []
+        for victim, held in lower:
+            if left.fits(need):
+                break
+            if held.prefill_tokens or not left.has_room(need):
+                chosen.append(victim)
+                left = left._replace(
+                    running=left.running - 1,
+                    slots=left.slots + 1,
+                    kv_tokens=left.kv_tokens + held.kv_tokens,
+                    prefill_tokens=left.prefill_tokens + held.prefill_tokens,
+                )
+        return chosen if left.fits(need) else None
 
     def after(self, need: Need) -> "FreeCapacity":
         suspects = self.suspects + bool(need.trial_tokens)
@@ -88,4 +116,5 @@ class FreeCapacity(NamedTuple):
             self.preemptible_kv_tokens,
             preemptible_prefill_tokens=0,  # no preemptible prompt starts while a live one is pending
             claimed=self.claimed,
+            lowest_priority=self.lowest_priority,
         )

@@ -13,8 +13,8 @@ from serve_app.policy.capacity import FreeCapacity, Need
 
 HEARTBEAT_S = 0.25
 
-Cause = Literal["died", "frozen", "stalled", "drained", "dropped", "yielded", "swapped"]
-"""Why a request migrates."""
+Cause = Literal["died", "frozen", "stalled", "drained", "dropped", "yielded", "preempted", "swapped"]
+"""Why a request migrates. A batch `yielded` to live work, and live work is `preempted` by priority."""
 FAULTS = ("died", "frozen", "stalled")
 
 Readiness = Literal["running", "draining", "asleep"]

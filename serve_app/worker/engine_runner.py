@@ -49,7 +49,8 @@ class _Attempt:
         self.runner, self.outbox, self.number = runner, outbox, assignment.attempt
         self.generates = isinstance(assignment.work, Request)
         self.watched = True  # whether its next tokens change its reservation
-        self.reservation = Reservation(assignment.gateway_id, assignment.need, self._give_way)
+        resumable = runner._engine.can_resume(assignment.work)
+        self.reservation = Reservation(assignment.gateway_id, assignment.need, self._give_way, resumable)
         self.adapter = assignment.work.adapter
         self.cancel: Cancel | None = None
 

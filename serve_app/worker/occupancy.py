@@ -1,9 +1,9 @@
-"""What a replica's attempts hold, what is left for each gateway, and which preemptible work must make way."""
+"""What a replica's attempts hold, what is left for each gateway, and which of them must make way."""
 
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,7 +29,9 @@ class Reservation:
     gateway_id: str
     need: Need  # what the engine does not count yet: a prompt until it is computed, and the headroom
     give_way: Callable[[], object]  # ends the attempt at the event loop's next turn
-    computed_tokens: int = 0  # of preemptible work: the KV cache that the engine does count
+    resumable: bool = True  # whether the engine could continue it
+    computed_tokens: int = 0  # the KV cache that the engine does count; of live work, as of `counted_step`
+    counted_step: int | None = None
     yielding: bool = False
 
     def make_way_for(self, need: Need) -> None:
@@ -64,6 +66,7 @@ class Occupancy:
         self._live_s = -math.inf  # when live work was last seen
         self._live: Counter[str] = Counter()  # by gateway
         self._preemptible: dict[Reservation, None] = {}
+        self._by_priority: dict[int, dict[Reservation, None]] = {}  # live work that gives way to a higher one
         # Replies that grow into their headroom: the step at which none would be left, and the least to keep.
         self._growing: dict[Reservation, tuple[int, int]] = {}
         self.running = self._suspects = self._promised_tokens = 0
@@ -78,10 +81,13 @@ class Occupancy:
         return self._step_tokens if self._live or self._clock() < self._live_s + _LIVE_S else None
 
     def admits(self, gateway_id: str, need: Need) -> bool:
-        fits = self.free_for(gateway_id).fits(need)
+        """If it takes that, live work of a lower priority is preempted."""
         if need.preemptible:
-            return fits
-        if fits:
+            return self.free_for(gateway_id).fits(need)
+        victims = self.free_for(gateway_id, need.priority).victims(need, self._below(need.priority))
+        for victim in victims or ():
+            victim.preempt()
+        if fits := victims is not None:
             self._claims.pop(gateway_id, None)
         else:
             now_s, earlier = self._clock(), self._claims.get(gateway_id)
@@ -90,20 +96,28 @@ class Occupancy:
 
     def add(self, reservation: Reservation) -> None:
         self._count(reservation, 1)
-        if reservation.need.preemptible:
+        if (need := reservation.need).preemptible:
             self._preemptible[reservation] = None
-        else:
-            self.make_way(for_prefill=True)
+            return
+        if reservation.resumable and not need.insistent:
+            self._by_priority.setdefault(need.priority, {})[reservation] = None
+        self.make_way(for_prefill=True)
 
     def remove(self, reservation: Reservation) -> None:
         self._count(reservation, -1)
         self._preemptible.pop(reservation, None)
         self._growing.pop(reservation, None)
+        if reservation in (peers := self._by_priority.get(priority := reservation.need.priority, {})):
+            del peers[reservation]
+            if not peers:
+                del self._by_priority[priority]
 
     def advance(self, reservation: Reservation, tokens: int) -> None:
         """Count new output. Live work needs this only while it has a prefill or a trial to end."""
         need = reservation.need
         self._count(reservation, -1)
+        if need.prefill_tokens:
+            reservation.counted_step = self._engine.stats().steps
         if need.prefill_tokens and need.headroom_tokens:
             # Headroom below the usual is all that the reply may still make.
             least = LEAST_HEADROOM_TOKENS * (need.headroom_tokens >= HEADROOM_TOKENS)
@@ -148,12 +162,14 @@ class Occupancy:
         held_tokens = max(self._held_tokens() - self._preemptible_kv_tokens, 0)
         return held_tokens * self._live[gateway_id] // max(self.running - len(self._preemptible), 1)
 
-    def free_for(self, gateway_id: str) -> FreeCapacity:
+    def free_for(self, gateway_id: str, priority: float = -math.inf) -> FreeCapacity:
+        """The claims of other gateways come first, unless they have less than this priority."""
         capacity, held_tokens = self._capacity, self._held_tokens()
         live = self.running - len(self._preemptible)
         preemptible_kv_tokens = min(self._preemptible_kv_tokens, held_tokens) if live else held_tokens
         prefill_tokens = PREFILL_STEPS * capacity.prefill_tokens
         preemptible_prefill_tokens = PREFILL_STEPS * (self.preemptible_step_tokens or capacity.prefill_tokens)
+        priorities = [*self._by_priority, *(claim.need.priority for claim in self._claims.values())]
         free = FreeCapacity(
             live,
             capacity.slots - live,
@@ -163,16 +179,26 @@ class Occupancy:
             len(self._preemptible),
             preemptible_kv_tokens,
             0 if self._live_prefill_tokens else preemptible_prefill_tokens - self._preemptible_prefill_tokens,
+            lowest_priority=min(priorities, default=None),
         )
         for claimant, (need, since_s, lapses_s) in list(self._claims.items()):
             if lapses_s < self._clock():
                 del self._claims[claimant]
             elif claimant == gateway_id:
                 break
-            else:
+            elif need.priority >= priority:
                 overdue = since_s + _OVERDUE_S <= self._clock()
                 free = free.after(need)._replace(claimed=free.claimed or overdue)
         return free
+
+    def _below(self, priority: int) -> Iterator[tuple[Reservation, Need]]:
+        """With what each holds: those already on their way out, then the lowest priority, newest first."""
+        priorities = sorted(each for each in self._by_priority if each < priority)
+        lower = [each for level in priorities for each in reversed(self._by_priority[level])]
+        for each in sorted(lower, key=lambda each: not each.yielding):
+            grown = 0 if each.counted_step is None else self._engine.stats().steps - each.counted_step
+            held_tokens = each.need.prompt_kv_tokens + each.computed_tokens + grown
+            yield each, each.need._replace(prompt_kv_tokens=held_tokens)
 
     def _held_tokens(self) -> int:
         return self._engine.stats().kv_used_tokens + self._promised_tokens if self.running else 0

@@ -90,6 +90,11 @@ class VllmEngine(SleepingEngine):
                 )
             return relay(self._results(work, params), listener)
 
+    def can_resume(self, work: Work, /) -> bool:
+        from serve_app.engines.vllm.translate import resume_hooks
+
+        return isinstance(work, EmbedRequest) or all(name in self.hooks.on for name, *_ in resume_hooks(work))
+
     def stats(self) -> EngineStats:
         if self.llm is None:
             return EngineStats(alive=not self._closed)

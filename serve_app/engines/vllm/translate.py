@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from vllm import PoolingParams, SamplingParams, envs
@@ -131,28 +132,25 @@ def _constraint(grammar: str, hooks: Hooks) -> Any:
     return StructuredOutputsParams(grammar=wrap_grammar(grammar))
 
 
+def resume_hooks(request: Request) -> Iterator[tuple[str, str, str]]:
+    """Each hook that it would take to continue this reply: its name, its argument, and what it is for."""
+    sampling = request.sampling
+    if request.grammar is not None:
+        yield "vllm_resume_constraints", REPLAYED, "a constraint"
+    penalties = sampling.frequency_penalty or sampling.presence_penalty
+    if penalties or any(len(word) > 1 for word in sampling.bad_word_ids):
+        yield "vllm_resume_penalties", PENALISED, "frequency_penalty, presence_penalty or bad_words"
+
+
 def _for_scheduler(request: Request, hooks: Hooks) -> dict[str, int]:
-    extra, sampling = {}, request.sampling
+    extra = {}
     if request.prefill_step_tokens and "vllm_prefill_limit" in hooks.on:
         extra[STEP_TOKENS] = request.prefill_step_tokens
-    if not request.delivered_ids:
-        return extra
-    penalties = sampling.frequency_penalty or sampling.presence_penalty
-    counts_output = penalties or any(len(word) > 1 for word in sampling.bad_word_ids)
-    for wanted, name, key, what in (
-        (request.grammar is not None, "vllm_resume_constraints", REPLAYED, "a constraint"),
-        (
-            counts_output,
-            "vllm_resume_penalties",
-            PENALISED,
-            "frequency_penalty, presence_penalty or bad_words",
-        ),
-    ):
-        if wanted and name not in hooks.on:
+    for name, key, what in resume_hooks(request) if request.delivered_ids else ():
+        if name not in hooks.on:
             raise GenerationFailed(
                 f"This reply was interrupted, and one with {what} cannot be continued on this replica. "
                 f"Send the request again from its start. {hooks.lost.get(name, '')}".rstrip()
             )
-        if wanted:
-            extra[key] = len(request.delivered_ids)
+        extra[key] = len(request.delivered_ids)
     return extra

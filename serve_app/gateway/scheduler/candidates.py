@@ -107,10 +107,5 @@ class _AdapterCandidates(_FleetCandidates):
         return min(self._some_of(bits, _ADAPTER_LOOKS), key=lambda candidate: candidate.running, default=None)
 
     def _some_of(self, bits: int, looks: int) -> list[Candidate]:
-        found = []
-        for _ in range(min(looks, bits.bit_count())):
-            placement = self._directory.one_of(bits)
-            bits ^= placement.bit
-            if candidate := placement.candidate(self._request):
-                found.append(candidate)
-        return found
+        some = self._directory.some_of(bits, looks)
+        return [candidate for each in some if (candidate := each.candidate(self._request))]

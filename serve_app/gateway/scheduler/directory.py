@@ -103,6 +103,8 @@ class Directory:
         self.adapters = AdapterIndex()
         self._by_number: dict[int, Placement] = {}  # by the position of its bit
         self._bits = 0
+        self._lowest: dict[int, int | None] = {}  # by bit, each offered replica's `lowest_priority`
+        self._by_lowest: dict[int, int] = {}
         self._vacancies = {False: Vacancies(random, preemptible=False)}
 
     def add(self, report: Report) -> Placement:
@@ -128,6 +130,7 @@ class Directory:
             self.refile(placement)
         else:
             placement = self.offered.pop(replica_id)
+            self._file_priority(placement.bit, None)
             for vacancies in self._vacancies.values():
                 vacancies.discard(placement)
 
@@ -136,6 +139,7 @@ class Directory:
         if placement.adapters:
             self.adapters.file(placement.bit, placement.adapters)
         if placement.id in self.offered:
+            self._file_priority(placement.bit, placement.free.lowest_priority)
             for vacancies in self._vacancies.values():
                 vacancies.file(placement)
 
@@ -147,8 +151,26 @@ class Directory:
                 self._vacancies[preemptible].file(placement)
         return self._vacancies[preemptible]
 
+    def below(self, priority: int) -> int:
+        """The offered replicas where something would make way for this priority."""
+        return sum(bits for lowest, bits in self._by_lowest.items() if lowest < priority)
+
+    def some_of(self, bits: int, count: int) -> list[Placement]:
+        found = []
+        for _ in range(min(count, bits.bit_count())):
+            found.append(placement := self.one_of(bits))
+            bits ^= placement.bit
+        return found
+
     def one_of(self, bits: int) -> Placement:
         """Any replica of a set that is not empty."""
         skipped = int(self.random.random() * bits.bit_length())
         rest = bits >> skipped
         return self._by_number[skipped + (rest & -rest).bit_length() - 1]
+
+    def _file_priority(self, bit: int, lowest: int | None) -> None:
+        if (before := self._lowest.get(bit)) != lowest:
+            self._lowest[bit] = lowest
+            for priority in (before, lowest):
+                if priority is not None and (bits := self._by_lowest.pop(priority, 0) ^ bit):
+                    self._by_lowest[priority] = bits

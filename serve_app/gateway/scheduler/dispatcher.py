@@ -31,7 +31,7 @@ from serve_app.gateway.scheduler.request_state import RequestState
 from serve_app.gateway.scheduler.stats import TrafficStats
 from serve_app.policy.prefixes import prefix_keys
 from serve_app.policy.routing import RULES, Candidate
-from serve_app.protocol.messages import FAULTS, Assignment, Cause, Ending, Report, Send
+from serve_app.protocol.messages import FAULTS, HEARTBEAT_S, Assignment, Cause, Ending, Report, Send
 
 _CLAIM_LOOKS = 4  # full replicas that the routing rule chooses among for a claim
 _attempts = itertools.count()
@@ -101,7 +101,7 @@ class Dispatcher:
             for request in foremost:
                 if request.waiting_since_s >= since_s:
                     continue
-                if request.swapped and not swapped_too:
+                if request.made_way and not swapped_too:
                     request.waiting_since_s = self._clock()
                 else:
                     self._fail_queued(request, error)
@@ -114,7 +114,9 @@ class Dispatcher:
 
     def pump(self, changed: Placement | None = None) -> None:
         """Send what fits. After one replica has `changed`, a blocked head is tried only on that one."""
-        if changed is not None and (changed.free.slots <= 0 or changed.id not in self.offered):
+        if changed is not None and changed.id not in self.offered:
+            return
+        if changed is not None and changed.free.slots <= 0 and not self._may_preempt(self._blocked):
             return
         for queue in self.backlog.queues:
             if queue.aside and changed and changed.adapters:
@@ -125,7 +127,7 @@ class Dispatcher:
         # Nothing overtakes a head that does not fit, or long prompts would starve.
         while (request := self.backlog.head()) is not None:
             placed = self._place(request, changed, search=changed is None or request is not self._blocked)
-            if not (placed or self._set_aside(request)):
+            if not (placed or self._preempt(request) or self._set_aside(request)):
                 break
         self._blocked = request
 
@@ -224,6 +226,25 @@ class Dispatcher:
             self._send(request, choice)
         return bool(choice)
 
+    def _may_preempt(self, request: RequestState | None) -> bool:
+        if request is None or request.preemptible or self._clock() < request.preempts_from_s:
+            return False
+        return bool(self.directory.below(request.priority))
+
+    def _preempt(self, request: RequestState) -> bool:
+        """Send it to a replica that runs a lower priority. The replica decides what must make way."""
+        if not self._may_preempt(request):
+            return False
+        lower = self.directory.below(request.priority)
+        if adapter := request.work.adapter:
+            lower &= self.directory.adapters.able(adapter.digest)
+        # After a refusal, the same replica must not be the choice every time.
+        looks = 1 if request.preempts_from_s > request.arrived_s else _CLAIM_LOOKS
+        request.preempts_from_s = self._clock() + HEARTBEAT_S
+        warm = self.directory.prefixes.warmest(request.prefix_keys, lower) if looks > 1 else 0
+        full = self.directory.some_of(warm, 1) + self.directory.some_of(lower, looks)
+        return bool(self._offer(request, full))
+
     def _claim(self, request: RequestState, claimed_id: str) -> str:
         """Send it to a replica that has no room for it, and return that replica's id.
 
@@ -232,8 +253,11 @@ class Dispatcher:
         ids = [claimed_id]
         if claimed_id not in self.offered:
             ids = self.directory.random.sample(list(self.offered), min(_CLAIM_LOOKS, len(self.offered)))
-        full = [self.offered[id].as_candidate(request, self.offered[id].need_of(request)) for id in ids]
-        if (choice := RULES[self._live().routing](FixedCandidates(full))) is None:
+        return self._offer(request, [self.offered[id] for id in ids])
+
+    def _offer(self, request: RequestState, full: list[Placement]) -> str:
+        candidates = [each.as_candidate(request, each.need_of(request)) for each in full]
+        if (choice := RULES[self._live().routing](FixedCandidates(candidates))) is None:
             return ""
         self.backlog.queue_of(request.ticket).remove(request)
         self._send(request, choice)
@@ -295,7 +319,7 @@ class Dispatcher:
 
     def _end(self, request: RequestState, ending: Ending) -> None:
         if ending.kind in ("refused", "yielded"):
-            self._migrate(request, "yielded", cancel=False)
+            self._migrate(request, "yielded" if request.preemptible else "preempted", cancel=False)
             return
         self._detach(request, "failed")
         if invalid := _INVALID.get(ending.kind):
@@ -311,7 +335,8 @@ class Dispatcher:
         if attempt.accepted_s:
             request.suspicion.leave(len(request.output_ids) - attempt.first_token, lost=cause in FAULTS)
             request.idle_yields = 0 if attempt.prefilled else request.idle_yields + 1
-            request.waiting_since_s, request.swapped = self._clock(), cause == "swapped"
+            request.waiting_since_s, request.made_way = self._clock(), cause in ("swapped", "preempted")
+            request.preemptions += cause == "preempted"
         if why := request.suspicion.conviction:
             self._stats.convicted(request)
             message = f"This request was running at {why}. It was stopped to protect the other replicas."

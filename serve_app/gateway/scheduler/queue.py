@@ -13,21 +13,22 @@ from serve_app.core.errors import QueueFull
 from serve_app.gateway.scheduler.request_state import RequestState
 from serve_app.policy.fair_queue import FairQueue
 from serve_app.policy.prefixes import SharedPrefixes
+from serve_app.policy.ranking import Ranking
 
 _MOST_ASIDE = 256  # these have left the fair order, and are all looked at for every report
 _REMEDY = "Retry shortly, or raise max_replicas."
 
 
 class RequestQueue:
-    """The requests of one class: new ones in fair order, behind those that lost their replica."""
+    """The requests of one class: by priority, and then new ones in fair order behind the interrupted."""
 
     def __init__(self) -> None:
         self.fair: FairQueue[RequestState] = FairQueue()
         self.suspects: OrderedDict[RequestState, None] = OrderedDict()
-        self._returned: OrderedDict[RequestState, None] = OrderedDict()
+        self._returned: Ranking[RequestState] = Ranking()  # those that have left the fair order
         # These reached the head while no replica had a slot for their adapter. Others pass them meanwhile.
         self.aside: list[RequestState] = []  # oldest first
-        self._woken: dict[RequestState, None] = {}  # back from `aside`
+        self._woken: set[RequestState] = set()  # back from `aside`, among the returned
         self.prefixes = SharedPrefixes()
         self.earliest_s = math.inf  # no wait began before this, so most ticks need not look for time-outs
         self.requests = self.prompt_tokens = self.kv_tokens = 0
@@ -39,15 +40,17 @@ class RequestQueue:
 
     def add(self, request: RequestState) -> None:
         if request.resumes:
-            self._returned[request] = None
+            self._return(request)
         else:
             self.fair.push(request, request.lane)
         self._count(request, 1)
 
     def put_back(self, request: RequestState) -> None:
         """Return a request to the head, or if it never ran, to its old place."""
-        if request.resumes:
-            self._line_of(request)[request] = None
+        if request.resumes and request.suspicion.trial_tokens:
+            self.suspects[request] = None
+        elif request.resumes:
+            self._return(request)
         else:
             self.fair.put_back(request, request.lane, attrgetter("arrival"))
         self._count(request, 1)
@@ -68,28 +71,32 @@ class RequestQueue:
             if (adapter := request.work.adapter) and capacity.fits(adapter.digest):
                 capacity = capacity.after(adapter.digest)
                 self.aside.remove(request)
-                self._woken[request] = None
+                self._woken.add(request)
+                self._return(request)
 
     def head(self) -> RequestState | None:
-        line = self._returned or self._woken
-        return next(iter(line)) if line else self.fair.head()
+        new = self.fair.head()
+        if not self._returned or (new and new.priority > self._returned[0].priority):
+            return new
+        return self._returned[0]
 
     def foremost(self) -> list[RequestState]:
         """Those that may have waited the longest."""
-        return [*self.fair.oldest_of_each_key(), *self._returned, *self.suspects, *self.aside, *self._woken]
+        return [*self.fair.oldest_of_each_key(), *self._returned.ranks, *self.suspects, *self.aside]
 
     def _take_out(self, request: RequestState) -> None:
-        if request in self._woken:
-            del self._woken[request]
+        if request in self._returned.ranks:
+            self._returned.discard(request)
+            self._woken.discard(request)
         elif self.aside and request in self.aside:
             self.aside.remove(request)
         elif request.resumes:
-            del self._line_of(request)[request]
+            del self.suspects[request]
         else:
             self.fair.remove(request)
 
-    def _line_of(self, request: RequestState) -> OrderedDict[RequestState, None]:
-        return self.suspects if request.suspicion.trial_tokens else self._returned
+    def _return(self, request: RequestState) -> None:
+        self._returned.put(request, (-request.priority, request in self._woken))
 
     def _count(self, request: RequestState, sign: int) -> None:
         tokens = sign * request.tokens

@@ -15,7 +15,7 @@ from serve_app.core.errors import ForebayError
 from serve_app.core.events import Event, Result
 from serve_app.core.request import Request, Work
 from serve_app.gateway.scheduler.quarantine import Suspicion
-from serve_app.policy.capacity import HEADROOM_TOKENS, PATIENCE, PATIENCE_STEPS, Need
+from serve_app.policy.capacity import HEADROOM_TOKENS, MOST_PREEMPTIONS, PATIENCE, PATIENCE_STEPS, Need
 from serve_app.policy.fair_queue import Lane
 
 _arrivals = itertools.count()
@@ -35,6 +35,7 @@ class RequestState:
     def __init__(self, work: Work, ticket: Ticket, lane: "Lane[RequestState]", now_s: float) -> None:
         self.work, self.ticket, self.lane, self.waiting_since_s = work, ticket, lane, now_s
         self.preemptible = ticket.urgency != "live"
+        self.priority = lane.priority
         self.is_demand = ticket.urgency != "preemptible"  # the autoscaler adds replicas for it
         # Its key is charged for a prompt once, however many choices, beams and stages run it.
         uncharged_tokens = ticket.prompt_tokens - ticket.queued_prompt_tokens
@@ -51,7 +52,9 @@ class RequestState:
         self.arrival = next(_arrivals)
         self.prefix_keys: list[int] = []
         self.common_tokens = 0  # the prefix that most replicas cached at the last search
-        self.swapped = False  # it waits because its replica gave up its GPU
+        self.made_way = False  # it waits because another model or a higher priority took its place
+        self.preemptions = 0
+        self.preempts_from_s = now_s  # a replica may refuse, so it tries only now and then
         self.idle_yields = 0  # attempts in a row that made way before their first token
         self.suspicion = Suspicion()
         # Every token received, read by the client or not. The next attempt continues after them.
@@ -82,7 +85,10 @@ class RequestState:
         kv_tokens = tokens - shared_tokens
         if capacity.request_kv_tokens:
             kv_tokens = min(kv_tokens, max(capacity.request_kv_tokens - headroom_tokens, 0))
-        insistent = self.idle_yields >= (_MOST_YIELDS_WITH_CACHE if capacity.prefix_cache else _MOST_YIELDS)
+        most_yields = _MOST_YIELDS_WITH_CACHE if capacity.prefix_cache else _MOST_YIELDS
+        insistent = (
+            self.idle_yields >= most_yields if self.preemptible else self.preemptions >= MOST_PREEMPTIONS
+        )
         prefill_tokens, trial_tokens = tokens - cached_tokens or 1, self.suspicion.trial_tokens
         rare_tokens = max(cached_tokens - self.common_tokens, 0)
         patience_tokens = min(PATIENCE * rare_tokens, PATIENCE_STEPS * capacity.prefill_tokens)
@@ -94,6 +100,7 @@ class RequestState:
             self.preemptible,
             insistent,
             patience_tokens,
+            self.priority,
         )
 
     def remaining_work(self) -> Work:
