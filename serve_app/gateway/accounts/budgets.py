@@ -161,13 +161,10 @@ class Budgets:
         for purse in self._purses.values():
             purse.changed.set()
 
-    def forget(self, fields: Iterable[str] = ()) -> list[str]:
-        """Drop the sums of periods that have ended. Returns those among `fields`."""
+    def forget_ended_periods(self) -> None:
         now = self._clock()
         current = tuple(f"{Period.at(width, now).name}/" for width, _ in BUDGETS.values())
         self._written = {at: amount for at, amount in self._written.items() if at.startswith(current)}
-        # A gateway whose clock is behind may still be in the day before.
-        return [at for at in fields if Period.named(at).end < now - DAY_S]
 
     def _has_room(self, key_name: str, share: Share, purse: _Purse, least: Amount) -> bool:
         self.check(key_name, share, least)

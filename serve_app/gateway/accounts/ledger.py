@@ -20,7 +20,7 @@ from serve_app.gateway.accounts.block import MAX_USER_ROWS, OTHER_USERS
 from serve_app.gateway.accounts.budgets import Budgets
 from serve_app.gateway.accounts.counts import Amount, Counts
 from serve_app.gateway.accounts.keys import StoredKeys
-from serve_app.gateway.accounts.periods import DAY_S, HOUR_S
+from serve_app.gateway.accounts.periods import DAY_S, HOUR_S, Period
 from serve_app.gateway.accounts.tables import Cell, Guard, Tables, read_one
 
 logger = logging.getLogger("forebay")
@@ -195,6 +195,7 @@ class Ledger:
         if (now := self.clock()) - self._folded_at < _FOLD_EVERY_S or self.archive is None:
             return
         self._folded_at = now
+        self.budgets.forget_ended_periods()
         with suppress(Unavailable):
             # So that, should the store go down, this gateway knows of the keys that it has not served lately.
             if budgeted := [name for name, share in self.live().shares.items() if share.has_budget]:
@@ -209,7 +210,8 @@ class Ledger:
     async def _sweep(self, archive: Archive, now: float) -> None:
         """Delete what is too old to keep."""
         cells = await archive.expired(now)
-        cells += [(_SPENT, at) for at in self.budgets.forget(await self._tables.fields(_SPENT))]
+        # A gateway whose clock is behind may still be in the day before.
+        cells += [(_SPENT, at) for at in await self._tables.fields(_SPENT) if Period.named(at).end < now - DAY_S]
         for table, kept_s in ((_RESERVED, HOUR_S), (_WRITERS, _WRITER_KEPT_S)):
             rows = await self._tables.read(table)
             cells += [(table, gateway) for gateway, raw in rows.items() if json.decode(raw)[0] < now - kept_s]
