@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from msgspec import Struct, msgpack
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from serve_app.gateway.accounts.counts import FIGURES
 
@@ -107,7 +107,7 @@ class Block:
 
     def _has(self, label: str, values: Collection[str]) -> NDArray[np.bool_]:
         at = Labels._fields.index(label)
-        return np.array([name in values for name in self.names[at]], bool)[self.codes[at]]
+        return np.isin(self.codes[at], [code for code, name in enumerate(self.names[at]) if name in values])
 
 
 def _coded(column: Sequence[str]) -> tuple[list[str], NDArray[np.int64]]:
@@ -116,7 +116,7 @@ def _coded(column: Sequence[str]) -> tuple[list[str], NDArray[np.int64]]:
     return list(codes), coded
 
 
-def _matrix(columns: Iterable[object], rows: int) -> NDArray[np.float64]:
+def _matrix(columns: Iterable[ArrayLike], rows: int) -> NDArray[np.float64]:
     """Figures that did not exist when these were stored are zero."""
     matrix = np.zeros((len(FIGURES), rows))
     for at, column in zip(range(len(FIGURES)), columns, strict=False):

@@ -211,7 +211,9 @@ class Ledger:
         """Delete what is too old to keep."""
         cells = await archive.expired(now)
         # A gateway whose clock is behind may still be in the day before.
-        cells += [(_SPENT, at) for at in await self._tables.fields(_SPENT) if Period.named(at).end < now - DAY_S]
+        cells += [
+            (_SPENT, at) for at in await self._tables.fields(_SPENT) if Period.named(at).end < now - DAY_S
+        ]
         for table, kept_s in ((_RESERVED, HOUR_S), (_WRITERS, _WRITER_KEPT_S)):
             rows = await self._tables.read(table)
             cells += [(table, gateway) for gateway, raw in rows.items() if json.decode(raw)[0] < now - kept_s]

@@ -31,7 +31,7 @@ class TextDocument(LenientBody):
 
 class ScoringFields(Body):
     tolerant: ClassVar[bool] = True
-    hints: ClassVar[frozenset[str]] = frozenset({"user", "priority", "request_id"})
+    hints: ClassVar[frozenset[str]] = frozenset({"priority", "request_id"})
     unsupported: ClassVar[dict[str, str]] = {
         "rank_fields": "Send each document as one string.",
         "max_chunks_per_doc": "Split long documents before you send them.",
@@ -40,6 +40,8 @@ class ScoringFields(Body):
 
     model: str | None = None
     """By default, the first reranking model."""
+    user: str | int | None = None
+    """Who the request is for. It labels the request's usage, and has no effect on the reply."""
     max_tokens_per_query: Integer = Field(0, ge=0)
     """0 is no limit but the context."""
     max_tokens_per_doc: Integer = Field(0, ge=0)

@@ -162,7 +162,7 @@ async def test_the_key_comes_in_x_api_key(monkeypatch):
 
 async def test_hints_are_accepted_and_named(api):
     reply = await post(api, max_tokens=1, metadata={"user_id": "u"}, context_management={"edits": []})
-    assert reply.headers["x-forebay-ignored"] == "metadata, context_management"
+    assert reply.headers["x-forebay-ignored"] == "context_management"
 
 
 async def test_mistakes_are_refused_by_name_in_anthropics_form(api):

@@ -61,7 +61,7 @@ class OutputConfig(_TolerantBody):
 
 
 class MessagesCountRequest(_TolerantBody):
-    hints: ClassVar[frozenset[str]] = frozenset({"cache_control", "metadata", "speed"})
+    hints: ClassVar[frozenset[str]] = frozenset({"cache_control", "speed"})
     unsupported: ClassVar[dict[str, str]] = {
         **dict.fromkeys(
             ("mcp_servers", "container"), "Run the tools in the client, and list them in 'tools'."
@@ -69,6 +69,8 @@ class MessagesCountRequest(_TolerantBody):
         **dict.fromkeys(("thread", "resumption", "compaction"), "Send the conversation in 'messages'."),
     }
 
+    metadata: Any = None
+    """Its `user_id` labels the request's usage."""
     model: str | None = None
     """By default, the first model that generates."""
     messages: Annotated[list[Turn], FIRST_ERROR] = Field(min_length=1)

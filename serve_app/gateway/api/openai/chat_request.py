@@ -156,7 +156,6 @@ class ChatRequest(GenerationOptions, TemplateFields):
     store: bool = False
     metadata: dict[str, Any] | None = None
     service_tier: str | None = None
-    safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     prompt_cache_retention: str | None = None
 

@@ -48,7 +48,6 @@ class EmbeddingsRequest(TemplateFields):
     """Give `input` or `messages`."""
 
     tolerant: ClassVar[bool] = True
-    hints: ClassVar[frozenset[str]] = frozenset({"user"})
     # To ignore one of these would give other vectors than the client asked for.
     unsupported: ClassVar[dict[str, str]] = {
         **dict.fromkeys(("input_type", "instruction"), "Use 'prompt_name', or put a prefix in each input."),
@@ -81,7 +80,7 @@ class EmbeddingsRequest(TemplateFields):
     add_generation_prompt: bool = False
     cache_salt: str | None = None
     user: str | None = None
-    """Accepted. It has no effect on a reply."""
+    """Who the request is for. It labels the request's usage, and has no effect on the reply."""
 
     @property
     def ignored(self) -> list[str]:

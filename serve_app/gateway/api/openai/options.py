@@ -15,7 +15,7 @@ from serve_app.gateway.frontend.task import Task
 
 # These steer a provider's storage, billing, caches and speed, or only nudge the reply.
 _OPENAI_HINTS = """
-    user store metadata service_tier safety_identifier prompt_cache_key prompt_cache_retention
+    store metadata service_tier prompt_cache_key prompt_cache_retention
     prompt_cache_options prediction verbosity
 """
 # Other servers' fields that would pass for a misspelling of one of ours.
@@ -85,7 +85,9 @@ class GenerationOptions(SamplingFields):
     length_penalty: Number = 1.0
     """A beam's log-probability is divided by its length, prompt included, to this power."""
     user: str | None = None
-    """Accepted. It has no effect on a reply."""
+    """Who the request is for. It labels the request's usage, and has no effect on the reply."""
+    safety_identifier: str | None = None
+    """The same, where there is no `user`."""
 
     @property
     def ignored(self) -> list[str]:

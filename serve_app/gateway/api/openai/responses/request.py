@@ -125,8 +125,6 @@ class ResponsesCountRequest(Body):
 class ResponsesRequest(ResponsesCountRequest, ReplyFields):
     hints: ClassVar[frozenset[str]] = frozenset(
         {
-            "user",
-            "safety_identifier",
             "prompt_cache_key",
             "max_tool_calls",
             "stream_options",
