@@ -15,16 +15,20 @@ from typer import Argument, Option
 from load.running import exit_on_error, make_folder, write_json
 from load.scaling.comparison import Setting, grid_scores
 from load.scaling.fleet import Hardware
+from load.scaling.pool.cluster import Machines
+from load.scaling.pool.command import rehearse
 from load.scaling.ray_policy import RaySettings
 from load.scaling.report import Comparison, table
 from load.scaling.traces import DEFAULT_SHAPES, SHAPES, make_day, make_trace
-from load.trace import Arrival, TraceError, read_trace
+from load.trace import Arrival, TraceError, read_models, read_trace
 from serve_app.config.live import Scaling
 from serve_app.policy.scaling import Bounds
 
 _TINY = 0.001
 _MOST_DAYS = 14
 _MISS_SHARE = Scaling().miss_share
+_FOR_A_POOL = ("wake_s", "sleep_s", "reload_s", "gpu_gb", "host_gb", "weights_gb", "model_gb")
+_NOT_FOR_A_POOL = ("sizes", "model", "day_hours", "runs", "seed", "grid", "tune_ray", "quick")
 
 
 def main(
@@ -39,7 +43,9 @@ def main(
     sizes: Annotated[
         Path | None, Option(help="Draw the made-up traces' request sizes from this trace.")
     ] = None,
-    model: Annotated[str | None, Option(help="The model to take from an access log.")] = None,
+    model: Annotated[
+        str | None, Option(help="The model to take from an access log, or by a Model column.")
+    ] = None,
     from_s: Annotated[float, Option(min=0, help="Leave out the start of each file.")] = 0,
     day_hours: Annotated[
         float | None,
@@ -49,12 +55,16 @@ def main(
     seed: Annotated[int, Option(help="The seed of the first draw.")] = 0,
     slots: Annotated[int, Option(min=1, help="Requests that a replica runs at once.")] = 16,
     step_ms: Annotated[float, Option(min=0, max=10_000, help="The time of one token.")] = 60,
-    prefill_ms_per_token: Annotated[float, Option(min=0, max=100, help="What a prompt token adds.")] = 0,
+    prefill_ms_per_token: Annotated[
+        float | None, Option(min=0, max=100, help="What a prompt token adds: 0, or 0.05 with --gpus.")
+    ] = None,
     kv_tokens: Annotated[int, Option(min=1, help="A replica's KV cache.")] = 10**9,
     startup_s: Annotated[float, Option(min=0, max=86400, help="From order to ready.")] = 90,
     slo_s: Annotated[float, Option(min=_TINY, help="Forebay's first_token_s: a later one is a miss.")] = 3,
     miss_share: Annotated[float, Option(min=0, max=0.999, help="Forebay's setting.")] = _MISS_SHARE,
-    min_replicas: Annotated[int, Option(min=0, help="Ready when the trace begins.")] = 1,
+    min_replicas: Annotated[
+        int | None, Option(min=0, help="Ready when the trace begins: 1, or 0 with --gpus.")
+    ] = None,
     max_replicas: Annotated[int, Option(min=1, max=10_000)] = 16,
     target_queue_depth: Annotated[float | None, Option(min=_TINY, help="Forebay's setting.")] = None,
     reserve: Annotated[bool, Option(help="Forebay's setting.")] = True,
@@ -63,6 +73,23 @@ def main(
     ray_upscale_delay_s: Annotated[float, Option(min=0)] = 30,
     ray_downscale_delay_s: Annotated[float, Option(min=0)] = 600,
     ray_look_back_s: Annotated[float, Option(min=_TINY)] = 30,
+    gpus: Annotated[
+        int | None, Option(min=1, max=10_000, help="Play all of a file's models to a pool of this many GPUs.")
+    ] = None,
+    wake_s: Annotated[float, Option(min=0, max=3600, help="With the weights in host memory.")] = 2,
+    sleep_s: Annotated[float | None, Option(min=0, max=3600, help="By default, --wake-s.")] = None,
+    reload_s: Annotated[
+        float | None, Option(min=0, max=3600, help="A wake from the disk. By default, five times --wake-s.")
+    ] = None,
+    gpu_gb: Annotated[float, Option(min=2, max=10_000, help="The memory of a GPU.")] = Machines.gpu_gb,
+    host_gb: Annotated[float, Option(min=0, max=10**6, help="Host memory for each GPU.")] = Machines.host_gb,
+    weights_gb: Annotated[
+        float, Option(min=0, max=10_000, help="The weights of a model that has no size.")
+    ] = Machines.weights_gb,
+    model_gb: Annotated[
+        list[str] | None,
+        Option(metavar="[NAME=]GB", help="The GPU memory that a model takes awake. By default, a whole GPU."),
+    ] = None,
     grid: Annotated[bool, Option(help="Also run 48 settings of Ray's policy.")] = False,
     tune_ray: Annotated[bool, Option(help="Also find Ray's cheapest setting that meets the target.")] = False,
     quick: Annotated[bool, Option(help="Play to one queue in place of Forebay's scheduler.")] = False,
@@ -74,6 +101,14 @@ def main(
     for name, value in context.params.items():
         if isinstance(value, float) and not math.isfinite(value):
             raise typer.BadParameter(f"--{name.replace('_', '-')} must be a finite number, not {value}.")
+    for name in _NOT_FOR_A_POOL if gpus else _FOR_A_POOL:
+        if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
+            clash = "does not go with" if gpus else "needs"
+            raise typer.BadParameter(f"--{name.replace('_', '-')} {clash} --gpus.")
+    if min_replicas is None:
+        min_replicas = 0 if gpus else 1
+    if prefill_ms_per_token is None:  # in a pool, a migration must cost what it does
+        prefill_ms_per_token = 0.05 if gpus else 0
     if min_replicas > max_replicas:
         raise typer.BadParameter(f"--min-replicas ({min_replicas}) is above --max-replicas ({max_replicas}).")
     traffic = list(dict.fromkeys(traffic or DEFAULT_SHAPES))
@@ -93,6 +128,17 @@ def main(
         quick,
     )
     ray = RaySettings(ray_target, ray_upscale_delay_s, ray_downscale_delay_s, ray_look_back_s)
+    if gpus:
+        if files != traffic:
+            raise typer.BadParameter("--gpus needs a CSV file with a Model column, or an access log.")
+        sleep_s = wake_s if sleep_s is None else sleep_s
+        reload_s = max(min(5 * wake_s, startup_s), wake_s) if reload_s is None else reload_s
+        machines = Machines(gpus, wake_s, sleep_s, reload_s, gpu_gb, host_gb, weights_gb)
+        with exit_on_error():
+            rehearse(
+                list(map(Path, files)), from_s, setting, machines, model_gb or [], ray, decisions, out, plots
+            )
+        return
     read = partial(_read, model=model, from_s=from_s)
     with exit_on_error():
         traces = list(_traces(traffic, sizes, range(seed, seed + runs), read, day_hours))
@@ -154,6 +200,8 @@ def _traces(
 
 def _read(path: Path, model: str | None, from_s: float) -> list[Arrival]:
     trace = read_trace(path, model)
+    if model is not None and model not in (names := read_models(path)):
+        raise TraceError(f"{path} has requests for {', '.join(sorted(names))}. Name one with --model.")
     if not (rest := [arrival for arrival in trace if arrival.at_s >= from_s]):
         raise TraceError(f"{path} ends after {trace[-1].at_s:,.0f} s, before --from-s ({from_s:g}).")
     return [arrival._replace(at_s=arrival.at_s - rest[0].at_s) for arrival in rest]

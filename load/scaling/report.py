@@ -89,6 +89,10 @@ def table(comparisons: Sequence[Comparison]) -> str:
             f"{median(ratios):.2f}" if ratios else "-",
         ]
         rows.append(row + [str(sum(bool(run.beaten_by) for run in runs))] * with_grid)
+    return columns(rows)
+
+
+def columns(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows

@@ -9,8 +9,9 @@ from load.scaling.pool.baselines import LeastRecentlyUsed, ScaleToZero
 from load.scaling.pool.cluster import Machines
 from load.scaling.pool.simulation import Outcome, Simulation, Traces
 from load.scaling.ray_policy import RayPolicy, RaySettings
+from load.scaling.report import columns
 
-_LABELS = {
+LABELS = {
     "forebay": "Forebay's pool",
     "scale_to_zero": "scale-to-zero",
     "ray": "scale-to-zero by Ray's policy",
@@ -49,7 +50,7 @@ class PoolComparison:
             ],
         }
 
-    def tables(self) -> Iterator[list[list[str]]]:
+    def tables(self) -> Iterator[str]:
         """The policies, and then the busiest models."""
         rows = [[self.name, "GPUs", "GPU-s", "misses", "p99 s", "longest s", "paused", "wakes", "starts"]]
         for key, outcome in self.outcomes.items():
@@ -57,8 +58,8 @@ class PoolComparison:
                 "{gpus} {replica_seconds:,.0f} {miss_share:.2%} {first_token_p99_s:.1f} {longest_wait_s:.0f}"
             )
             row += " {paused_share:.1%} {wakes:,} {starts:,}"
-            rows.append([_LABELS[key], *row.format(**self._score(key), gpus=outcome.gpus).split()])
-        yield rows
+            rows.append([LABELS[key], *row.format(**self._score(key), gpus=outcome.gpus).split()])
+        yield columns(rows)
         replies, keys = self.outcomes["forebay"].replies, ("forebay", "scale_to_zero", "lru")
         rows = [
             [f"of {len(replies)} models", "requests", "misses", "scale-to-zero's", "least recently used's"]
@@ -66,7 +67,7 @@ class PoolComparison:
         for name in sorted(replies, key=lambda name: -len(replies[name]))[:_BUSIEST]:
             misses = (f"{self.outcomes[key].miss_share(self.slo_s, name):.2%}" for key in keys)
             rows.append([name, f"{len(replies[name]):,}", *misses])
-        yield rows
+        yield columns(rows)
 
     def _score(self, key: str) -> dict[str, float]:
         outcome = self.outcomes[key]

@@ -3,7 +3,7 @@
 import math
 
 from serve_app.policy.pool import Model
-from serve_app.policy.pool.moves import Moves
+from serve_app.policy.pool.moves import SHORTLIST, Moves
 from serve_app.policy.pool.plan import Plan, Replica, Room
 from serve_app.policy.pool.swaps import make, put_to_sleep
 from serve_app.policy.pool.worth import MARGIN, SIGNAL_S, lasting_worth, taken_share, worth
@@ -11,6 +11,7 @@ from serve_app.policy.pool.worth import MARGIN, SIGNAL_S, lasting_worth, taken_s
 _CLASHES = 0.01  # the chance of a request during a sleep, above which no swap should have to begin with one
 _WAKE_COST = 0.2  # in late requests, of one that waits for a wake but is in time
 _PAYBACK_S = 7200.0  # a further sleeper must make up for its start within this long
+_STARTING_SHARE = 1 / 16  # of the hosts, beyond which no further sleeper is started
 _LEAST_REQUESTS_PER_S = 0.002  # below this, a model's rate is chance
 
 
@@ -38,22 +39,22 @@ def free_ahead(plan: Plan, room: Room, idle: Replica) -> None:
         put_to_sleep(plan, idle, f"It is idle, and {likeliest} wakes sooner on a free GPU")
 
 
-def spread(plan: Plan, moves: Moves, model: Model) -> None:
-    """A sleeper is tied to its GPU. So a model that often finds that taken is started on a quiet one too."""
-    replicas, fit, rate = plan.replicas[model.name], model.fits[0], model.traffic.usual_rate(plan.now_s)
+def spread(plan: Plan, moves: Moves, hindered: list[Model]) -> None:
+    """A sleeper is tied to its GPU. So the model that most often finds that taken starts on a quiet one."""
+    lates = [(_late_rate(plan, model), model) for model in hindered[:SHORTLIST]]
+    late, model = max(lates, key=lambda each: each[0])
+    replicas, fit = plan.replicas[model.name], model.fits[0]
     rooms = plan.rooms[fit.group]
-    if rate < _LEAST_REQUESTS_PER_S or not model.may_start or any(each.outdated for each in replicas):
+    if late * _PAYBACK_S < 1:
         return
-    if any(each.state == "starting" for room in rooms for each in room.replicas) and len(rooms) < 16:
-        return
-    quick = (each for each in replicas if each.state != "asleep" or each.has_weights)
-    late = rate * math.prod(taken_share(plan, each.room, model) for each in quick)
-    if late * _PAYBACK_S < 1 or any(each.state == "starting" for each in replicas):
+    if sum(each.state == "starting" for room in rooms for each in room.replicas) > _STARTING_SHARE * len(
+        rooms
+    ):
         return
     own = {each.room for each in replicas}
     others = [room for room in rooms if room.host and not room.leaving and room not in own]
     taken = {room: taken_share(plan, room, model) for room in others}
-    for room in sorted(others, key=taken.__getitem__)[:3]:
+    for room in sorted(others, key=taken.__getitem__)[:SHORTLIST]:
         if (move := moves.take(room, model, fit)) and not (move.blocked or move.interrupts):
             evicted = sum(lasting_worth(plan, each) for each in move.stopped)
             if (late * (1 - taken[room]) - MARGIN * evicted) * _PAYBACK_S > move.loss + 1:
@@ -61,6 +62,16 @@ def spread(plan: Plan, moves: Moves, model: Model) -> None:
                     plan, move, model, f"{model.name} often finds its GPU taken, so it starts on another too"
                 )
                 return
+
+
+def _late_rate(plan: Plan, model: Model) -> float:
+    """The requests a second that find all of its places taken. None count where it should not start now."""
+    replicas, rate = plan.replicas[model.name], model.traffic.usual_rate(plan.now_s)
+    is_changing = any(each.outdated or each.state == "starting" for each in replicas)
+    if is_changing or rate < _LEAST_REQUESTS_PER_S or not model.may_start:
+        return 0.0
+    quick = (each for each in replicas if each.state != "asleep" or each.has_weights)
+    return rate * math.prod(taken_share(plan, each.room, model) for each in quick)
 
 
 def _spare_s(model: Model) -> float:

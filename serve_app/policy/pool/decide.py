@@ -30,15 +30,20 @@ class Need(NamedTuple):
 
 
 def decide(snapshot: Snapshot) -> Decision:
-    return _Deciding(snapshot).decision()
+    plan = Plan(snapshot)
+    decision = _Deciding(plan).decision()
+    # With no cycles left, the plan is freed at once, and causes no long pause for garbage later.
+    for replicas in plan.replicas.values():
+        for replica in replicas:
+            replica.room.replicas.clear()
+    return decision
 
 
 class _Deciding:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot, self._now_s = snapshot, snapshot.now_s
-        self._plan = Plan(snapshot)
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._snapshot, self._now_s = plan, plan.snapshot, plan.now_s
         self._moves = Moves(self._plan)
-        self._crowded = _is_crowded(snapshot)
+        self._crowded = _is_crowded(plan.snapshot)
         self._outdated: list[Model] = []
         self._hindered: list[Model] = []  # those that found each of their sleepers' GPUs taken
         self._unmet = defaultdict[str, float](float)  # the shares that found no room, by group
@@ -62,8 +67,8 @@ class _Deciding:
                     self._unmet[group] += share
         for model in self._outdated:
             self._roll(model)
-        for model in self._hindered:
-            spread(plan, self._moves, model)
+        if self._hindered:
+            spread(plan, self._moves, self._hindered)
         for room in [room for rooms in plan.rooms.values() for room in rooms]:
             if self._is_unused(room):
                 plan.release(room, "No model on its host is in use, so the node may go.")

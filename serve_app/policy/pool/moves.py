@@ -10,7 +10,7 @@ from serve_app.policy.pool.plan import DORMANT, SLACK, Plan, Replica, Room
 from serve_app.policy.pool.worth import LEAST_TURN_S, has_turn, lasting_worth, worth
 
 _CANCEL_COST = 0.5  # in late requests, of giving up a trial; so an idle worker is taken first
-_SHORTLIST = 3  # of the hosts that a start could take, only the quietest are priced
+SHORTLIST = 3  # of the hosts that a start could take, only the quietest are priced
 
 
 @dataclass(slots=True)
@@ -129,7 +129,7 @@ class Moves:
 
     def _shortlist(self, rooms: Iterable[Room], model: Model, fit: Fit) -> Iterator[Move]:
         moves = (self.take(room, model, fit) for room in rooms if not (room.leaving or room.closed))
-        return islice(filter(None, moves), _SHORTLIST)
+        return islice(filter(None, moves), SHORTLIST)
 
     def _tightest_first(self, room: Room) -> tuple[float, float]:
         return sum([self._worth(each) for each in room.replicas if each.state in DORMANT]), room.free
