@@ -1,8 +1,8 @@
-"""What a crowded pool does before anyone waits: free an idle GPU, and give a model a second place to wake."""
+"""Rearranges the pool for the requests to come: frees idle GPUs, spreads sleepers, gathers pinned workers."""
 
 import math
 
-from serve_app.policy.pool import Model
+from serve_app.policy.pool import Fit, Model
 from serve_app.policy.pool.moves import SHORTLIST, Moves
 from serve_app.policy.pool.plan import Plan, Replica, Room
 from serve_app.policy.pool.swaps import make, put_to_sleep
@@ -62,6 +62,20 @@ def spread(plan: Plan, moves: Moves, hindered: list[Model]) -> None:
                     plan, move, model, f"{model.name} often finds its GPU taken, so it starts on another too"
                 )
                 return
+
+
+def gather(plan: Plan, moves: Moves, blocked: Model) -> None:
+    """Small pinned workers on every GPU would keep a large model out for ever, so move them together."""
+    rooms = [room for room in plan.rooms[blocked.fits[0].group] if room.host and not room.leaving]
+    rooms.sort(key=lambda room: sum(each.share for each in room.replicas if each.pinned))
+    for replica in rooms[0].replicas if rooms else ():
+        model, fit = replica.model, Fit(rooms[0].group, replica.worker.share, replica.worker.residue)
+        if replica.pinned and model.may_start and plan.active(model) == model.min_replicas:
+            own = {each.room for each in plan.replicas[model.name]}
+            for room in reversed(rooms):
+                if room not in own and (move := moves.take(room, model, fit)) and not move.blocked:
+                    make(plan, move, model, f"{model.name} moves, to leave a whole GPU for {blocked.name}")
+                    return
 
 
 def _late_rate(plan: Plan, model: Model) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from serve_app.policy.pool import Decision, Model, Snapshot
-from serve_app.policy.pool.ahead import free_ahead, spread
+from serve_app.policy.pool.ahead import free_ahead, gather, spread
 from serve_app.policy.pool.moves import Move, Moves
 from serve_app.policy.pool.plan import ACTIVE, DORMANT, SLACK, Plan, Replica, Room
 from serve_app.policy.pool.swaps import make, put_to_sleep
@@ -90,7 +90,8 @@ class _Deciding:
         for place, replica in enumerate(active):
             if replica.state == "starting":
                 # In a crowded pool it goes on, since a sleeper is worth the rest of its start.
-                if replica.outdated or (place >= needed and not (is_rolling or keeps)):
+                goes_on = is_rolling or keeps or replica.company > active[0].company
+                if replica.outdated or (place >= needed and not goes_on):
                     plan.stop(replica, f"{_why_unwanted(replica)}.")
                     continue
             elif place >= needed and replica.state == "awake":
@@ -116,10 +117,11 @@ class _Deciding:
                 else:
                     plan.stop(replica, f"{_why_unwanted(replica)}.")
 
-    def _keep_first(self, replica: Replica) -> tuple[bool, bool, float, int, float]:
+    def _keep_first(self, replica: Replica) -> tuple[float, ...]:
         in_the_way = sum(worth(self._plan, each) for each in replica.room.replicas if each.state in DORMANT)
         worker = replica.worker
-        return replica.state == "starting", replica.outdated, -worker.cache_worth, -worker.running, in_the_way
+        use = -worker.cache_worth, -worker.running
+        return replica.state == "starting", replica.outdated, -replica.company, *use, in_the_way
 
     def _needs(self, model: Model) -> Iterator[Need]:
         if not (needed := model.needed):
@@ -175,6 +177,10 @@ class _Deciding:
                 starts = [
                     each for each in self._moves.starts(model, displacing) if displacing or _is_free(each)
                 ]
+            if displacing and need.pressure and not starts:
+                gather(self._plan, self._moves, model)
+            if 3 * PATIENCE_S < need.stalled_s < math.inf:  # a host for the free GPUs is not coming
+                starts = [each for each in starts if each.room and each.room.host] or starts
             if (move := self._choose(need, starts, active)) is None:
                 self._reserve(need, wakes or starts)
                 return False

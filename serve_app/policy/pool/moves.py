@@ -10,6 +10,7 @@ from serve_app.policy.pool.plan import DORMANT, SLACK, Plan, Replica, Room
 from serve_app.policy.pool.worth import LEAST_TURN_S, has_turn, lasting_worth, worth
 
 _CANCEL_COST = 0.5  # in late requests, of giving up a trial; so an idle worker is taken first
+_TURN_S = 20.0  # a typical one
 SHORTLIST = 3  # of the hosts that a start could take, only the quietest are priced
 
 
@@ -107,7 +108,8 @@ class Moves:
         if model.traffic.demand.queued > model.traffic.demand.paused:
             move.in_time = model.traffic.oldest_wait_s(self._now_s) + move.ready_s <= model.first_token_s
         self._price(move, move.ready_s + LEAST_TURN_S + model.sleep_s)
-        shut_out = sum([self._worth(each) for each in sleepers if each.growth > -short])
+        unpinned = 1 - sum([each.share for each in room.replicas if each.pinned])
+        shut_out = sum([self._worth(each) for each in sleepers if -short < each.growth < unpinned])
         move.displaced += shut_out
         move.loss += 0 if sleeper else shut_out * model.start_s
         return move
@@ -119,6 +121,9 @@ class Moves:
                 model, rate = victim.model, self._worth(victim)
                 away_s = taken_s + (model.start_s if stops else model.wake_s)
                 move.loss += rate * max(away_s - model.first_token_s, LEAST_TURN_S)
+                if victim.state == "awake":  # a request that comes during the swap waits out a whole turn
+                    usual = min(rate, model.traffic.usual_rate(self._now_s))
+                    move.loss += usual * _TURN_S * min(usual * taken_s, 1)
                 move.displaced += rate
                 move.interrupts |= victim.is_busy
                 if move.sleeper and _is_trial(victim):

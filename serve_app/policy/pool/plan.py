@@ -55,6 +55,14 @@ class Replica:
         return not self.worker.id or self.state not in (self.worker.state, "stopping")
 
     @property
+    def company(self) -> float:
+        """The share of its GPUs that other models with `min_replicas` hold, if its own has them too."""
+        others = (
+            each for each in self.room.replicas if each.model is not self.model and each.state in ACTIVE
+        )
+        return sum(each.share for each in others if each.model.min_replicas) if self.model.min_replicas else 0
+
+    @property
     def growth(self) -> float:
         """The share that it takes on waking, less the slack."""
         return self.worker.share - self.worker.residue - SLACK

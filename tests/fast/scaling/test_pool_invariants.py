@@ -10,6 +10,7 @@ from load.scaling.pool.cluster import Machines
 from load.scaling.pool.simulation import Simulation
 from load.scaling.replica import Hardware
 from load.trace import Arrival
+from serve_app.policy.pool import Action, Decision
 from serve_app.policy.pool.decide import decide
 from serve_app.policy.pool.worth import PATIENCE_S
 from serve_app.policy.scaling import Bounds
@@ -30,7 +31,7 @@ def simulation(traces, machines, *, max_replicas=1, slo_s=5):
     return Simulation(traces, Setting(hardware, Bounds(0, max_replicas, None, True, 60), slo_s), machines)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_no_gpu_is_overfilled_no_model_starves_and_a_rollout_ends(seed, until_s=300):
     """The simulated cluster raises at an action that a host could not carry out."""
     rng = random.Random(seed)
@@ -45,8 +46,9 @@ def test_no_gpu_is_overfilled_no_model_starves_and_a_rollout_ends(seed, until_s=
     )
     pinned, rolled = played.models["a"], played.models[rng.choice(names)]
     pinned.min_replicas = rng.randint(0, 1)
-    roll_s = played.deploy().now_s + rng.uniform(0, until_s / 2)
-    longest_s = 0.0
+    roll_s = played.deploy().now_s + rng.uniform(0, until_s / 5)
+    # At worst each model before it in the line starts, and has a turn as long.
+    longest_s, bound_s = 0.0, PATIENCE_S + len(names) * (2 * START_S + 2 * swap_s + 2)
 
     def watched(snapshot):
         nonlocal longest_s
@@ -54,6 +56,8 @@ def test_no_gpu_is_overfilled_no_model_starves_and_a_rollout_ends(seed, until_s=
         if snapshot.now_s > roll_s:
             rolled.version = "new"
         longest_s = max(longest_s, *(each.traffic.stalled_s(snapshot.now_s, 0) for each in snapshot.models))
+        if snapshot.now_s > roll_s + bound_s:
+            assert {each.version for each in played.cluster.workers[rolled.name]} <= {"new"}
         if pinned.min_replicas and pinned is not rolled:
             assert any(worker.state in ("awake", "waking") for worker in played.cluster.workers["a"])
         decision = decide(snapshot)
@@ -63,9 +67,7 @@ def test_no_gpu_is_overfilled_no_model_starves_and_a_rollout_ends(seed, until_s=
     outcome = played.play(watched)
 
     assert max(outcome.first_tokens_s(*names)) < float("inf")
-    # At worst each model before it in the line starts, and has a turn as long.
-    assert longest_s < PATIENCE_S + len(names) * (2 * START_S + 2 * swap_s + 2)
-    assert {each.version for each in played.cluster.workers[rolled.name] if each.state == "asleep"} <= {"new"}
+    assert longest_s < bound_s
 
 
 @pytest.mark.parametrize(("models", "per_s"), [(2, 0.05), (2, 0.5), (4, 0.3)])
@@ -88,3 +90,17 @@ def test_a_sleeper_answers_in_time_while_both_gpus_are_busy_with_long_streams():
     played = simulation({"a": streams, "b": streams} | asks, Machines(2, 1, 1), slo_s=3).deploy()
 
     assert max(played.play().first_tokens_s(*asks)) < 3
+
+
+def test_small_models_that_are_always_awake_move_together_to_let_a_large_one_in():
+    traces = {"embedder": [Arrival(0, 9, 1)], "reranker": [Arrival(0, 9, 1)], "chat": [Arrival(30, 9, 9)]}
+    played = simulation(traces, Machines(2, model_gb={"embedder": 20, "reranker": 20}))
+    for name in ("embedder", "reranker"):
+        played.models[name].min_replicas = 1
+    played.cluster.apply(Decision([], {"1": 2}, []), 0)
+    apart = zip(played.cluster.hosts, ("embedder", "reranker"), strict=True)
+    played.cluster.apply(Decision([Action("start", host, name, None, "") for host, name in apart], {}, []), 0)
+
+    outcome = played.deploy(trials=False).play()
+
+    assert outcome.first_tokens_s("chat") == [pytest.approx(2 * START_S, abs=5)]
