@@ -4,10 +4,12 @@ import asyncio
 import csv
 import io
 import re
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping
+from contextlib import aclosing
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 from fastapi import APIRouter, Request
 from msgspec import Raw, Struct
@@ -42,6 +44,7 @@ _FILTERS = {"api_key_ids": "key", "models": "model", "line_items": "model", "use
 _PARAMETERS = ["start_time", "end_time", "bucket_width", "limit", "page", "group_by", "batch", *_FILTERS]
 _LIMITS: dict[Width, tuple[int, int]] = {"1h": (24, 168), "1d": (7, 180), "1mo": (12, 60)}  # default, most
 _LAST_TIME = 2**33
+_QUERIES_AT_ONCE = 2
 _PAGE_RESULTS, _CSV_ROWS = 50_000, 1_000_000
 # Spreadsheets split cells at these too, depending on the locale.
 _FORMULA = re.compile(r"(^|[,;\t\r\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
@@ -63,6 +66,7 @@ class UsagePage(Struct):
 
 @dataclass
 class _Query:
+    caller: str
     first: Period
     end: int
     limit: int
@@ -120,7 +124,7 @@ def _read_query(request: Request, service: Service, default_groups: Collection[s
         raise Forbidden(f"The key '{own}' is a client's, so it may read only its own usage.")
     limit = number("limit", _LIMITS[width][0], 1, _LIMITS[width][1])
     return _Query(
-        first, min(end, int(now) + 1), limit, wanted, {known[one] for one in groups if one in known}
+        own, first, min(end, int(now) + 1), limit, wanted, {known[one] for one in groups if one in known}
     )
 
 
@@ -175,11 +179,15 @@ def router(service: Service, stored: Stored) -> APIRouter:
     paged = describe(reply=UsagePage, error=OpenAIError) | listed
     as_csv = describe(stream=("text/csv", "A header, and a row for each group."), error=OpenAIError) | listed
 
-    async def blocks(query: _Query) -> AsyncIterator[tuple[Period, Block]]:
+    # A query takes CPU from streams, so few run at once, and no key has more than one of those places.
+    places, turns = asyncio.Semaphore(_QUERIES_AT_ONCE), WeakValueDictionary[str, asyncio.Lock]()
+
+    async def blocks(query: _Query) -> AsyncGenerator[tuple[Period, Block], None]:
         stored.require("Usage is not kept here.")
-        archive = await service.ledger.settled()
-        for period in query.periods():
-            yield period, await archive.read(period, query.wanted, query.by)
+        async with turns.setdefault(query.caller, asyncio.Lock()), places:
+            archive = await service.ledger.settled()
+            for period in query.periods():
+                yield period, await archive.read(period, query.wanted, query.by)
 
     async def page(query: _Query, results_of: Callable[[Block], object]) -> Response:
         def bucket(period: Period, block: Block) -> Raw:
@@ -188,11 +196,14 @@ def router(service: Service, stored: Stored) -> APIRouter:
 
         buckets: list[Any] = []
         results = 0
-        async for period, block in blocks(query):
-            buckets.append(await asyncio.to_thread(bucket, period, block) if block else bucket(period, block))
-            results += len(block)
-            if period.end < query.end and (len(buckets) == query.limit or results > _PAGE_RESULTS):
-                return json_reply(UsagePage("page", buckets, True, str(period.end)))
+        async with aclosing(blocks(query)) as found:
+            async for period, block in found:
+                buckets.append(
+                    await asyncio.to_thread(bucket, period, block) if block else bucket(period, block)
+                )
+                results += len(block)
+                if period.end < query.end and (len(buckets) == query.limit or results > _PAGE_RESULTS):
+                    return json_reply(UsagePage("page", buckets, True, str(period.end)))
         return json_reply(UsagePage("page", buckets, False, None))
 
     @routes.get("/usage", openapi_extra=paged)
@@ -225,14 +236,15 @@ def router(service: Service, stored: Stored) -> APIRouter:
         name_ignored(request, {"limit"} & request.query_params.keys())
         # Excel reads a file as UTF-8 only after a byte-order mark.
         parts = ["\ufeff" + ",".join(["start_time", "end_time", *_GROUPS, *_COLUMNS]) + "\r\n"]
-        async for period, block in blocks(query):
-            if (rows := rows + len(block)) > _CSV_ROWS:
-                raise InvalidRequest(
-                    f"The file would have over {_CSV_ROWS} rows. Ask for less time, a wider "
-                    "'bucket_width' or a shorter 'group_by'."
-                )
-            if block:
-                parts.append(await asyncio.to_thread(_csv_rows, period, block, query.by))
+        async with aclosing(blocks(query)) as found:
+            async for period, block in found:
+                if (rows := rows + len(block)) > _CSV_ROWS:
+                    raise InvalidRequest(
+                        f"The file would have over {_CSV_ROWS} rows. Ask for less time, a wider "
+                        "'bucket_width' or a shorter 'group_by'."
+                    )
+                if block:
+                    parts.append(await asyncio.to_thread(_csv_rows, period, block, query.by))
         headers = {"content-disposition": 'attachment; filename="usage.csv"'}
         return Response("".join(parts), headers=headers, media_type="text/csv")
 
