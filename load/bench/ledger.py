@@ -14,10 +14,9 @@ from typing import Any
 
 import numpy as np
 import psutil
-from msgspec.json import encode
 
 from load.arrivals import closed_loop, in_background
-from load.bench.records import CLIENTS, SETTINGS, post
+from load.bench.records import SETTINGS, cpu_us_each
 from load.bench.result import Count, Figure, Result, Rounds, in_turn, medians
 from load.bench.stores import StoreKind, new_store
 from load.bench.streams import fresh_request
@@ -71,7 +70,8 @@ class Receipts:
         told, untold = np.array(self._told[user]).reshape(-1, 3), self._untold[user]
         at_risk = abs(told[:, 0] - (killed_at or -np.inf) + _STATED_LOSS_S / 2) <= _STATED_LOSS_S / 2 + 0.2
         told[:, 0] = 1
-        most = len(untold), len(untold) * told[:, 1].max(initial=0) * 2, sum(untold)
+        longest_prompt = max((tokens for each in self._told.values() for _, tokens, _ in each), default=0)
+        most = len(untold), len(untold) * longest_prompt, sum(untold)
         return [
             Figure(
                 f"{user}: {name} in the ledger, less the {told[:, at].sum():.0f} received",
@@ -140,17 +140,8 @@ async def ledger_writes(rounds: Rounds = 7, requests: Count = 1600, tokens: Coun
 
 
 async def _cpu_us(requests: int, tokens: int, kind: StoreKind | None, live: dict[str, Any]) -> float:
-    body, each = encode(fresh_request(tokens)), max(requests // CLIENTS, 1)
     async with new_store(StoreKind.SQLITE) as env, _serving(kind, env, live) as (app, _):
-
-        async def client() -> None:
-            for _ in range(each):
-                await post(app, body)
-
-        await post(app, body)
-        start = process_time()
-        await asyncio.gather(*(client() for _ in range(CLIENTS)))
-        return (process_time() - start) / (each * CLIENTS) * 1e6
+        return await cpu_us_each(app, requests, tokens)
 
 
 @asynccontextmanager

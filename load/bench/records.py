@@ -24,7 +24,7 @@ from serve_app.engines import create_engine
 from serve_app.gateway.api.app import create_app
 from serve_app.local import local_service
 
-CLIENTS = 16
+_CLIENTS = 16
 SETTINGS = Settings.model_validate(
     {"models": [{"model": "sim", "engine": "simulated", "simulated": {"step_ms": 0}}]}
 )
@@ -52,24 +52,28 @@ async def records(rounds: Rounds = 7, requests: Count = 1600, tokens: Count = 8)
 
 
 async def _cpu_us(requests: int, tokens: int, http: dict[str, str], variables: dict[str, str]) -> float:
-    """Of every thread, so the writing and the exporting count."""
-    body, each = encode(fresh_request(tokens)), max(requests // CLIENTS, 1)
     async with local_service(SETTINGS, LiveSettings.model_validate({"http": http}), create_engine) as service:
         with patch.dict(os.environ, variables):
             app = create_app(service)
-
-        async def client() -> None:
-            for _ in range(each):
-                await post(app, body)
-
-        await post(app, body)
-        start = process_time()
-        await asyncio.gather(*(client() for _ in range(CLIENTS)))
-        await app.state.records.close()
-        return (process_time() - start) / (each * CLIENTS) * 1e6
+        return await cpu_us_each(app, requests, tokens)
 
 
-async def post(app: Any, body: bytes) -> None:
+async def cpu_us_each(app: Any, requests: int, tokens: int) -> float:
+    """Of every thread, so the writing and the exporting count."""
+    body, each = encode(fresh_request(tokens)), max(requests // _CLIENTS, 1)
+
+    async def client() -> None:
+        for _ in range(each):
+            await _post(app, body)
+
+    await _post(app, body)
+    start = process_time()
+    await asyncio.gather(*(client() for _ in range(_CLIENTS)))
+    await app.state.records.close()
+    return (process_time() - start) / (each * _CLIENTS) * 1e6
+
+
+async def _post(app: Any, body: bytes) -> None:
     incoming: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
     incoming.put_nowait({"type": "http.request", "body": body})
 
