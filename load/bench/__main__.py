@@ -37,6 +37,7 @@ from load.bench.repeated_faults import repeated_faults
 from load.bench.result import Result
 from load.bench.stores import store_writes
 from load.bench.sustained import sustained
+from load.bench.swaps import swaps
 from load.bench.throughput import throughput
 from load.bench.token_path import parsing, token_path
 from load.client import LoadError
@@ -131,6 +132,7 @@ for each in (
     fast_steps,
     prefix_trace,
     heartbeats,
+    swaps,
     chaos,
     background,
     batch,

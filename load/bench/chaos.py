@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections import Counter
 from contextlib import ExitStack, suppress
+from copy import deepcopy
 from itertools import count, pairwise, takewhile
 from statistics import median
 from time import perf_counter
@@ -24,6 +25,8 @@ from load.client import Client, LoadError
 from load.reply import Reply
 
 _SLOTS = 48
+_GPUS = 5  # one more than the main model ever has replicas
+_GUESTS = [f"guest-{number}" for number in range(4)]  # models that take turns on the GPUs that it leaves
 _LEAVING_SHARE = 0.1
 _SHORTEST_PAUSE_S = 0.2
 _HUNG_S = 90  # while a healthy replica has capacity
@@ -43,16 +46,20 @@ async def chaos(
     """Five minutes of kills, freezes, swaps, rescaling and rollouts. Text and usage are checked."""
     config = Config("sim-fixed.yaml")
     config.model["slots"] = _SLOTS
+    config.model["simulated"] |= {"sleep_s": 0.5, "wake_s": 0.5}
+    config.models += [deepcopy(config.model) | {"model": name} for name in _GUESTS]
+    config.at_zero = _GUESTS
+    config.scale(2)
     config.document["applications"][0]["args"]["jobs"] = {"store": store.value}
     config.document["applications"][0]["deployments"][0]["num_replicas"] = gateways
     chance, receipts = random.Random(seed), Receipts()
-    bodies = [fresh_request(longest_tokens) for _ in range(_SLOTS)]
+    bodies = [fresh_request(longest_tokens, name) for name in ["sim"] * _SLOTS + _GUESTS]
     verdicts: Counter[str] = Counter()
     errors: Counter[str] = Counter()
     pauses: list[tuple[float, float]] = []
     memory_mib: list[float] = []
     longest_gap_s, same_gateway = 0.0, True
-    async with new_store(store) as env, forebay_up(config, env=env) as server:
+    async with new_store(store) as env, forebay_up(config, env=env, gpus=_GPUS) as server:
         faults = Faults(server, random.Random(seed), replicas=2)
 
         async def disturb() -> None:
@@ -60,7 +67,6 @@ async def chaos(
             gateway = await server.gateway()
             async with in_background(faults.one_at_a_time()), in_background(_watch(gateway, memory_mib)):
                 await asyncio.sleep(duration_s * calm_share if calm_share < 1 else float("inf"))
-            # From here on rollouts replace the gateway.
             pids = (await Client(server.url).get("/status"))["gateway_pids"]
             same_gateway = gateway.is_running() and gateway.pid in pids
             await faults.cause("rescale", sizes=(3, 4))
@@ -85,7 +91,8 @@ async def chaos(
                 client.replies.clear()
                 verdicts[judge(reply, references[which], tokens)] += 1
                 waits = pairwise((reply.sent_at, *reply.frame_times, reply.ended_at))
-                pauses.extend(wait for wait in waits if wait[1] - wait[0] > _SHORTEST_PAUSE_S)
+                if body["model"] not in _GUESTS:
+                    pauses.extend(wait for wait in waits if wait[1] - wait[0] > _SHORTEST_PAUSE_S)
                 longest_gap_s = max([longest_gap_s, *reply.gaps_s])
                 if reply.outcome not in ("ok", "left"):
                     errors[f"{reply.status} {reply.error or reply.outcome}"] += 1
@@ -99,8 +106,10 @@ async def chaos(
                 work = takewhile(lambda sent: perf_counter() < end or sent < least_streams, count())
                 await closed_loop(send, work, clients)
             rested = await _comes_to_rest(server)
-            same_gateway &= calm_share < 1 or first_gateway.is_running()
+            same_gateway &= first_gateway.is_running()
             events = (await client.get("/status"))["events"]
+            overfills = server.child.output.count("Out of memory on GPU")
+            sleeps = server.child.output.count("Replica slept")
             ledger = [*await receipts.figures(client, "staying"), *await receipts.figures(client, "leaving")]
             ledger += await after_a_gateway_is_killed(client, clients) if gateways > 1 else []
     # The first fifth is warm-up: caches and the allocator's pools fill.
@@ -110,6 +119,8 @@ async def chaos(
         [
             Figure("streams", verdicts.total(), at_least=least_streams),
             *(Figure(f"{fault}s", faults.counts[fault]) for fault in dict.fromkeys(TOGETHER)),
+            Figure("sleeps", sleeps),
+            Figure("overfilled GPUs", overfills, 0, 0, promise=True),
             Figure("disconnects", verdicts["left"]),
             *(Figure(name, verdicts[name], 0, 0, promise=True) for name in ("lost", "wrong text", "hung")),
             Figure("longest pause, s", longest_gap_s),

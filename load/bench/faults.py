@@ -14,10 +14,12 @@ from typing import Any
 import psutil
 
 from load.bench.forebay import Forebay
-from load.client import LoadError
+from load.client import Client, LoadError
 
 ALONE = ("kill", "freeze", "rescale")
-TOGETHER = (*ALONE, "kill", "fleet pause", "rollout", "failing rollout")
+IN_A_SWAP = ("mid-swap worker kill", "mid-swap host kill", "mid-swap controller kill")
+TOGETHER = (*ALONE, "kill", "fleet pause", "rollout", "failing rollout", *IN_A_SWAP)
+_SWAP_WAIT_S = 30
 
 
 class Faults:
@@ -59,6 +61,9 @@ class Faults:
             config.model["simulated"]["start_error"] = "A planned failure." if fault != "rollout" else None
             self._server.apply_config()
             config.model["simulated"]["start_error"] = None
+        elif fault in IN_A_SWAP:
+            if not await self._kill_in_a_swap(fault):
+                return
         elif not (healthy := self._healthy(self._status)):
             return
         elif fault == "fleet pause":
@@ -70,6 +75,28 @@ class Faults:
                 self._chance.choice(healthy)["pid"], signal.SIGKILL if fault == "kill" else signal.SIGSTOP
             )
         self.counts[fault] += 1
+
+    async def _kill_in_a_swap(self, fault: str) -> bool:
+        """Returns whether a worker was seen to sleep or wake in time."""
+        deadline = perf_counter() + _SWAP_WAIT_S
+        while perf_counter() < deadline:
+            await asyncio.sleep(0.1)
+            with suppress(LoadError, psutil.Error, StopIteration):
+                status = await Client(self._server.url).get("/status")
+                workers = (worker for host in status["hosts"] for worker in host["workers"])
+                swapping = {each["id"] for each in workers if each["state"] in ("sleeping", "waking")}
+                replicas = (each for model in status["models"] for each in model["replicas"])
+                worker = self._process(next(each["pid"] for each in replicas if each["id"] in swapping))
+                among, title = worker.parents(), ":Host-"
+                if "controller" in fault:
+                    among = self._process(self._server.child.process.pid).children(recursive=True)
+                    title = "ray::ControllerActor"
+                titled = (each for each in among if title in "".join(each.cmdline()[:1]))
+                victim = worker if "worker" in fault else next(titled)
+                self._struck.update(each.pid for each in victim.children(recursive=True))
+                self.strike(victim.pid, signal.SIGKILL)
+                return True
+        return False
 
     def strike(self, pid: int, fault: signal.Signals) -> None:
         self._struck.add(pid)

@@ -29,6 +29,7 @@ class Config:
         application = self.document["applications"][0]
         self.models: list[dict[str, Any]] = application["args"]["models"]
         self.live: dict[str, Any] = application["deployments"][0]["user_config"]
+        self.at_zero: list[str] = []  # models that `scale` leaves with no replica until they are asked
 
     @property
     def model(self) -> dict[str, Any]:
@@ -38,6 +39,7 @@ class Config:
         """Set the bounds of every model."""
         bounds = {"min_replicas": least, "max_replicas": most or least, "reserve": False, **more}
         self.live["scaling"] = {model.get("name", model["model"]): copy.copy(bounds) for model in self.models}
+        self.live["scaling"] |= {name: {"min_replicas": 0} for name in self.at_zero}
 
     def write(self, path: Path) -> None:
         path.write_text(yaml.safe_dump(self.document))
@@ -84,7 +86,11 @@ class Forebay:
 
 def at_rest(status: Status, replicas: int) -> bool:
     states = [(replica["state"], replica["running"]) for replica in status["replicas"]]
-    return states == [("running", 0)] * replicas and not status["queued"] and not status["running"]
+    return (
+        [each for each in states if each[0] != "asleep"] == [("running", 0)] * replicas
+        and not status["queued"]
+        and not status["running"]
+    )
 
 
 @asynccontextmanager
@@ -95,6 +101,7 @@ async def forebay_up(
     python: Path | str = sys.executable,
     env: Mapping[str, str] | None = None,
     idle: bool = True,
+    gpus: int | None = None,
     checkout: Path = ROOT,
 ) -> AsyncIterator[Forebay]:
     """Enter once it serves, and with `idle` once every model rests at its `min_replicas`.
@@ -107,7 +114,7 @@ async def forebay_up(
         env = {"FOREBAY_STATE_DIR": folder, **(env or {})}
         if keys:
             env["FOREBAY_API_KEYS"] = ",".join(f"{name}:{secret}" for name, secret in keys.items())
-        command = [python, "-m", "serve_app", "up", path, "--port", port]
+        command = [python, "-m", "serve_app", "up", path, "--port", port, *(("--gpus", gpus) if gpus else ())]
         async with child("forebay up", command, env, checkout) as process:
             any_key = next(iter(keys.values())) if keys else None
             server = Forebay(f"http://127.0.0.1:{port}", process, config, path, any_key)
@@ -117,5 +124,6 @@ async def forebay_up(
 
             await process.until("start", announced, timeout_s=1800)
             for model, bounds in config.live["scaling"].items() if idle else ():
-                await server.until_at_rest(bounds["min_replicas"], model)
+                if model not in config.at_zero:
+                    await server.until_at_rest(bounds["min_replicas"], model)
             yield server
