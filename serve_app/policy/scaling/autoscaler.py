@@ -1,7 +1,7 @@
 """The decision: room for the forecast and its headroom, more while a backlog lasts, within the bounds."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import itemgetter
 from statistics import median_low
 
@@ -11,11 +11,13 @@ from serve_app.core.status import Demand, MissCause
 from serve_app.policy.scaling import Bounds, Decision, Observation
 from serve_app.policy.scaling.budget import ErrorBudget, allowed_share
 from serve_app.policy.scaling.forecast import MEMORY_S, Bursts, Forecast, RecentPeak
-from serve_app.policy.scaling.workload import SUSTAINED_S, Throughput, Workload
+from serve_app.policy.scaling.workload import ASSUMED_SERVICE_S, SUSTAINED_S, Throughput, Workload, Worth
 
 ASSUMED_STARTUP_S = 60.0
+RATE_USE = 0.8  # of the requests that a replica can start. Near all of them, prompts wait for each other.
 DRAIN_WEIGHT = 0.1  # over `miss_share`: how many seconds of the bill a second of nothing but misses is worth
 
+_OTHER_LIMITS = "prefill, adapter slots or cache room"
 _Needs = Iterator[tuple[int, str]]  # each a number of replicas, and why
 
 
@@ -24,6 +26,7 @@ class Learnt(Struct):
 
     budget: ErrorBudget = field(default_factory=ErrorBudget)
     bursts: Bursts = field(default_factory=Bursts)
+    arrival_bursts: Bursts = field(default_factory=Bursts)
     throughputs: dict[str, Throughput] = field(default_factory=dict)  # by type of replica
     startups_s: list[float] = field(default_factory=list)  # the last few
 
@@ -33,8 +36,8 @@ class Autoscaler:
 
     def __init__(self, learnt: Learnt | None = None) -> None:
         self.learnt = learnt = learnt or Learnt()
-        self._work, self._held = Workload(learnt.throughputs), RecentPeak()
-        self._forecast: Forecast | None = None  # None while there is no traffic
+        self._work, self._held, self._ordered = Workload(learnt.throughputs), RecentPeak(), RecentPeak()
+        self._forecasts: tuple[Forecast, Forecast] | None = None  # of the load and arrivals, in traffic
         self._last: Observation | None = None
         self._typical_s = self._startup_s = median_low(learnt.startups_s or [ASSUMED_STARTUP_S])
         self._preemptible_s = self._busy_s = self._queued_s = self._found_s = -math.inf
@@ -83,15 +86,16 @@ class Autoscaler:
         if demand.preemptible:
             self._preemptible_s = now_s
         if demand.queued or demand.running or demand.arrived > last.demand.arrived:
-            self._busy_s, self._forecast = now_s, self._forecast or Forecast()
-            self._pressure = learnt.budget.pressure(bounds)
-        if forecast := self._forecast:
+            self._busy_s, self._pressure = now_s, learnt.budget.pressure(bounds)
+            self._forecasts = self._forecasts or (Forecast(learnt.bursts), Forecast(learnt.arrival_bursts))
+        if self._forecasts:
             work.observe(seen, last.demand, elapsed_s, startup_s)
-            self._count_misses(seen, last.demand, bounds, forecast)
+            self._count_misses(seen, last.demand, bounds, self._forecasts[0])
             peak_s = self._memory_s(bounds, self._pressure)
-            load = forecast.observe(now_s, work.load, elapsed_s, bounds.first_token_s, peak_s)
-            if work.measured:
-                learnt.bursts.observe(load, forecast.average + forecast.rise, elapsed_s)
+            for forecast, load in zip(self._forecasts, (work.load, work.arrivals), strict=True):
+                forecast.observe(now_s, load, elapsed_s, bounds.first_token_s, peak_s)
+                if work.measured:
+                    forecast.learn_bursts(elapsed_s)
 
     def _count_misses(self, seen: Observation, before: Demand, bounds: Bounds, forecast: Forecast) -> None:
         demand, budget, missed = seen.demand, self.learnt.budget, max(seen.demand.missed - before.missed, 0)
@@ -121,47 +125,58 @@ class Autoscaler:
         rests = idle_s > bounds.idle_s and not bounds.min_replicas
         forgotten_s = self._memory_s(bounds, self._pressure) + self._memory_s(bounds)
         if rests or idle_s > (forgotten_s if bounds.reserve else SUSTAINED_S):
-            self._forecast, self._held, self._found = None, RecentPeak(), 0
+            self._forecasts, self._held, self._found = None, RecentPeak(), 0
         if rests:
             why = f"No request has come for {bounds.idle_s:g} s (idle_s)."
             yield 0, why if seen.ready or seen.starting else "No request is waiting, and min_replicas is 0."
             return
-        if self._forecast:
-            yield from self._for_traffic(seen, bounds, self._forecast)
+        if self._forecasts:
+            yield from self._for_traffic(seen, bounds, *self._forecasts)
         if seen.now_s - self._found_s < (kept_s := 2 * (MEMORY_S + self._startup_s)):
             yield self._found, f"The fleet from before the restart is kept for {kept_s:.0f} s."
         yield 1, f"One replica stays until no request has come for {bounds.idle_s:g} s (idle_s)."
 
-    def _for_traffic(self, seen: Observation, bounds: Bounds, forecast: Forecast) -> _Needs:
-        demand, work, fleet = seen.demand, self._work, seen.ready + seen.starting
-        depth, fill = demand.queued + demand.running, 1.0
-        holds = f"Each replica holds {work.holds[0][1]:.0f}{work.limit}."
+    def _for_traffic(self, seen: Observation, bounds: Bounds, load: Forecast, arrivals: Forecast) -> _Needs:
+        demand, work, fleet, budget = seen.demand, self._work, seen.ready + seen.starting, self.learnt.budget
+        depth, first, fill = demand.queued + demand.running, work.worths[0], 1.0
+        holds = f"Each replica holds {first.fits:.0f}{', limited by KV cache' * first.by_cache}."
         if bounds.target_queue_depth is not None:
             fill = bounds.target_queue_depth / seen.capacity.slots
-            holds += f" The aim is {work.holds[0][1] * fill:.3g} (target_queue_depth)."
+            holds += f" The aim is {first.fits * fill:.3g} (target_queue_depth)."
+        starts = f"Each replica can start {first.most_per_s:.2g} a second, limited by {_OTHER_LIMITS}."
+        limit = starts if first.most_per_s * work.service_s < first.fits else holds
         # An operator who accepts a queue gets a replica only for the depth itself.
         fill, most = min(fill, 1), depth / fill if fill > 1 else math.inf
         if demand.queued:
+            needed = self._replicas_for(min(self._for_backlog(seen, bounds), most) / fill, work.holds)
+            # Noise must not cancel a start, only to order it again.
+            needed = max(needed, min(int(self._ordered.add(seen.now_s, needed, SUSTAINED_S / 3)), fleet))
             start = f"will outlast a {self._startup_s:.0f} s start" if seen.ready else "no replica is ready"
-            why = f"The queue is {demand.queued} long, and {start}. {holds}"
-            yield self._replicas_for(min(self._for_backlog(seen, bounds), most) / fill), why
+            yield needed, f"The queue is {demand.queued} long, and {start}. {limit}"
             depth += math.ceil(work.sustained_load * self._startup_s / work.service_s)
-        room, why = forecast.room(self.learnt.bursts, self.learnt.budget, bounds, self._pressure)
-        yield self._replicas_for(room := min(room, most) / fill), f"{why} {holds}"
-        usable = max(self._replicas_for(min(depth, most) / fill), seen.ready if demand.queued else 0)
-        why = f"{demand.running} requests are running and {demand.queued} are waiting. {holds}"
-        yield min(usable, fleet if demand.queued else seen.ready), why
-        held = self._held.add(seen.now_s, room, memory_s := self._memory_s(bounds))
-        why = f"In the last {memory_s:.0f} s, traffic needed room for at most {held * fill:.0f} requests."
-        yield min(self._replicas_for(held), fleet), f"{why} {holds}"
+        room, why = load.room(budget, bounds, self._pressure)
+        yield (needed := self._replicas_for(min(room, most) / fill, lambda each: each.fits)), f"{why} {holds}"
+        if any(each.most_per_s < math.inf for each in work.worths):
+            # Requests that wait for prefill run long because replicas are few, so only their rate counts.
+            per_s = arrivals.room(budget, bounds, self._pressure)[0] / ASSUMED_SERVICE_S
+            needed = max(needed, self._replicas_for(per_s / fill / RATE_USE, lambda each: each.most_per_s))
+            yield needed, f"With bursts, {per_s:.1f} requests a second are expected. {starts}"
+        usable = self._replicas_for(
+            min(depth, most) / fill, work.holds if demand.queued else lambda each: each.fits
+        )
+        why = f"{demand.running} requests are running and {demand.queued} are waiting. {limit}"
+        yield min(max(usable, seen.ready), fleet) if demand.queued else min(usable, seen.ready), why
+        held = int(self._held.add(seen.now_s, needed, memory_s := self._memory_s(bounds)))
+        yield min(held, fleet), f"Traffic has needed at most {held} replicas in the last {memory_s:.0f} s."
 
     def _for_backlog(self, seen: Observation, bounds: Bounds) -> float:
         """Room for the load, and for those that will be late when a replica that is ordered now is ready."""
         demand, work, startup_s = seen.demand, self._work, self._startup_s
         load, depth = work.sustained_load, demand.queued + demand.running
         in_time_s = 0 if bounds.target_queue_depth else bounds.first_token_s
-        served_s = self._room() * (startup_s + in_time_s) + work.holds[0][1] * self._head_start_s
-        backlog, room = demand.queued + (load * startup_s - served_s) / work.service_s, 0.0
+        served_s = self._room() * (startup_s + in_time_s) + work.holds(work.worths[0]) * self._head_start_s
+        due = (demand.queued + load * startup_s / work.service_s) * (1 - bounds.miss_share)
+        backlog, room = due - served_s / work.service_s, 0.0
         if backlog > 0:
             # Each further replica shortens the wait by less than the last, so the best number is a root.
             weight = DRAIN_WEIGHT / allowed_share(bounds) * max(load, demand.running)
@@ -171,16 +186,16 @@ class Autoscaler:
         return room if work.measured else min(max(room, 0 if seen.ready else work.load), depth)
 
     def _room(self) -> float:
-        return sum([each.ready * holds for each, holds in self._work.holds])
+        return sum([each.type.ready * self._work.holds(each) for each in self._work.worths])
 
-    def _replicas_for(self, room: float) -> int:
+    def _replicas_for(self, amount: float, worth_of: Callable[[Worth], float]) -> int:
         replicas = 0
-        for each, holds in self._work.holds:
-            needed = math.ceil(room / holds - 1e-6)
-            if each.most is None or needed <= each.most:
-                return replicas + needed
-            replicas, room = replicas + each.most, room - each.most * holds
-        return replicas + math.ceil(room / holds)
+        for each in self._work.worths:
+            needed, most = math.ceil(amount / worth_of(each) - 1e-6), each.type.most
+            if most is None or needed <= most or each is self._work.worths[-1]:
+                break
+            replicas, amount = replicas + most, amount - most * worth_of(each)
+        return replicas + needed
 
     def _memory_s(self, bounds: Bounds, pressure: float = 1) -> float:
         """Misses may come from bursts that are further apart than the memory, so pressure lengthens it."""

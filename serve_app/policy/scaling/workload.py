@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from statistics import median_low
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -24,14 +25,22 @@ class Throughput(Struct):
     finished: float = 0.0
     quiet_s: float = 0.0  # since a request last finished
     blocked_s: float = 0.0  # for how long requests have waited beside vacant slots
-    admitted_per_s: float = 0.0  # meanwhile
-    most_per_s: float | None = None  # what that showed: the limit of prefill, adapter slots or cache room
+    admitted: float = 0.0  # at such times,
+    replica_s: float = 0.0  # and in how long
+    unseen_s: float = 0.0  # since the last such time
+
+    @property
+    def most_per_s(self) -> float:
+        """The limit of prefill, adapter slots or cache room. An old one is eased, as it may be gone."""
+        if self.replica_s < SUSTAINED_S / 3:
+            return math.inf
+        return max(self.admitted, 1) / self.replica_s * max(self.unseen_s / LEARNING_S, 1)
 
     @property
     def service_s(self) -> float:
         return (self.running_s + ASSUMED_SERVICE_S) / (self.finished + 1)
 
-    def observe(self, now: ReplicaType, last: ReplicaType, blocked: bool, elapsed_s: float) -> None:
+    def observe(self, now: ReplicaType, last: ReplicaType, blocked: int, elapsed_s: float) -> None:
         finished = max(now.finished - last.finished, 0)
         kept = math.exp(-elapsed_s / RECENT_S) if now.running or finished else 1
         self.running_s = self.running_s * kept + now.running * elapsed_s
@@ -39,27 +48,33 @@ class Throughput(Struct):
         self.quiet_s = self.quiet_s + elapsed_s if now.running and not finished else 0.0
         if self.quiet_s > 2 * self.service_s:  # these requests are longer than the ones remembered
             self.running_s, self.finished = now.running * self.quiet_s, 0.0
-        self.blocked_s = self.blocked_s + elapsed_s if blocked else 0.0
-        if blocked and elapsed_s:
-            per_s = (finished + now.running - last.running) / now.ready / elapsed_s
-            weight = min(elapsed_s / min(self.blocked_s, SUSTAINED_S), 1)
-            self.admitted_per_s += (per_s - self.admitted_per_s) * weight
-            if self.blocked_s >= SUSTAINED_S:
-                self.most_per_s = max(self.admitted_per_s, now.running / now.ready / self.service_s)
-        elif self.most_per_s is not None:
-            # Such a limit shows only while it binds, so it is eased until it binds again or is gone.
-            self.most_per_s *= 1 + elapsed_s / LEARNING_S
-            if self.most_per_s * self.service_s > now.capacity.slots:
-                self.most_per_s = None
+        self.blocked_s = self.blocked_s + elapsed_s if blocked and now.ready == last.ready else 0.0
+        self.unseen_s += elapsed_s
+        # A brief queue, or a few requests that no replica can take, must not pass for a whole fleet's limit.
+        if self.blocked_s >= SUSTAINED_S / 3 and blocked**2 >= now.ready:
+            kept = math.exp(-elapsed_s / RECENT_S - self.unseen_s / LEARNING_S)
+            self.admitted = self.admitted * kept + finished + now.running - last.running
+            self.replica_s, self.unseen_s = self.replica_s * kept + now.ready * elapsed_s, 0.0
+        elif self.unseen_s > 3 * LEARNING_S:
+            self.admitted = self.replica_s = 0.0
+
+
+class Worth(NamedTuple):
+    """One replica of a type."""
+
+    type: ReplicaType
+    fits: float  # requests at once, in its slots and KV cache, as if it had the fleet's mean speed
+    most_per_s: float  # requests that it can take in
+    by_cache: bool  # its KV cache fills before its slots
 
 
 class Workload:
     def __init__(self, throughputs: dict[str, Throughput]) -> None:
         self.load = 0.0  # requests that would be running now, had none waited
         self.service_s = ASSUMED_SERVICE_S
-        self.holds: list[tuple[ReplicaType, float]] = []  # requests at once, at the fleet's mean speed
-        self.limit = ""  # says what fills the preferred type first, unless it is slots
+        self.worths: list[Worth] = []  # the preferred type's first
         self.measured = False  # whether requests have finished lately
+        self.arrivals = 0.0  # in about the last `ASSUMED_SERVICE_S`
         self._throughputs = throughputs
         self._types: dict[str, ReplicaType] = {}
         self._overdue = self._kv_tokens = self._arrived = self._sampled_s = 0.0
@@ -85,31 +100,42 @@ class Workload:
         self._overdue -= (demand.queued - self._overdue) * math.expm1(-elapsed_s / self.service_s)
         self.load = max(depth - self._overdue, 0)
         # Those that gave up in the queue are left out.
-        self._arrived += max(demand.finished - last.finished, 0) + depth - last.queued - last.running
+        arrived = max(demand.finished - last.finished, 0) + depth - last.queued - last.running
+        self.arrivals = max(self.arrivals * math.exp(-elapsed_s / ASSUMED_SERVICE_S) + arrived, 0)
+        self._arrived += arrived
         self._sampled_s += elapsed_s
         if self._sampled_s >= _SAMPLE_S:
             self._rates.append(max(self._arrived, 0) / self._sampled_s)
             self._arrived = self._sampled_s = 0.0
 
     def _measure(self, seen: Observation, elapsed_s: float) -> None:
-        demand, running_s, finished, measured = seen.demand, ASSUMED_SERVICE_S, 1.0, []
-        whole = ReplicaType("", seen.capacity, seen.ready, demand.running, demand.finished)
-        for each in reversed(seen.types or [whole]):
-            if (learnt := self._throughputs.get(each.name)) is None:
-                learnt = self._throughputs[each.name] = Throughput()
-            holds, self.limit = float(each.capacity.slots), ""
-            if 0 < each.capacity.kv_tokens < holds * self._kv_tokens:
-                holds, self.limit = each.capacity.kv_tokens // self._kv_tokens or 1, ", limited by KV cache"
-            # One request that no replica can take must not pass for a limit of them all.
-            blocked = demand.queued >= seen.ready and each.running < (holds - 1) * each.ready
+        demand, running_s, finished, found = seen.demand, ASSUMED_SERVICE_S, 1.0, []
+        for each in seen.types or [
+            ReplicaType("", seen.capacity, seen.ready, demand.running, demand.finished)
+        ]:
+            learnt = self._throughputs[each.name] = self._throughputs.get(each.name) or Throughput()
+            in_cache = (
+                each.capacity.kv_tokens // max(self._kv_tokens, 1) if each.capacity.kv_tokens else math.inf
+            )
+            fits = max(min(each.capacity.slots, in_cache), 1)
+            blocked = demand.queued if each.running < (fits - 1) * each.ready else 0
             learnt.observe(each, self._types.get(each.name, each), blocked, elapsed_s)
-            self._types[each.name], service_s = each, learnt.service_s
-            if learnt.most_per_s is not None and (fed := learnt.most_per_s * service_s) < holds:
-                holds, self.limit = max(fed, 1), ", limited by prefill, adapter slots or cache room"
-            if each.ready:
+            self._types[each.name] = each
+            found.append((each, fits, learnt))
+            if each.ready or not seen.ready:
                 running_s, finished = running_s + learnt.running_s, finished + learnt.finished
-            # A type that has finished nothing is taken to be as fast as the rest.
-            measured.append((each, holds, service_s if seen.types and learnt.finished else None))
-        self.measured = finished > 1
-        self.service_s = mean_s = running_s / finished if seen.ready else service_s
-        self.holds = [(each, holds * mean_s / (own_s or mean_s)) for each, holds, own_s in reversed(measured)]
+        self.service_s, self.measured = running_s / finished, finished > 1 and seen.ready > 0
+        # A type that has finished nothing is taken to be as fast as the rest.
+        self.worths = [
+            Worth(
+                each,
+                fits * (self.service_s / learnt.service_s if learnt.finished else 1),
+                learnt.most_per_s,
+                fits < each.capacity.slots,
+            )
+            for each, fits, learnt in found
+        ]
+
+    def holds(self, worth: Worth) -> float:
+        """The requests that one such replica runs at once, whatever limits it."""
+        return max(min(worth.fits, worth.most_per_s * self.service_s), 1)

@@ -166,7 +166,7 @@ def test_a_new_autoscaler_keeps_a_busy_fleet_until_it_knows_the_traffic(reserve)
 
     targets = [decide(now_s) for now_s in range(600)]
 
-    assert set(targets[:480]) == {1000}
+    assert set(targets[:500]) == {1000}
     assert 50 <= targets[-1] <= 55
 
 

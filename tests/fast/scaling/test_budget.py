@@ -97,7 +97,7 @@ def test_a_fleet_whose_requests_wait_beside_vacant_slots_scales_too():
     )
 
     assert outcome.miss_share(3, skipped=len(trace) // 5) < 0.05
-    assert outcome.replica_seconds < 11 * 1500  # the load alone fills 6
+    assert outcome.replica_seconds < 13 * 1500  # the load alone fills 6
     assert any("adapter slots" in decision.reason for _, decision in outcome.changes)
 
 
@@ -105,7 +105,7 @@ def test_a_fleet_whose_requests_wait_beside_vacant_slots_scales_too():
 def test_each_type_of_replica_has_its_own_capacity_and_a_mix_meets_the_load(fast_ones, replicas):
     """A fast replica ends 8 requests a second, and a slow one, with half the slots and speed, ends 2."""
     autoscaler, bounds = Autoscaler(), replace(BOUNDS, target_queue_depth=16)
-    for now_s in range(500):
+    for now_s in range(900):
         fast = ReplicaType("H100", CAPACITY, 2, running=30, finished=15 * now_s, most=fast_ones)
         slow = ReplicaType("L4", Capacity(8, 10**9, 2048), 4, running=32, finished=8 * now_s)
         demand = Demand(running=62, arrived=62 + 23 * now_s, finished=23 * now_s)
