@@ -1,7 +1,6 @@
 """Shows the pool's policy a snapshot of the fleet, and turns its answer into orders."""
 
 import asyncio
-import math
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -15,7 +14,7 @@ from serve_app.controller.fleet import Fleet, HostView
 from serve_app.controller.nodes import Nodes
 from serve_app.controller.release import DRAIN_TIMEOUT_S, ModelVersion
 from serve_app.core.background import in_background
-from serve_app.core.gpus import Footprint
+from serve_app.core.gpus import Footprint, neighbours_of
 from serve_app.core.status import ReplicaStatus
 from serve_app.policy.pool import Action, Fit, Host, Model, Node, Snapshot, Worker
 from serve_app.policy.pool.decide import decide
@@ -107,7 +106,7 @@ class Pool:
         on_gpus = [want for want in wants.values() if want.model.settings.gpus]
         gpus, neighbours = max(self._nodes.gpus, 1), 0
         if sum(want.bounds.max_replicas * want.model.settings.gpus for want in on_gpus) > gpus:
-            neighbours = min(len(on_gpus) - 1, max(math.ceil(2 * len(on_gpus) / gpus), 2))
+            neighbours = neighbours_of(len(on_gpus), gpus)
         gpu_bytes: dict[str, int | None] = {}
         for host in hosts:
             name, own = host.beat.place.group.name, host.beat.gpu_bytes

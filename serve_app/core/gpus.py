@@ -1,5 +1,7 @@
 """What a model takes of a GPU, and what a host grants to a worker."""
 
+import math
+
 from msgspec import Struct
 
 SLEEPER_BYTES = 1_200_000_000  # what a sleeping vLLM keeps of each GPU, by its makers' account
@@ -25,6 +27,11 @@ class Footprint(Struct, frozen=True, kw_only=True):
 class Grant(Struct, frozen=True):
     gpus: tuple[Gpu, ...] = ()
     footprint: Footprint = Footprint()
+
+
+def neighbours_of(models: int, gpus: float) -> int:
+    """How many other models may sleep on a model's GPU, so that each has about two places to wake."""
+    return min(models - 1, max(math.ceil(2 * models / gpus), 2))
 
 
 def share_beside_sleepers(asleep_share: float, neighbours: int) -> float:

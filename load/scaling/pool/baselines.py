@@ -6,7 +6,7 @@ from load.scaling.pool.serving import Serving
 from serve_app.policy.pool import Decision, Model, Snapshot
 from serve_app.policy.pool.plan import ACTIVE, DORMANT, SLACK, Plan, Replica, Room
 
-_WHY = "It is a baseline's turn."
+_WHY = "It is the baseline's rule."
 
 
 class ScaleToZero:
@@ -16,7 +16,8 @@ class ScaleToZero:
         self._waiting: dict[tuple[str, int], Model] = {}  # the oldest first
 
     def __call__(self, snapshot: Snapshot) -> Decision:
-        plan, missing = Plan(snapshot), {}
+        plan = Plan(snapshot)
+        missing: dict[tuple[str, int], Model] = {}
         for model in snapshot.models:
             if (replicas := plan.replicas[model.name]) or model.wanted:
                 active = _put_away(plan, model, replicas, sleep=False)
@@ -97,8 +98,8 @@ class LeastRecentlyUsed:
         for room in sorted((room for room in rooms if room.node not in busy), key=self._used_s):
             if max(plan.free_gpus.values()) < float(model.fits[0].group):
                 plan.release(room, _WHY)
-        if room := _empty_room(plan, model):
-            plan.start(model, model.fits[0], room, _WHY)
+        if cleared := _empty_room(plan, model):
+            plan.start(model, model.fits[0], cleared, _WHY)
 
     def _is_idle(self, replica: Replica) -> bool:
         return replica.state in ("awake", "asleep") and not replica.worker.running

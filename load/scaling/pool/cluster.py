@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from load.scaling.pool.serving import Engine, Schedule, Serving
-from serve_app.core.gpus import SLEEPER_BYTES, share_beside_sleepers
+from serve_app.core.gpus import SLEEPER_BYTES, neighbours_of, share_beside_sleepers
 from serve_app.policy.pool import Action, Decision, Fit, Host, Model, Node, State, Worker
 from serve_app.policy.pool.plan import SLACK
 
@@ -38,7 +38,7 @@ class Machines:
     def fit_of(self, model: str, models: int) -> Fit:
         """A group's name is its number of GPUs."""
         residue = SLEEPER_BYTES / GB / self.gpu_gb
-        whole = share_beside_sleepers(residue, min(models - 1, max(math.ceil(2 * models / self.gpus), 2)))
+        whole = share_beside_sleepers(residue, neighbours_of(models, self.gpus))
         size = self.model_gb[model] / self.gpu_gb if model in self.model_gb else whole
         gpus = 2 ** max(math.ceil(math.log2(size)), 0)
         return Fit(str(gpus), max(size / gpus, residue), residue)
@@ -79,7 +79,7 @@ class Cluster:
             self.changed = True
         for host_id in {action.host for action in decision.actions} - {*decision.release}:
             self._grant(self.hosts[host_id], now_s)
-        for group, count in decision.hosts.items():
+        for group, count in sorted(decision.hosts.items(), reverse=True):  # the largest first
             if any(node.free_gpus for node in self.nodes.values()):
                 self._add_hosts(group, count - sum(host.group == group for host in self.hosts.values()))
 

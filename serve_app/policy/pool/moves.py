@@ -80,7 +80,9 @@ class Moves:
         """None if the room is too small even without all that may leave it."""
         move = Move(fit, room, room.node, sleeper, ready_s=sleeper.wake_s if sleeper else model.start_s)
         short = fit.share - (fit.residue if sleeper else 0) - room.free - SLACK
-        awake, sleepers, falling_s = [], [], 0.0
+        awake: list[Replica] = []
+        sleepers: list[Replica] = []
+        falling_s = 0.0
         for each in room.replicas:
             if each.state == "sleeping":
                 since_s = each.worker.since_s if each.worker.state == "sleeping" else self._now_s
@@ -96,7 +98,7 @@ class Moves:
                 short -= victim.share - victim.worker.residue * sleeps
                 falling_s = max(falling_s, victim.model.sleep_s)
         if short > 0:
-            for victim in sorted(sleepers + move.slept, key=partial(lasting_worth, self._plan)):
+            for victim in sorted(sleepers + move.slept, key=self._least_missed):
                 move.stopped.append(victim)
                 (sleepers if victim.state in DORMANT else move.slept).remove(victim)
                 if (short := short - victim.worker.residue) <= 0:
@@ -108,7 +110,7 @@ class Moves:
         if model.traffic.demand.queued > model.traffic.demand.paused:
             move.in_time = model.traffic.oldest_wait_s(self._now_s) + move.ready_s <= model.first_token_s
         self._price(move, move.ready_s + LEAST_TURN_S + model.sleep_s)
-        unpinned = 1 - sum([each.share for each in room.replicas if each.pinned])
+        unpinned = 1.0 - sum(each.share for each in room.replicas if each.pinned)
         shut_out = sum([self._worth(each) for each in sleepers if -short < each.growth < unpinned])
         move.displaced += shut_out
         move.loss += 0 if sleeper else shut_out * model.start_s
@@ -129,12 +131,16 @@ class Moves:
                 if move.sleeper and _is_trial(victim):
                     move.loss += _CANCEL_COST
                 else:
-                    is_kept = has_turn(victim, self._now_s, stops=stops, urgent=move.in_time)
-                    move.blocked |= is_kept or (victim.state in DORMANT and model.traffic.waits)
+                    move.blocked |= has_turn(victim, self._now_s, stops=stops, urgent=move.in_time)
+                if victim.state in DORMANT:
+                    move.loss += model.traffic.demand.queued
 
     def _shortlist(self, rooms: Iterable[Room], model: Model, fit: Fit) -> Iterator[Move]:
         moves = (self.take(room, model, fit) for room in rooms if not (room.leaving or room.closed))
         return islice(filter(None, moves), SHORTLIST)
+
+    def _least_missed(self, sleeper: Replica) -> tuple[bool, float]:
+        return sleeper.model.traffic.waits, lasting_worth(self._plan, sleeper)
 
     def _tightest_first(self, room: Room) -> tuple[float, float]:
         return sum([self._worth(each) for each in room.replicas if each.state in DORMANT]), room.free
@@ -170,9 +176,6 @@ class Moves:
                     if _may_vacate(room) and self._takes(room.node, fit.group):
                         stopped = [each for each in room.replicas if each.state != "stopping"]
                         self._price(part := Move(fit, room, room.node, stopped=stopped), model.start_s)
-                        # A sleeper's queue must not hold off a whole node, and has its own patience.
-                        awake = (each for each in stopped if each.state != "asleep")
-                        part.blocked = any(has_turn(each, self._now_s, stops=True) for each in awake)
                         by_node.setdefault(room.node, []).append(part)
             moves = filter(None, map(self._combined, by_node.values()))
             self._vacatings[fit.group] = min(moves, key=lambda move: move.loss, default=None)

@@ -73,7 +73,9 @@ def has_turn(replica: Replica, now_s: float, *, stops: bool = False, urgent: boo
     model, awake_s = replica.model, now_s - replica.worker.since_s
     if stops:  # the replies of an outdated worker may have no other to migrate to
         return replica.outdated or awake_s < max(model.start_s, TURN_SWAPS * LEAST_TURN_S)
-    prefill_s = min(model.traffic.demand.kv_tokens / _PREFILL_TOKENS_PER_S, model.start_s)
+    demand = model.traffic.demand
+    kv_tokens = demand.kv_tokens * replica.worker.running / max(demand.queued + demand.running, 1)
+    prefill_s = min(kv_tokens / _PREFILL_TOKENS_PER_S, model.start_s)
     turn_s = TURN_SWAPS * max(model.sleep_s + model.wake_s + prefill_s, LEAST_TURN_S)
     if awake_s >= turn_s:
         return False

@@ -36,7 +36,7 @@ def test_no_gpu_is_overfilled_no_model_starves_and_a_rollout_ends(seed, until_s=
     """The simulated cluster raises at an action that a host could not carry out."""
     rng = random.Random(seed)
     gpus, names = rng.choice([2, 3, 4]), "abcdefg"[: rng.randint(3, 7)]
-    sizes = {name: size for name in names if (size := rng.choice([None, None, None, 15, 30, 50]))}
+    sizes = {name: size for name in names if (size := rng.choice([None, None, None, 15, 30, 50, 80]))}
     if gpus > 2 and rng.random() < 0.5:
         sizes[names[-1]] = 120  # two GPUs
     swap_s, host_gb = rng.choice([0.5, 2, 3]), rng.choice([12, 30, 256])

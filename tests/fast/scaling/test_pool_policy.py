@@ -169,3 +169,9 @@ def test_a_trial_takes_only_an_idle_gpu_and_gives_way_to_a_request():
     host = [worker("a", "asleep"), worker("new", "starting")]
     assert steps(decision([model("a"), new], host)) == []
     assert steps(decision([model("a", queued=1), new], host)) == ["stop new h0", "wake a h0"]
+
+
+def test_sleepers_that_wait_for_the_same_memory_do_not_block_each_other():
+    models = [model(name, queued=1, waited_s=PATIENCE_S, share=1) for name in "ab"]
+
+    assert steps(decision(models, [worker(name, "asleep", 1) for name in "ab"])) == ["stop b h0", "wake a h0"]
