@@ -1,6 +1,7 @@
 """What the access log and traces cost a gateway."""
 
 import asyncio
+import gc
 import os
 import tempfile
 from collections.abc import Iterator
@@ -67,6 +68,7 @@ async def cpu_us_each(app: Any, requests: int, tokens: int) -> float:
             await _post(app, body)
 
     await _post(app, body)
+    gc.collect()  # or the garbage of building the app is charged to whichever side meets a collection
     start = process_time()
     await asyncio.gather(*(client() for _ in range(_CLIENTS)))
     await app.state.records.close()
