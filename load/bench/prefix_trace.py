@@ -1,37 +1,27 @@
 """Routing on a real trace's prefixes: the server's schedulers and workers, on a virtual clock."""
 
 import asyncio
-from collections import deque
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
-from random import Random
 from statistics import mean, median, quantiles
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from load.bench.child import progress
 from load.bench.mooncake import Turn, read_turns
 from load.bench.result import Count, Figure, Result
-from load.bench.trace_engine import BlockCache, Gpu, TraceEngine, whole_blocks
+from load.bench.trace_engine import BlockCache, Gpu, whole_blocks
+from load.bench.virtual_cluster import VirtualCluster, now_s
 from load.bench.virtual_time import VirtualLoop
 from load.client import LoadError
 from serve_app.config.live import LiveSettings
-from serve_app.config.settings import Settings
-from serve_app.core.backend import Ticket
 from serve_app.core.engine import Capacity
 from serve_app.core.errors import TryLater
-from serve_app.core.request import ANONYMOUS, Request
-from serve_app.gateway.scheduler.scheduler import Scheduler
-from serve_app.protocol.heartbeats import Contact, ModelSummary, Summary
-from serve_app.protocol.messages import HEARTBEAT_S, Assignment, Cancellation
-from serve_app.worker.engine_runner import EngineRunner
+from serve_app.core.request import Request
 
 Trace = Annotated[Path, Argument(help="A Mooncake trace, such as conversation_trace.jsonl.")]
 Moment = Annotated[float, Option(min=0, help="In the trace's own time.")]
-_HOP_S = 0.001  # between a gateway and a replica
 _WARM_UP_S = 600  # replayed before the start, so that the caches are full
 
 
@@ -89,7 +79,7 @@ def shared_hit_percent(turns: list[Turn], warm_up: int, kv_tokens: int) -> float
 def replay(turns: list[Turn], warm_up: int, rule: str, gpu: Gpu, replicas: int, gateways: int) -> Outcome:
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         try:
-            replies = runner.run(_Cluster(rule, gateways).serve(turns, gpu, replicas))[warm_up:]
+            replies = runner.run(_serve(turns, rule, gpu, replicas, gateways))[warm_up:]
         except TryLater as error:
             raise LoadError(f"This fleet is too small for the trace. {error}") from None
     waits_s = [wait_s for wait_s, _ in replies]
@@ -97,59 +87,13 @@ def replay(turns: list[Turn], warm_up: int, rule: str, gpu: Gpu, replicas: int, 
     return Outcome(hit_percent, median(waits_s), quantiles(waits_s, n=20)[-1], mean(waits_s))
 
 
-class _Cluster:
-    def __init__(self, rule: str, gateways: int) -> None:
-        self._settings = Settings.model_validate({"models": [{"model": "sim", "engine": "simulated"}]})
-        self._runners: dict[str, EngineRunner] = {}
-        self._in_flight: deque[Callable[[], None]] = deque()
-        live = LiveSettings.model_validate({"routing": rule})
-        self._gateways = [
-            Scheduler(self._settings, live, Contact(str(number)), partial(self._send, str(number)), _now_s)
-            for number in range(gateways)
-        ]
-
-    async def serve(self, turns: list[Turn], gpu: Gpu, replicas: int) -> list[tuple[float, int]]:
-        """Each request's time to its first token, and its cached tokens."""
-        loop, random = asyncio.get_running_loop(), Random(0)
-        tasks: list[asyncio.Task[tuple[float, int]]] = []
-        (model,) = self._settings.models
-        for name in map(str, range(replicas)):
-            engine: Any = TraceEngine(gpu)
-            runner = self._runners[name] = EngineRunner(name, model, engine, gpu.capacity, _now_s)
-            for number, gateway in enumerate(self._gateways):
-                runner.connect(str(number), partial(self._later, gateway.hear))
-        for gateway in self._gateways:
-            gateway.take_summary(Summary({"sim": ModelSummary(running_elsewhere=len(self._gateways) - 1)}))
-        self._beat()
-        for turn in turns:
-            await asyncio.sleep(1 + (turn.timestamp - turns[0].timestamp) / 1000 - loop.time())
-            # The load balancer knows nothing of conversations.
-            tasks.append(loop.create_task(_ask(random.choice(self._gateways), turn)))
-        return await asyncio.gather(*tasks)
-
-    def _beat(self) -> None:
-        for runner in self._runners.values():
-            runner.beat(_now_s())
-        for gateway in self._gateways:
-            gateway.tick()
-        asyncio.get_running_loop().call_later(HEARTBEAT_S, self._beat)
-
-    def _send(self, gateway_id: str, replica_id: str, message: Assignment | Cancellation) -> None:
-        self._later(partial(self._runners[replica_id].receive, gateway_id), message)
-
-    def _later(self, deliver: Callable[[Any], None], message: object) -> None:
-        # Timers of one moment fire in any order, and a link keeps its messages in theirs.
-        self._in_flight.append(partial(deliver, message))
-        asyncio.get_running_loop().call_later(_HOP_S, lambda: self._in_flight.popleft()())
-
-
-async def _ask(gateway: Scheduler, turn: Turn) -> tuple[float, int]:
-    request = Request(model="sim", prompt_ids=turn.token_ids(), max_tokens=max(turn.output_length, 1))
-    sent_s, events = _now_s(), list[tuple[float, int]]()
-    ticket = Ticket(ANONYMOUS, len(request.prompt_ids))
-    await gateway.run(request, ticket, lambda event: events.append((_now_s() - sent_s, event.cached_tokens)))
-    return events[0]
-
-
-def _now_s() -> float:
-    return asyncio.get_running_loop().time()
+async def _serve(
+    turns: list[Turn], rule: str, gpu: Gpu, replicas: int, gateways: int
+) -> list[tuple[float, int]]:
+    cluster = VirtualCluster(LiveSettings.model_validate({"routing": rule}), gpu, replicas, gateways)
+    tasks = []
+    for turn in turns:
+        await asyncio.sleep(1 + (turn.timestamp - turns[0].timestamp) / 1000 - now_s())
+        request = Request(model="sim", prompt_ids=turn.token_ids(), max_tokens=max(turn.output_length, 1))
+        tasks.append(asyncio.create_task(cluster.ask(request)))
+    return await asyncio.gather(*tasks)

@@ -30,6 +30,7 @@ class Assignment(Struct):
     work: Work
     claims_adapter_slot: bool = False  # if refused for lack of one, the replica frees one for this adapter
     prefix_keys: list[int] = []  # of the prompt, for the replica to pass on
+    key_name: str = ""  # the same
 
 
 Cancellation = int
@@ -45,6 +46,13 @@ class Ending(Struct, array_like=True):
     kind: Literal["refused", "yielded", "invalid", "bad_adapter", "failed", "transient", "unavailable"]
     message: str = ""
     param: str | None = None
+
+
+class Turn(Struct, array_like=True):
+    """A prompt that the replica has accepted."""
+
+    prefix_keys: list[int]
+    key_name: str
 
 
 class Report(Struct, array_like=True):
@@ -63,5 +71,5 @@ class Report(Struct, array_like=True):
     endings: list[Ending]
     kv_held_tokens: int = 0  # for this gateway's requests, with their headroom
     adapters: AdapterCapacity | None = None  # None without `lora`
-    prefixes: list[list[int]] = []  # the keys of prompts that it has accepted from other gateways
+    turns: list[Turn | int] = []  # of other gateways, in order; a number is the `tip_of` one that has ended
     state: Readiness = "running"

@@ -17,7 +17,8 @@ from serve_app.core.hooks import lost_hooks
 from serve_app.core.request import Request, Work
 from serve_app.core.status import ReplicaStatus
 from serve_app.metrics.recent import Rate
-from serve_app.protocol.messages import HEARTBEAT_S, Assignment, Cancellation, Ending, Readiness, Report
+from serve_app.policy.sessions import tip_of
+from serve_app.protocol.messages import HEARTBEAT_S, Assignment, Cancellation, Ending, Readiness, Report, Turn
 from serve_app.worker.adapters import ReplicaAdapters
 from serve_app.worker.occupancy import Occupancy, Reservation
 from serve_app.worker.stall_detector import StallDetector
@@ -36,14 +37,24 @@ class _Outbox:
     accepted: list[int] = field(default_factory=list)
     results: list[tuple[int, Result]] = field(default_factory=list)
     endings: list[Ending] = field(default_factory=list)
-    prefixes: list[list[int]] = field(default_factory=list)  # not worth a report by themselves
+    turns: list[Turn | int] = field(default_factory=list)  # not worth a report by themselves
     attempts: "dict[int, _Attempt]" = field(default_factory=dict)  # those that are not over
 
 
 class _Attempt:
     """The engine's listener for one accepted assignment."""
 
-    __slots__ = ("adapter", "cancel", "generates", "number", "outbox", "reservation", "runner", "watched")
+    __slots__ = (
+        "adapter",
+        "cancel",
+        "generates",
+        "number",
+        "outbox",
+        "reservation",
+        "runner",
+        "tip",
+        "watched",
+    )
 
     def __init__(self, runner: "EngineRunner", outbox: _Outbox, assignment: Assignment) -> None:
         self.runner, self.outbox, self.number = runner, outbox, assignment.attempt
@@ -51,7 +62,7 @@ class _Attempt:
         self.watched = True  # whether its next tokens change its reservation
         resumable = runner._engine.can_resume(assignment.work)
         self.reservation = Reservation(assignment.gateway_id, assignment.need, self._give_way, resumable)
-        self.adapter = assignment.work.adapter
+        self.adapter, self.tip = assignment.work.adapter, tip_of(assignment.prefix_keys)
         self.cancel: Cancel | None = None
 
     def take(self, result: Result, /) -> None:
@@ -167,9 +178,13 @@ class EngineRunner:
             adapters.add(adapter, attempt.reservation)
         self._generations += attempt.generates
         self._unsubmitted.append((attempt, assignment.work))
-        for other in self._outboxes.values() if assignment.prefix_keys else ():
+        if assignment.prefix_keys:
+            self._tell_others(outbox, Turn(assignment.prefix_keys, assignment.key_name))
+
+    def _tell_others(self, outbox: _Outbox, turn: Turn | int) -> None:
+        for other in self._outboxes.values():
             if other is not outbox:
-                other.prefixes.append(assignment.prefix_keys)
+                other.turns.append(turn)
 
     def _advance(self, attempt: _Attempt, result: Result) -> None:
         reservation = attempt.reservation
@@ -190,6 +205,8 @@ class EngineRunner:
             attempt.cancel()
         if ending:
             attempt.outbox.endings.append(ending)
+        if attempt.tip is not None:
+            self._tell_others(attempt.outbox, attempt.tip)
         self._occupancy.remove(attempt.reservation)
         if attempt.adapter and self._adapters:
             self._adapters.remove(attempt.adapter, attempt.reservation)
@@ -271,8 +288,8 @@ class EngineRunner:
                 outbox.endings,
                 occupancy.held_for(gateway_id),
                 self._adapters.capacity() if self._adapters else None,
-                prefixes=outbox.prefixes,
+                turns=outbox.turns,
                 state=self._state,
             )
-            outbox.accepted, outbox.results, outbox.endings, outbox.prefixes = [], [], [], []
+            outbox.accepted, outbox.results, outbox.endings, outbox.turns = [], [], [], []
             outbox.send(report)

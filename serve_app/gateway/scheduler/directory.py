@@ -10,6 +10,7 @@ from serve_app.gateway.scheduler.placement import Placement
 from serve_app.gateway.scheduler.request_state import RequestState
 from serve_app.policy.prefixes import PrefixIndex
 from serve_app.policy.ranking import Ranking
+from serve_app.policy.sessions import Sessions
 from serve_app.protocol.messages import Report
 
 _ROOM_STEPS = 4  # for each doubling of free KV cache, so that few reports change a replica's rank
@@ -100,6 +101,7 @@ class Directory:
         self.offered: dict[str, Placement] = {}  # those that may be given work
         self.image_homes: LRUCache[str, str] = LRUCache(_IMAGES)  # by digest, the replica that last got it
         self.prefixes = PrefixIndex()
+        self.sessions = Sessions()
         self.adapters = AdapterIndex()
         self._by_number: dict[int, Placement] = {}  # by the position of its bit
         self._bits = 0
@@ -112,12 +114,14 @@ class Directory:
         self._bits |= bit
         placement = Placement(report, bit, self.prefixes)
         self.placements[placement.id] = self._by_number[bit.bit_length() - 1] = placement
+        self.sessions.add_replica(placement.id, placement.capacity.kv_tokens)
         return placement
 
     def forget(self, replica_id: str) -> None:
         self.offer(replica_id, False)
         placement = self.placements.pop(replica_id)
         placement.cached.clear()
+        self.sessions.remove_replica(replica_id)
         self.adapters.file(placement.bit, None)
         self._bits ^= placement.bit
         del self._by_number[placement.bit.bit_length() - 1]

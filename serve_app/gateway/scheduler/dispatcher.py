@@ -28,10 +28,12 @@ from serve_app.gateway.scheduler.placement import Attempt, Placement
 from serve_app.gateway.scheduler.quarantine import Quarantine
 from serve_app.gateway.scheduler.queue import Backlog
 from serve_app.gateway.scheduler.request_state import RequestState
+from serve_app.gateway.scheduler.session_turns import SessionTurns
 from serve_app.gateway.scheduler.stats import TrafficStats
 from serve_app.policy.prefixes import prefix_keys
 from serve_app.policy.routing import RULES, Candidate
-from serve_app.protocol.messages import FAULTS, HEARTBEAT_S, Assignment, Cause, Ending, Report, Send
+from serve_app.policy.sessions import tip_of
+from serve_app.protocol.messages import FAULTS, HEARTBEAT_S, Assignment, Cause, Ending, Report, Send, Turn
 
 _CLAIM_LOOKS = 4  # full replicas that the routing rule chooses among for a claim
 _attempts = itertools.count()
@@ -56,6 +58,8 @@ class Dispatcher:
         self.directory = Directory(Random(gateway_id))
         self.placements, self.offered = self.directory.placements, self.directory.offered
         self.backlog, self._quarantine = Backlog(), Quarantine()
+        self._sessions = self.directory.sessions
+        self._turns = SessionTurns(self.directory, self.backlog.live, live)
         self._blocked: RequestState | None = None  # the head, when it last fitted nowhere
         self.open: dict[RequestState, None] = {}  # from `submit` to `withdraw`, the oldest first
         self._claimed = ""  # the replica that is saving capacity for this gateway
@@ -71,8 +75,10 @@ class Dispatcher:
         if self.capacity.prefix_cache or not self.placements:
             request.prefix_keys = prefix_keys(work)
         self._stats.arrived(request)
+        if not request.preemptible:
+            self._sessions.arrived(request.prefix_keys, request.arrived_s)
         self.open[request] = None
-        if not self.backlog and (choice := self._choose(request)):
+        if not self.backlog and not self._turns.route(request) and (choice := self._choose(request)):
             queue.fair.pass_through(lane)
             self._send(request, choice)
         else:
@@ -124,24 +130,30 @@ class Dispatcher:
             # Suspects (see `quarantine`) wait apart, so one that cannot run yet holds up nobody.
             while queue.suspects and self._place(next(iter(queue.suspects)), changed, search=True):
                 pass
+        if changed and changed.id in self.backlog.live.parked:
+            self._turns.wake_for(changed, self._clock())
         # Nothing overtakes a head that does not fit, or long prompts would starve.
-        while (request := self.backlog.head()) is not None:
-            placed = self._place(request, changed, search=changed is None or request is not self._blocked)
-            if not (placed or self._preempt(request) or self._set_aside(request)):
-                break
+        while (request := self.backlog.head()) is not None and self._move(request, changed):
+            pass
         self._blocked = request
+
+    def tick(self) -> None:
+        """Call every `HEARTBEAT_S`."""
+        was_parked = bool(self.backlog.live.parked)
+        self._turns.tick(self._clock())
+        if was_parked:
+            self.pump()
+        self._claim_adapter_slot()
 
     def claim_capacity(self) -> None:
         """Offer the head to a full replica, which then keeps its next capacity from the other gateways."""
         queue = self.backlog.live
         if (request := next(iter(queue.suspects), queue.head())) is not None:
-            self._claimed = self._claim(request, self._claimed)
+            route = self._turns.route(request)
+            self._claimed = self._claim(request, route.home.id if route and route.home else self._claimed)
 
-    def claim_adapter_slot(self) -> None:
-        """Offer a request that was set aside to a replica, which refuses it and then frees a slot for it.
-
-        Call every `HEARTBEAT_S`.
-        """
+    def _claim_adapter_slot(self) -> None:
+        """Offer a request that was set aside to a replica, which refuses it and then frees a slot for it."""
         if self._slot_claimant and self._slot_claimant.state == "sent":
             return
         live = self.backlog.live
@@ -154,6 +166,11 @@ class Dispatcher:
         if (placement := self.placements.get(report.replica_id)) is None:
             placement = self.directory.add(report)
             self.capacity = report.capacity
+        for turn in report.turns:
+            if isinstance(turn, Turn):
+                self._sessions.started(placement.id, turn.prefix_keys, turn.key_name)
+            else:
+                self._sessions.ended(turn, self._clock())
         attempts = placement.attempts
         for number in report.accepted:
             if number in attempts:
@@ -190,6 +207,8 @@ class Dispatcher:
     def note_loss(self, replica_id: str, cause: Cause, *, crashed: bool) -> None:
         """Call once for each loss, before `evacuate`. No request is blamed for a freeze."""
         attempts = () if cause == "frozen" else self.placements[replica_id].attempts.values()
+        if cause != "frozen":
+            self._sessions.clear_replica(replica_id)
         present = [each.request.suspicion for each in attempts if each.accepted_s]
         self._quarantine.note_loss(present, self._live().recovery.max_losses, crashed=crashed)
 
@@ -219,6 +238,23 @@ class Dispatcher:
         request.common_tokens = self.directory.prefixes.common_tokens(request.prefix_keys, len(self.offered))
         return RULES[self._live().routing](candidates_for(request, self.directory, known))
 
+    def _move(self, request: RequestState, changed: Placement | None) -> bool:
+        """Get the head out of the way, if it can run or others may pass it."""
+        if (route := self._turns.route(request)) is None:
+            placed = self._place(request, changed, search=changed is None or request is not self._blocked)
+            return placed or self._preempt(request) or self._set_aside(request)
+        if route.choice:
+            self.backlog.live.remove(request)
+            self._send(request, route.choice)
+            return True
+        # With every slot taken nobody could pass it, and it keeps its place in the fair order.
+        can_pass = bool(self.directory.vacancies_for(request).bits)
+        if self._preempt(request, route.replicas if can_pass else -1) or self._set_aside(request):
+            return True
+        if can_pass:
+            self._turns.park(request, route.home, self._clock())
+        return can_pass
+
     def _place(self, request: RequestState, changed: Placement | None, *, search: bool) -> bool:
         known = changed.candidate(request) if changed else None
         if choice := self._choose(request, known) if search or known else None:
@@ -231,11 +267,11 @@ class Dispatcher:
             return False
         return bool(self.directory.below(request.priority))
 
-    def _preempt(self, request: RequestState) -> bool:
+    def _preempt(self, request: RequestState, among: int = -1) -> bool:
         """Send it to a replica that runs a lower priority. The replica decides what must make way."""
         if not self._may_preempt(request):
             return False
-        lower = self.directory.below(request.priority)
+        lower = self.directory.below(request.priority) & among
         if adapter := request.work.adapter:
             lower &= self.directory.adapters.able(adapter.digest)
         # After a refusal, the same replica must not be the choice every time.
@@ -287,19 +323,21 @@ class Dispatcher:
         work = request.remaining_work()
         for image in work.images:
             self.directory.image_homes[image.digest] = placement.id
-        claims = request is self._slot_claimant
+        claims, key_name = request is self._slot_claimant, request.ticket.key_name
         placement.add(Attempt(request, need, len(request.output_ids)))
         self.directory.refile(placement)
-        self._link(placement.id, Assignment(self._gateway_id, number, need, work, claims, keys))
+        self._link(placement.id, Assignment(self._gateway_id, number, need, work, claims, keys, key_name))
 
     def _accept(self, placement: Placement, attempt: Attempt) -> None:
         placement.accept(attempt, time.time())
         request = attempt.request
+        if placement.capacity.prefix_cache:
+            self._sessions.started(placement.id, request.prefix_keys, request.ticket.key_name)
         if placement.id == self._claimed:
             self._claimed = ""
         if not request.started:
             request.started_s = self._clock()
-            self._stats.started(request, request.started_s - request.waiting_since_s)
+            self._stats.started(request, request.started_s - request.arrived_s)
             request.lane.charge(request.charged_prompt_tokens)
         request.state = "running"
         request.started = request.resumes = request.ticket.begun = True
@@ -311,6 +349,9 @@ class Dispatcher:
         if not attempt.prefilled:
             attempt.prefilled = True
             self._stats.prefilled(request)
+            missed_tokens = attempt.need.prefill_tokens
+            if not request.timed and tip_of(request.prefix_keys) and 2 * missed_tokens > request.tokens:
+                self._sessions.computed(missed_tokens, self._clock() - request.started_s)
             if not request.timed:
                 self._stats.timed(request, self._clock(), self._live(), answered=True)
         if finished:
@@ -357,6 +398,7 @@ class Dispatcher:
         self.backlog.queue_of(request.ticket).fair.release(request.lane, request.promised_tokens)
         if attempt.accepted_s:
             self._stats.ended(attempt, outcome)
+            self._sessions.ended(tip_of(request.prefix_keys), self._clock())
         return attempt
 
 

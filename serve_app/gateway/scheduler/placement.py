@@ -8,7 +8,7 @@ from serve_app.gateway.scheduler.request_state import RequestState
 from serve_app.policy.capacity import PREFILL_STEPS, Need
 from serve_app.policy.prefixes import PrefixIndex, PrefixMemory, SharedPrefixes, keys_with_reply, tokens_in
 from serve_app.policy.routing import Candidate
-from serve_app.protocol.messages import Report
+from serve_app.protocol.messages import Report, Turn
 
 
 @dataclass(slots=True, eq=False)
@@ -42,8 +42,9 @@ class Placement:
         ) != self._of_other_gateways:
             self._split_time()
             self._of_other_gateways = others
-        for keys in report.prefixes:
-            self.cached.remember(keys)
+        for turn in report.turns:
+            if isinstance(turn, Turn):
+                self.cached.remember(turn.prefix_keys)
         if not self.unanswered:
             return
         # The report cannot know of attempts that are still on their way.

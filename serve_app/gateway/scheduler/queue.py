@@ -28,7 +28,10 @@ class RequestQueue:
         self._returned: Ranking[RequestState] = Ranking()  # those that have left the fair order
         # These reached the head while no replica had a slot for their adapter. Others pass them meanwhile.
         self.aside: list[RequestState] = []  # oldest first
-        self._woken: set[RequestState] = set()  # back from `aside`, among the returned
+        self._woken: set[RequestState] = set()  # back from `aside` or `parked`, among the returned
+        # Turns of sessions, by the replica that they wait for, or "" for room in any cache.
+        self.parked: dict[str, dict[RequestState, None]] = {}
+        self._parked_for: dict[RequestState, str] = {}
         self.prefixes = SharedPrefixes()
         self.earliest_s = math.inf  # no wait began before this, so most ticks need not look for time-outs
         self.requests = self.prompt_tokens = self.kv_tokens = 0
@@ -74,6 +77,18 @@ class RequestQueue:
                 self._woken.add(request)
                 self._return(request)
 
+    def park(self, request: RequestState, replica_id: str) -> None:
+        self._take_out(request)
+        self._parked_for[request] = replica_id
+        self.parked.setdefault(replica_id, {})[request] = None
+
+    def unpark(self, request: RequestState, now_s: float) -> None:
+        """The time that it was parked does not count towards a time-out."""
+        self._take_out(request)
+        request.waiting_since_s, self.earliest_s = now_s, min(self.earliest_s, now_s)
+        self._woken.add(request)
+        self._return(request)
+
     def head(self) -> RequestState | None:
         new = self.fair.head()
         if not self._returned or (new and new.priority > self._returned[0].priority):
@@ -88,6 +103,10 @@ class RequestQueue:
         if request in self._returned.ranks:
             self._returned.discard(request)
             self._woken.discard(request)
+        elif (replica_id := self._parked_for.pop(request, None)) is not None:
+            del self.parked[replica_id][request]
+            if not self.parked[replica_id]:
+                del self.parked[replica_id]
         elif self.aside and request in self.aside:
             self.aside.remove(request)
         elif request.resumes:

@@ -79,7 +79,7 @@ class ReplicaPool:
         """Call every `HEARTBEAT_S`. Time is counted in ticks, so no replica is blamed for a pause here."""
         dispatcher, recovery = self.dispatcher, live.recovery
         will_be_replaced = summary.fingerprint == self.fingerprint and not self.retired
-        dispatcher.claim_adapter_slot()
+        dispatcher.tick()
         for replica in self.replicas.values():
             replica.silent_s += HEARTBEAT_S
             replica.faulty_s += HEARTBEAT_S

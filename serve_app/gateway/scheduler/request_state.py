@@ -54,6 +54,8 @@ class RequestState:
         self.common_tokens = 0  # the prefix that most replicas cached at the last search
         self.made_way = False  # it waits because another model or a higher priority took its place
         self.preemptions = 0
+        self.parked_s: float | None = None  # when it first waited as a session
+        self.has_turn = False  # it has waited long enough as one
         self.preempts_from_s = now_s  # a replica may refuse, so it tries only now and then
         self.idle_yields = 0  # attempts in a row that made way before their first token
         self.suspicion = Suspicion()

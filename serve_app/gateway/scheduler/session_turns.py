@@ -1,0 +1,144 @@
+"""Where the turn of a session may run, and for how long it is parked when it cannot run there yet."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from serve_app.config.live import LiveSettings
+from serve_app.gateway.scheduler.directory import Directory
+from serve_app.gateway.scheduler.placement import Placement
+from serve_app.gateway.scheduler.queue import RequestQueue
+from serve_app.gateway.scheduler.request_state import RequestState
+from serve_app.policy.prefixes import tokens_in
+from serve_app.policy.routing import Candidate
+from serve_app.policy.sessions import tip_of
+
+HOME_MISSES = 3
+"""A turn waits for its replica for so many times what a miss takes, since a miss delays others too."""
+TURN_SHARE = 0.5
+"""The part of `queue_wait_s` after which a session gets room, whoever has to lose it."""
+
+_EARLY = 0.8  # turns are spread over this part of that time, or sessions that came together would go together
+_QUEUE_SHARE = 0.75  # of the queue's limits; beyond it nothing is parked
+_NEWS_S = 1  # the end of its last turn, at another gateway, may be heard of after a turn has come
+
+
+class Route(NamedTuple):
+    """With no choice, the request waits: for its home, or for room anywhere."""
+
+    choice: Candidate | None = None
+    home: Placement | None = None
+    replicas: int = 0  # where it may preempt
+
+
+class SessionTurns:
+    """A parked request has had its turn in the fair order, and others pass it. It still counts as queued."""
+
+    def __init__(self, directory: Directory, queue: RequestQueue, live: Callable[[], LiveSettings]) -> None:
+        self._directory, self._sessions = directory, directory.sessions
+        self._queue, self._live = queue, live
+        self._admitted_s = -math.inf  # when a session last got room, or the wait for it began
+
+    def route(self, request: RequestState) -> Route | None:
+        """None leaves it to the routing rule."""
+        keys, sessions, offered = request.prefix_keys, self._sessions, self._directory.offered
+        if tip_of(keys) is None or request.preemptible or request.resumes or not self._is_on():
+            return None
+        may_wait = not request.has_turn and self._has_place()
+        if home := offered.get(sessions.home(keys) or "") or self._warm_with_room(request):
+            choice = home.candidate(request)
+            return Route(choice, home, home.bit) if choice or may_wait else None
+        if sessions.is_short(keys):
+            return None
+        ahead = self._queue.parked.get("", ()) if may_wait and request.parked_s is None else ()
+        if any(each.priority >= request.priority for each in ahead):
+            return Route()
+        roomy = self._roomiest(request, 0 if may_wait else -math.inf)
+        choice = next(filter(None, (each.candidate(request) for each in roomy)), None)
+        return Route(choice, None, sum(each.bit for each in roomy)) if choice or may_wait else None
+
+    def park(self, request: RequestState, home: Placement | None, now_s: float) -> None:
+        if not (home or self._queue.parked.get("")):
+            self._admitted_s = now_s
+        request.parked_s = now_s if request.parked_s is None else request.parked_s
+        self._queue.park(request, home.id if home else "")
+
+    def wake_for(self, placement: Placement, now_s: float) -> bool:
+        """Unpark the first that waits for this replica and now fits."""
+        waiting = sorted(self._queue.parked.get(placement.id, ()), key=lambda each: -each.priority)
+        if request := next((each for each in waiting if placement.candidate(each)), None):
+            self._queue.unpark(request, now_s)
+        return request is not None
+
+    def tick(self, now_s: float) -> None:
+        self._sessions.expire(now_s)
+        queue, turn_s = self._queue, TURN_SHARE * self._live().limits.queue_wait_s
+        for home_id, waiting in list(queue.parked.items()):
+            for request in list(waiting):
+                waited_s = now_s - (request.parked_s or 0.0)
+                home_s = HOME_MISSES * self._sessions.miss_s(request.tokens) if home_id else math.inf
+                if waited_s >= min(turn_s, home_s) or not self._is_on():
+                    self._give_turn(request, now_s)
+                elif home_id not in self._directory.offered if home_id else self._has_home(request, waited_s):
+                    queue.unpark(request, now_s)
+        if waiting := queue.parked.get("", {}):
+            self._admit(list(waiting), turn_s, now_s)
+
+    def _admit(self, waiting: list[RequestState], turn_s: float, now_s: float) -> None:
+        """Free room goes to the key that has least. A turn that is due goes to the longest wait."""
+        residents = self._sessions.residents
+        oldest = min(waiting, key=lambda each: each.arrival)
+        waiting.sort(
+            key=lambda each: (
+                -each.priority,
+                residents[each.ticket.key_name] / each.lane.weight,
+                each.arrival,
+            )
+        )
+        first = waiting[0]
+        if rooms := [each for each in self._roomiest(first, 0) if each.candidate(first)]:
+            for request in waiting[: len(rooms)]:
+                self._queue.unpark(request, now_s)
+            if oldest in waiting[: len(rooms)]:
+                self._admitted_s = now_s
+        elif now_s - self._admitted_s >= _EARLY * turn_s / len(waiting):
+            self._admitted_s = now_s
+            self._give_turn(oldest, now_s)
+        elif self._sessions.take_from_rival(first.ticket.key_name, self._standing):
+            self._give_turn(first, now_s)
+
+    def _give_turn(self, request: RequestState, now_s: float) -> None:
+        request.has_turn = True
+        self._queue.unpark(request, now_s)
+
+    def _roomiest(self, request: RequestState, least_room: float) -> list[Placement]:
+        offered = self._directory.offered.values()
+        rooms = {each: self._sessions.room_after(each.id, request.prefix_keys) for each in offered}
+        return sorted((each for each in rooms if rooms[each] >= least_room), key=lambda each: -rooms[each])
+
+    def _warm_with_room(self, request: RequestState) -> Placement | None:
+        """After a long pause no room is kept, but the blocks may still be there."""
+        directory, keys = self._directory, request.prefix_keys
+        holders = directory.prefixes.warmest(keys, -1)
+        if holders.bit_count() != 1 or (warm := directory.one_of(holders)).id not in directory.offered:
+            return None
+        is_warm = 2 * tokens_in(warm.cached.keys, keys) > request.tokens and not self._sessions.is_short(keys)
+        return warm if is_warm and self._sessions.room_after(warm.id, keys) >= 0 else None
+
+    def _has_home(self, request: RequestState, waited_s: float) -> bool:
+        return waited_s <= _NEWS_S and self._sessions.home(request.prefix_keys) is not None
+
+    def _is_on(self) -> bool:
+        return (
+            self._sessions.are_common and bool(self._directory.offered) and self._live().routing == "warmest"
+        )
+
+    def _has_place(self) -> bool:
+        limits, queue = self._live().limits, self._queue
+        return (
+            max(len(queue) / limits.queue_requests, queue.charged_tokens / limits.queue_tokens) < _QUEUE_SHARE
+        )
+
+    def _standing(self, key_name: str) -> tuple[int, float]:
+        share = self._live().share_of(key_name)
+        return share.priority, share.weight

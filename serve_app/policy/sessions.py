@@ -1,0 +1,215 @@
+"""Which conversations each replica's cache is kept for, and whether there is room for one more.
+
+An engine evicts the blocks that were used longest ago. When conversations outgrow its cache, those belong
+to the one whose turn comes next, so every turn computes everything. A set that fits must keep its place.
+
+Replicas tell every gateway of each turn, so all gateways have the same picture.
+"""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from serve_app.policy.prefixes import SharedPrefixes, tokens_in, tokens_of
+
+LEAST_BLOCKS = 18  # 1,536 tokens; a shorter prompt costs too little to schedule
+FOLLOW_UP_SHARE = 0.35
+"""Sessions are scheduled while this much of the long prompts' tokens comes in quick follow-up turns."""
+KEEP_FILLS = 0.5
+"""An idle session keeps its room for this part of the time that computing a whole cache takes.
+
+Until then, losing it would cost more than the room could earn. So a replica is never left idle for long.
+"""
+
+_QUICK_S = 60
+_KEEP_PAUSES, _LEAST_KEEP_S = 4, 1.0  # nor for longer than a few usual pauses
+_FULL = 0.95  # the rest is for replies, growth and short requests
+_SHORT = 8  # a prompt that adds less than this fraction of a usual session never waits for room
+_UNFAIR = 1.25  # how much more one key must hold than another before it loses a session
+_DECAY, _SPEED_DECAY = 1 - 1 / 128, 1 - 1 / 16
+_MOST_IDLE = 8192
+
+Standing = Callable[[str], tuple[int, float]]
+"""A key's priority and weight."""
+
+
+def tip_of(keys: Sequence[int]) -> int | None:
+    """The prefix by which the next turn is known. Templates rewrite the end, so it stops a block short."""
+    return keys[-2] if len(keys) >= LEAST_BLOCKS else None
+
+
+@dataclass(slots=True, eq=False)
+class _Session:
+    key_name: str
+    replica_id: str  # of its last turn
+    running: int = 1  # several choices, or questions about one document, are one session
+    ended_s: float = 0.0
+    keys: Sequence[int] = ()  # only while it has room there
+
+
+@dataclass(slots=True)
+class _Cache:
+    size_tokens: int
+    tokens: int = 0  # of its sessions, with what they share counted for each
+    blocks: SharedPrefixes = field(default_factory=SharedPrefixes)
+    idle: OrderedDict[_Session, None] = field(default_factory=OrderedDict)  # the stalest first
+
+    @property
+    def held_tokens(self) -> int:
+        return self.tokens - self.blocks.repeated_tokens
+
+
+@dataclass(slots=True)
+class _Mean:
+    """Weighted, of recent values."""
+
+    decay: float
+    total: float = 0.0
+    weight: float = 0.0
+
+    def add(self, value: float, weight: float = 1) -> None:
+        self.total = self.total * self.decay + value * weight
+        self.weight = self.weight * self.decay + weight
+
+    @property
+    def value(self) -> float:
+        return self.total / self.weight if self.weight else 0.0
+
+
+class Sessions:
+    """A session is *resident* while room is kept for it. All `keys` are those of `prefixes`."""
+
+    def __init__(self) -> None:
+        self._by_tip: dict[int, _Session] = {}
+        self._idle: OrderedDict[int, _Session] = OrderedDict()  # by tip, the stalest first
+        self._caches: dict[str, _Cache] = {}
+        self.residents = Counter[str]()  # by key
+        self._follow_ups, self._usual_tokens, self._pause_s = _Mean(_DECAY), _Mean(_DECAY), _Mean(_DECAY)
+        self._token_s = _Mean(_SPEED_DECAY)
+
+    @property
+    def are_common(self) -> bool:
+        return self._follow_ups.value >= FOLLOW_UP_SHARE
+
+    def add_replica(self, replica_id: str, cache_tokens: int) -> None:
+        self._caches[replica_id] = _Cache(cache_tokens)
+
+    def clear_replica(self, replica_id: str) -> None:
+        for tip in [tip for tip, each in self._by_tip.items() if each.replica_id == replica_id]:
+            self._forget(tip)
+
+    def remove_replica(self, replica_id: str) -> None:
+        self.clear_replica(replica_id)
+        del self._caches[replica_id]
+
+    def arrived(self, keys: Sequence[int], now_s: float) -> None:
+        if tip_of(keys) is None:
+            return
+        last, tokens = self._by_tip.get(self._find(keys)), tokens_of(len(keys))
+        pause_s = now_s - last.ended_s if last and not last.running else _QUICK_S
+        self._follow_ups.add(pause_s < _QUICK_S, tokens)
+        if pause_s < _QUICK_S:
+            self._usual_tokens.add(tokens, tokens)
+            self._pause_s.add(pause_s)
+
+    def started(self, replica_id: str, keys: Sequence[int], key_name: str) -> None:
+        if (tip := tip_of(keys)) is None:
+            return
+        session = _Session(key_name, replica_id)
+        if (last := self._by_tip.get(found := self._find(keys))) and (found == tip or not last.running):
+            session.running += last.running
+            self._forget(found)
+        if tip in self._by_tip:  # a longer prompt was found first
+            self._forget(tip)
+        self._by_tip[tip] = session
+        if not self.are_common:
+            return
+        session.keys, cache = keys, self._caches[replica_id]
+        self._count(session, 1)
+        # The engine evicts the stalest from its end, so a small excess leaves most of that one.
+        while cache.idle and cache.held_tokens - cache.size_tokens > _tokens(next(iter(cache.idle))) / 2:
+            self._evict(next(iter(cache.idle)))
+
+    def ended(self, tip: int | None, now_s: float) -> None:
+        if tip is None or (session := self._by_tip.get(tip)) is None or not session.running:
+            return
+        session.running -= 1
+        if not session.running:
+            session.ended_s, self._idle[tip] = now_s, session
+            if session.keys:
+                self._caches[session.replica_id].idle[session] = None
+            if len(self._idle) > _MOST_IDLE:
+                self._forget(next(iter(self._idle)))
+
+    def computed(self, tokens: int, took_s: float) -> None:
+        """The time to a first token after a miss. It is short where a slower tier has the blocks."""
+        self._token_s.add(took_s / tokens, tokens)
+
+    def miss_s(self, tokens: int) -> float:
+        return tokens * self._token_s.value
+
+    def expire(self, now_s: float) -> None:
+        most_s = _KEEP_PAUSES * self._pause_s.value + _LEAST_KEEP_S
+        for cache in self._caches.values():
+            since_s = now_s - min(KEEP_FILLS * self.miss_s(cache.size_tokens), most_s)
+            while cache.idle and (stalest := next(iter(cache.idle))).ended_s < since_s:
+                self._evict(stalest)
+        while self._idle and next(iter(self._idle.values())).ended_s < now_s - max(most_s, _QUICK_S):
+            self._forget(next(iter(self._idle)))
+
+    def home(self, keys: Sequence[int]) -> str | None:
+        """Where room is kept for this turn."""
+        last = self._by_tip.get(self._find(keys))
+        return last.replica_id if last and last.keys and not last.running else None
+
+    def is_short(self, keys: Sequence[int]) -> bool:
+        """Whether it adds too little to some cache to push a session out."""
+        shared_tokens = max((tokens_in(each.blocks.keys, keys) for each in self._caches.values()), default=0)
+        return _SHORT * (tokens_of(len(keys)) - shared_tokens) <= self._usual_tokens.value
+
+    def room_after(self, replica_id: str, keys: Sequence[int]) -> float:
+        """Below zero, the prompt does not fit beside the residents. An empty cache takes anything."""
+        cache = self._caches[replica_id]
+        new_tokens = tokens_of(len(keys)) - tokens_in(cache.blocks.keys, keys)
+        room = _FULL * cache.size_tokens - cache.held_tokens - new_tokens
+        return room if cache.tokens else max(room, 0)
+
+    def take_from_rival(self, key_name: str, standing: Standing) -> bool:
+        """Evict a session of a key that has a lower priority, or more than its share. False if none has."""
+        priority, weight = standing(key_name)
+
+        def excess(rival: str) -> tuple[int, float]:
+            its_priority, its_weight = standing(rival)
+            ours = (self.residents[key_name] + 1) / weight
+            return priority - its_priority, (self.residents[rival] - 1) / its_weight - _UNFAIR * ours
+
+        rival = max(self.residents, key=excess, default=None)
+        if rival is None or excess(rival) < (0, 0):
+            return False
+        stalest_first: Iterable[_Session] = (*self._idle.values(), *self._by_tip.values())
+        self._evict(next(each for each in stalest_first if each.keys and each.key_name == rival))
+        return True
+
+    def _find(self, keys: Sequence[int]) -> int:
+        return next(filter(self._by_tip.__contains__, reversed(keys)), 0)
+
+    def _forget(self, tip: int) -> None:
+        self._idle.pop(tip, None)
+        self._evict(self._by_tip.pop(tip))
+
+    def _evict(self, session: _Session) -> None:
+        if session.keys:
+            self._caches[session.replica_id].idle.pop(session, None)
+            self._count(session, -1)
+            session.keys = ()
+
+    def _count(self, session: _Session, sign: int) -> None:
+        cache = self._caches[session.replica_id]
+        cache.tokens += sign * _tokens(session)
+        cache.blocks.count(session.keys, sign)
+        if count := self.residents.pop(session.key_name, 0) + sign:
+            self.residents[session.key_name] = count
+
+
+def _tokens(session: _Session) -> int:
+    return tokens_of(len(session.keys))
