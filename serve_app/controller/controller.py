@@ -210,9 +210,11 @@ class Controller:
         else:  # until a gateway has told of its traffic, nothing that runs is put away
             replicas = sum(each.state == "awake" for each in self.fleet.workers[name].values())
         if configured is None:  # it serves until the gateways have dropped it, and its streams have ended
-            bounds = replace(bounds, min_replicas=0)
-            if name not in self._catalog:
-                replicas, traffic.demand = min(replicas, 1), Demand()
+            least = 0
+            if name not in self._catalog:  # nothing would wake it again, so it must not sleep
+                least = replicas = int(any(it.state == "awake" for it in self.fleet.workers[name].values()))
+                traffic.demand = Demand()
+            bounds = replace(bounds, min_replicas=least)
         elif name in rollout.changed:
             least = max(bounds.min_replicas, min(configured.min_replicas, 1))
             most = configured.max_replicas
@@ -223,7 +225,7 @@ class Controller:
             bounds=bounds,
             traffic=traffic,
             slots=heard.capacity.slots if heard else model.settings.spec.usual_slots,
-            trial=name in rollout.untried,
+            trial=rollout.needs_trial(model),
         )
 
     def _publish(self) -> None:

@@ -48,6 +48,7 @@ class Failure:
 class HostView:
     beat: HostHeartbeat
     last_order: int
+    met_s: float
     workers: dict[str, WorkerRecord] = field(default_factory=dict)
     since_s: dict[str, float] = field(default_factory=dict)  # when each worker entered its state
     orders: list[Order] = field(default_factory=list)  # that it has yet to begin
@@ -70,7 +71,7 @@ class Fleet:
         if (host := self.hosts.get(beat.place.id)) is None:
             if len(beat.changed) < len(beat.worker_ids):
                 return  # it must not look emptier than it is, so it is first asked for all
-            host = self.hosts[beat.place.id] = HostView(beat, beat.obeyed)
+            host = self.hosts[beat.place.id] = HostView(beat, beat.obeyed, now_s)
             self.moved = True
         self.moved |= beat.leaving != host.beat.leaving
         host.beat, host.silent_s, host.released = beat, 0.0, host.released or beat.released

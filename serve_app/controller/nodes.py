@@ -63,7 +63,7 @@ class Nodes:
         key, amount = ("GPU", group.gpus) if group.gpus else ("CPU", group.cpus)
         if not amount:
             return float("inf")
-        return sum(left[key] // amount for node, left in free.items() if self.takes(node, group))
+        return sum(left.get(key, 0) // amount for node, left in free.items() if self.takes(node, group))
 
 
 _KEYS = ("GPU", "CPU")

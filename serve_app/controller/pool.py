@@ -22,6 +22,7 @@ from serve_app.policy.pool.traffic import Traffic
 from serve_app.policy.scaling import Bounds
 from serve_app.protocol.hosts import Group, WorkerRecord
 
+_NEW_HOST_S = 5
 _GIB = 2**30
 _ROUNDING = 1e-6
 
@@ -58,7 +59,8 @@ class Pool:
         wanted = self._wanted_hosts.get(group, 0)
         if not (at_hand or self._nodes.growth == "never"):
             return wanted
-        return int(min(wanted, len(self._usable(group)) + self._room[group]))
+        # Not by what is free, since a host that is starting holds its GPUs before it is known.
+        return int(min(wanted, self._nodes.room_for(self._groups[group], self._nodes.totals)))
 
     def has_room(self, model: ModelVersion) -> bool:
         """Whether a worker of it could start now, and take nothing from another."""
@@ -92,8 +94,9 @@ class Pool:
         decision = decide(snapshot)
         for action in decision.actions:
             self._order(action, wants, now_s)
-        for host_id in decision.release:
-            self._fleet.hosts[host_id].released = True
+        for host in map(self._fleet.hosts.__getitem__, decision.release):
+            # Serve may have made it for a draining node's workers, whose host it has yet to tell.
+            host.released = bool(host.last_order or host.workers) or now_s - host.met_s > _NEW_HOST_S
         # Serve no longer counts a host that it has told to stop.
         leaving = Counter(
             each.beat.place.group.name for each in hosts if each.beat.leaving and not each.released

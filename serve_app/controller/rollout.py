@@ -36,6 +36,7 @@ class Deployed:
     gateways: GatewayCounts | None = None  # None until it is built
     build_failure: str | None = None
     applied_s: float = 0.0  # Unix time
+    host_failure: str | None = None  # why the last one did not start
 
 
 @dataclass
@@ -78,6 +79,10 @@ class Rollout:
         release = self._deployed.release if self._deployed else None
         failure = self._deployed.build_failure if self._deployed and self.working else None
         return self._refusal or failure or self.history.cause or (release.stopped if release else None)
+
+    def needs_trial(self, model: ModelVersion) -> bool:
+        failure = self._fleet.failures.get(model.version)
+        return model.name in self.untried and (failure is None or failure.count < _FIRST_TRIES)
 
     def adopt(self, history: History | None, working: Release | None) -> None:
         self.history, self.working = history or History(), working
@@ -278,6 +283,8 @@ class Rollout:
         assert self.history.target is not None
         if cause := self._start_failure(1):
             return cause
+        if counts and self._deployed and self._deployed.host_failure:
+            return f"A new host did not start. {self._deployed.host_failure}"
         if counts and counts.failure:
             return f"A new gateway did not start. {self.gateway_failure or counts.failure}"
         if refusal:

@@ -216,8 +216,7 @@ class Host:
         try:
             while child.goal != "stopped":
                 await self._until(child, lambda: child.goal != child.reached and self._has_room(child))
-                if child.goal != "stopped":
-                    await self._step(child, child.goal)
+                await self._step(child, child.goal)
             if child.channel and child.reached in ("awake", "draining"):
                 child.channel.send("stopped")
                 with suppress(TimeoutError):
@@ -239,6 +238,8 @@ class Host:
             self._changed()
 
     async def _step(self, child: _Child, goal: Goal) -> None:
+        if goal == "stopped":
+            return
         record, was, clock = child.record, child.reached, asyncio.get_running_loop().time
         goal = goal if was else "awake"
         began_s, child.held = clock(), max(child.held, child.share_at(goal))

@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 
 from serve_app.core.errors import StartFailed
 
-REQUIRED = {
+REQUIRED: dict[str, tuple[str, ...]] = {
     "rollouts": (
         "ray._private.state:available_resources_per_node",
         "ray._private.state:total_resources_per_node",

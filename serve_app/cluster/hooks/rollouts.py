@@ -61,7 +61,9 @@ class ServeState:
         failed = not deployments and application["status"] == "DEPLOY_FAILED"
         failure = _cause_in(application["message"]) if failed else None
         release = Release(config, code) if config else None
-        return Deployed(release, gateways, failure, application["last_deployed_time_s"])
+        of_hosts = (_start_failure(each) for each in deployments.values() if "group" in _policy_of(each))
+        host_failure = next(filter(None, of_hosts), None)
+        return Deployed(release, gateways, failure, application["last_deployed_time_s"], host_failure)
 
     def code_of(self, app_name: str) -> str | None:
         """The version of the code that built the application. None during a build."""
@@ -203,12 +205,14 @@ def _policy_of(deployment: dict[str, Any]) -> dict[str, Any]:
 def _gateway_counts(deployment: dict[str, Any]) -> GatewayCounts:
     serving = ("RUNNING", "UPDATING", "PENDING_MIGRATION")
     versions = [replica.get("version") for replica in deployment["replicas"] if replica["state"] in serving]
-    current, message = versions.count(deployment["target_version"]), deployment["message"]
+    current = versions.count(deployment["target_version"])
     return GatewayCounts(
-        current=current,
-        outdated=len(versions) - current,
-        failure=_cause_in(message) if "failed to start" in message else None,
+        current=current, outdated=len(versions) - current, failure=_start_failure(deployment)
     )
+
+
+def _start_failure(deployment: dict[str, Any]) -> str | None:
+    return _cause_in(deployment["message"]) if "failed to start" in deployment["message"] else None
 
 
 def _cause_in(message: str) -> str:

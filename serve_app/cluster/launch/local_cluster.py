@@ -73,7 +73,7 @@ class LocalCluster:
         return failure_of(self._application(), self.log_folder)
 
     def waiting_for(self) -> str:
-        awaited = next(iter(self._ask_controllers("awaited")), {})
+        awaited: dict[str, str | None] = next(iter(self._ask_controllers("awaited")), {})
         return waiting_for(self._application(), awaited, self.log_folder)
 
     def stop_admitting(self) -> int | None:
