@@ -150,7 +150,7 @@ class Gateway:
         self._service = service
         await wait_for_turn(context.app_name, self._controller)
         backend.follow_catalog(self._change)
-        self._exits.push_async_callback(self._post)  # so that the last tokens are counted
+        self._exits.push_async_callback(self._post, leaving=True)  # so that the last tokens are counted
         for loop in (every(HEARTBEAT_S, backend.tick), backend.keep_posting(self._post)):
             self._exits.callback(asyncio.create_task(loop).cancel)
         if url := os.environ.get(URL_VARIABLE):
@@ -169,8 +169,10 @@ class Gateway:
         shorten_plain_routes(self._app)
         self._exits.push_async_callback(self._app.state.records.close)
 
-    async def _post(self) -> None:
-        summary: Summary | None = await self._controller.call("post_gateway", self._scheduler.heartbeat())
+    async def _post(self, *, leaving: bool = False) -> None:
+        heartbeat = self._scheduler.heartbeat()
+        heartbeat.leaving = leaving
+        summary: Summary | None = await self._controller.call("post_gateway", heartbeat)
         if summary is None:
             return
         self._scheduler.take_summary(summary)

@@ -24,7 +24,9 @@ class Counters:
         self._departing: tuple[str, list[Series]] = ("", [])  # an origin, and the series left to look at
         self._now_s = 0.0
 
-    def count(self, origin: str, readings: Mapping[Series, Reading | None]) -> None:
+    def count(
+        self, origin: str, readings: Mapping[Series, Reading | None], peaks: Mapping[Series, float]
+    ) -> None:
         """Take a process's own running totals."""
         if origin in self.departed:
             return
@@ -36,7 +38,7 @@ class Counters:
             elif reading > (before := parts.get(origin, ())):
                 self.totals[series] = parts | {origin: reading}
                 if series[0] in WATCHED and any(reading):
-                    self._rose(series, tuple(map(sub, reading, before)) or reading)
+                    self._rose(series, tuple(map(sub, reading, before)) or reading, peaks.get(series, 0))
             else:
                 continue
             self._tell(series)
@@ -67,7 +69,7 @@ class Counters:
         del left[-SERIES_AT_ONCE:]
         return models
 
-    def _rose(self, series: Series, rise: Reading) -> None:
+    def _rose(self, series: Series, rise: Reading, peak: float) -> None:
         if (model := series[1]) not in self.recent:
             self.recent[model] = RecentFigures(self._now_s)
-        self.recent[model].add(series, rise)
+        self.recent[model].add(series, rise, peak)

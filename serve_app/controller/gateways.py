@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from serve_app.config.model import ModelSettings
 from serve_app.controller.counters import GONE_S, Counters
-from serve_app.core.fleet_events import SWAPS, EventLog, FleetEvent, take_events
+from serve_app.core.fleet_events import SWAPS, EventLog, FleetEvent, record_event, take_events
 from serve_app.core.status import HostStatus
 from serve_app.metrics.recorder import Recorder, Series
 from serve_app.policy.kills import KillBudget
@@ -26,16 +26,28 @@ from serve_app.protocol.heartbeats import (
 )
 
 QUIET_S = 3  # gauges and demand older than this no longer count
+_IDLE_LOST_S = 10  # a gateway with no requests may only be loading a model
 
 
 class _Gateway:
     def __init__(self, last: GatewayHeartbeat) -> None:
         self.last, self.age_s, self.session = last, 0.0, secrets.token_hex(8)
+        self.lost = False
         self.models: dict[str, ModelHeartbeat] = {}
         self.troubled: set[str] = set()  # the models of which it has a silent or stalled replica
         self.summaries, self.settings, self.hosts = (Unsent[str](MODELS_AT_ONCE) for _ in range(3))
         self.totals, self.events = Unsent[Series](SERIES_AT_ONCE), Unsent[int](SERIES_AT_ONCE)
         self.tables = self.summaries, self.settings, self.hosts, self.totals, self.events
+
+    def report_if_lost(self) -> None:
+        """Once for each silence. One that was told to stop says so first."""
+        if self.age_s <= QUIET_S or self.lost or self.last.leaving or self.last.closing:
+            return
+        requests = sum(model.demand.queued + model.demand.running for model in self.models.values())
+        if requests or self.age_s > _IDLE_LOST_S:
+            self.lost = True
+            message = f"Its process ({self.last.pid}) has died or frozen, which cuts off the replies on it."
+            record_event("gateway_lost", message, replica=self.last.contact.gateway_id, requests=requests)
 
 
 class Gateways:
@@ -137,7 +149,7 @@ class Gateways:
         elif heartbeat.answered == gateway.last.number:
             for table in gateway.tables:
                 table.confirm()
-        gateway.last, gateway.age_s = heartbeat, 0
+        gateway.last, gateway.age_s, gateway.lost = heartbeat, 0, False
         self._review()
         apply(gateway.models, heartbeat.models)
         gateway.troubled -= heartbeat.models.keys()
@@ -150,19 +162,20 @@ class Gateways:
         # From another session, a count would look like a rise from zero.
         if heartbeat.session in ("", gateway.session):
             self._counters.inherit(heartbeat.totals)
-            self._counters.count(heartbeat.origin, heartbeat.counts)
+            self._counters.count(heartbeat.origin, heartbeat.counts, heartbeat.peaks)
         return self._answer(gateway)
 
     def tick(self, now_s: float) -> None:
         """Call every `POST_EVERY_S`. Ages are counted in ticks, so a pause here blames nobody."""
         for gateway_id, gateway in list(self._all.items()):
             gateway.age_s += POST_EVERY_S
+            gateway.report_if_lost()
             if gateway.age_s > GONE_S:
                 del self._all[gateway_id]
         self._review()
         self.add_events(take_events())
         own = self._recorder
-        self._counters.count(self._origin, {series: own.read(series) for series in own.take_changed()})
+        self._counters.count(self._origin, {series: own.read(series) for series in own.take_changed()}, {})
         self._tell_of(self._counters.tick(now_s))
 
     def _meet(self, heartbeat: GatewayHeartbeat) -> _Gateway:

@@ -13,6 +13,7 @@ logger = logging.getLogger("forebay")
 
 EventKind = Literal[
     "replica_lost",
+    "gateway_lost",
     "requests_migrated",
     "request_quarantined",
     "start_failed",

@@ -48,15 +48,18 @@ class RecentFigures:
     def __init__(self, now_s: float) -> None:
         self._counts = _Counts()
         self._window = deque([(now_s, self._counts)])
+        self._slowest_s = 0.0  # of the first tokens since the last `observe`
+        self._slowest = deque([(now_s, 0.0)])
         self.tokens_per_second, self.figures = 0.0, Recent()
 
-    def add(self, series: Series, rise: Reading) -> None:
-        """Take the rise of a series whose metric is `WATCHED`."""
+    def add(self, series: Series, rise: Reading, peak: float) -> None:
+        """Take the rise of a series whose metric is `WATCHED`, and the largest value in that rise."""
         tokens, first_tokens, errors = self._counts
         if series[0] == _GENERATED:
             tokens += rise[0]
         elif series[0] == _FIRST_TOKEN:
             first_tokens = tuple(map(sum, zip(first_tokens, rise, strict=True)))
+            self._slowest_s = max(self._slowest_s, peak)
         elif (code := series[-1]) not in _NO_ERROR:
             errors = errors | {code: errors.get(code, 0) + rise[0]}
         self._counts = _Counts(tokens, first_tokens, errors)
@@ -65,21 +68,24 @@ class RecentFigures:
         """Bring the figures up to date, and return whether anything has happened in the window."""
         last = self._counts
         first_s, first = _slide(self._window, last, now_s)
+        _slide(self._slowest, self._slowest_s, now_s)
+        self._slowest_s = 0.0
         self.tokens_per_second = round((last.tokens - first.tokens) / max(now_s - first_s, _WINDOW_S), 1)
         errors = ((code, round(count - first.errors.get(code, 0))) for code, count in last.errors.items())
         self.figures = recent = Recent(errors={code: count for code, count in errors if count})
         *counts, total_s = map(sub, last.first_tokens, first.first_tokens)
         if count := sum(counts):
             recent.first_token_mean_s = round(total_s / count, 4)
-            recent.first_token_p95_s = round(min(_quantile(counts, 0.95 * count), total_s), 4)
+            slowest_s = max([total_s / count, *(each for at_s, each in self._slowest if at_s > first_s)])
+            recent.first_token_p95_s = round(_quantile(counts, 0.95 * count, slowest_s), 4)
         return first is not last
 
 
-def _quantile(counts: list[float], rank: float) -> float:
-    """As Prometheus estimates it: on a line through the bucket that holds the rank."""
+def _quantile(counts: list[float], rank: float, slowest_s: float) -> float:
+    """On a line through the bucket that holds the rank, as in Prometheus, but never above the slowest."""
     lower_s = 0.0
     for upper_s, count in zip(WAIT_BUCKETS_S[:-1], counts, strict=False):
         if count >= rank:
-            return lower_s + (upper_s - lower_s) * rank / count
+            return min(lower_s + (upper_s - lower_s) * rank / count, max(slowest_s, lower_s))
         lower_s, rank = upper_s, rank - count
-    return lower_s
+    return max(slowest_s, lower_s)

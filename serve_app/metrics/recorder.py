@@ -1,6 +1,7 @@
 """One process's counters and histograms. Unlike Prometheus's own, they know which have changed."""
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from math import inf
 from typing import Generic, TypeVar
 
@@ -14,11 +15,12 @@ Reading = tuple[float, ...]
 
 
 class Counter:
-    __slots__ = ("_buckets", "_changed", "numbers", "series")
+    __slots__ = ("_buckets", "_changed", "numbers", "peak", "series")
 
     def __init__(self, series: Series, buckets: tuple[float, ...], changed: "set[Counter]") -> None:
         self.series, self._buckets, self._changed = series, buckets, changed
         self.numbers = [0.0] * (len(buckets) + 1)
+        self.peak = 0.0  # a histogram's largest value since `take_peaks`
         changed.add(self)
 
     def inc(self, amount: float = 1) -> None:
@@ -32,6 +34,8 @@ class Histogram(Counter):
     def observe(self, value: float) -> None:
         self.numbers[bisect_left(self._buckets, value)] += 1
         self.numbers[-1] += max(value, 0)
+        if value > self.peak:
+            self.peak = value
         self._changed.add(self)
 
 
@@ -101,6 +105,13 @@ class Recorder:
         changed = [member.series for member in self.changed]
         self.changed.clear()
         return changed
+
+    def take_peaks(self, wanted: Iterable[Series]) -> dict[Series, float]:
+        peaks = {}
+        for series in wanted:
+            if (member := self.families[series[0]].members.get(series)) and member.peak:
+                peaks[series], member.peak = member.peak, 0.0
+        return peaks
 
     def forget_adapter(self, name: str) -> None:
         """Adapters come and go, and their series would pile up."""

@@ -48,6 +48,7 @@ class GatewayHeartbeat(Struct, kw_only=True):
     session: str  # as of that answer
     configured_s: float  # Unix time of its live settings: the newest bounds win
     closing: bool
+    leaving: bool = False  # this is its last heartbeat
     urgent: list[str]  # the models for which requests have just begun, or ceased, to wait with none awake
     generation: str  # of the catalog that it serves
     refusal: tuple[str, str] | None  # a generation that it could not load, and why
@@ -55,6 +56,7 @@ class GatewayHeartbeat(Struct, kw_only=True):
     models: dict[str, ModelHeartbeat | None]
     origin: str  # its name in the `Parts` of a counter
     counts: dict[Series, Reading | None]
+    peaks: dict[Series, float] = {}  # the largest new value of each histogram in `counts`
     totals: dict[Series, Parts | None]  # for a new controller, as it heard them from the last
 
 

@@ -57,6 +57,8 @@ class ClusterView:
             self._counts.keys.update(self._recorder.take_changed())
         self._number += 1
         totals = self._totals.take(self.totals.get)
+        # A new controller must know the old totals first, or it would take all counts for new traffic.
+        counts = {} if totals else self._counts.take(self._recorder.read)
         return GatewayHeartbeat(
             contact=self._contact,
             pid=os.getpid(),
@@ -71,8 +73,8 @@ class ClusterView:
             retired=retired,
             models=self._models.take(self._said.get, first=urgent),
             origin=self._origin,
-            # A new controller must know the old totals first, or it would take all counts for new traffic.
-            counts={} if totals else self._counts.take(self._recorder.read),
+            counts=counts,
+            peaks=self._recorder.take_peaks(counts),
             totals=totals,
         )
 

@@ -175,9 +175,36 @@ def test_first_token_times_and_errors_cover_all_gateways_for_ten_seconds():
         post(controller, *gateways)
         seen.append(gateways[0].status().models[0].recent)
     assert seen == [
-        Recent(first_token_mean_s=0.3, first_token_p95_s=0.475, errors={"overloaded": 2}),
+        Recent(first_token_mean_s=0.3, first_token_p95_s=0.4, errors={"overloaded": 2}),
         Recent(),
     ]
+
+
+def test_the_p95_is_never_above_the_slowest_request_of_the_last_ten_seconds():
+    controller, gateway, seen = Controller(), Bench().gateway, []
+    for now_s, waits_s in ((0, ()), (1, (5.1, 9.9)), (6, ()), (12, (5.2, 5.5)), (17, ()), (23, (400,))):
+        for wait_s in waits_s:
+            gateway.recorder.time_to_first_token.labels("sim").observe(wait_s)
+        post(controller, gateway)
+        controller.tick(now_s)
+        post(controller, gateway)
+        seen.append(gateway.status().models[0].recent.first_token_p95_s)
+    assert seen == [None, 9.75, 9.75, 5.5, 5.5, 400]
+
+
+@pytest.mark.parametrize(
+    ("running", "leaving", "quiet_s", "lost"),
+    [(2, False, 4, [2]), (2, False, 30, [2]), (0, False, 4, []), (0, False, 11, [0]), (0, True, 30, [])],
+)
+def test_a_gateway_that_falls_silent_without_a_goodbye_is_reported_once(running, leaving, quiet_s, lost):
+    controller, (dying, other) = Controller(), Bench(gateways=2).gateways
+    heartbeat = dying.heartbeat()
+    heartbeat.leaving, heartbeat.models["sim"].demand = leaving, Demand(running=running)
+    controller.post_gateway(heartbeat)
+    for tick in range(2 * quiet_s):
+        controller.tick(tick / 2)
+        post(controller, other)
+    assert [event.requests for event in other.status().events if event.kind == "gateway_lost"] == lost
 
 
 def test_a_new_controller_keeps_the_ready_replicas_and_those_that_are_starting():
