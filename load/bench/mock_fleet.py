@@ -20,7 +20,7 @@ from serve_app.gateway.scheduler.scheduler import Scheduler
 from serve_app.policy.capacity import PREFILL_STEPS, FreeCapacity
 from serve_app.policy.prefixes import prefix_keys
 from serve_app.protocol.heartbeats import Contact
-from serve_app.protocol.messages import Assignment, Cancellation, Report
+from serve_app.protocol.messages import Assignment, Cancellation, Report, Turn
 
 STATES = ("idle", "half full", "nearly full", "short of KV cache", "backlog", "full queue")
 """In the middle two, one replica in ten has capacity. In the last two, every key has a request waiting."""
@@ -107,7 +107,7 @@ class MockFleet:
         self._chats += (chats := [[self._random.getrandbits(30)] * _OWN_TOKENS for _ in range(2)])
         stale = [self._random.getrandbits(63) for _ in range(_CAPACITY.kv_tokens // 256)]
         fresh = [prefix_keys(_request(_SYSTEM_PROMPT + chat)) for chat in chats]
-        self._report(replica, prefixes=[stale, *fresh])
+        self._report(replica, turns=[Turn(keys, "") for keys in (stale, *fresh)])
 
     def _crowd(self, replica: _Replica, *, has_capacity: bool) -> None:
         """Other gateways' requests make up the rest."""

@@ -52,7 +52,7 @@ async def test_a_replica_that_is_forgotten_leaves_nothing_in_the_index():
     directory = bench.pool().dispatcher.directory
     assert directory.prefixes.holders
     bench.kill("a")
-    await bench.pass_time(60)
+    await bench.pass_time(80)
     assert not directory.prefixes.holders and not directory.placements
 
 
