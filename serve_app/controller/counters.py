@@ -21,6 +21,7 @@ class Counters:
         self.departed: FIFOCache[str, None] = FIFOCache(10_000)  # origins
         self._tell = tell
         self._ages_s: dict[str, float] = {}  # by origin
+        self._alive: set[str] = set()  # the origins that have posted here, and were not only inherited
         self._departing: tuple[str, list[Series]] = ("", [])  # an origin, and the series left to look at
         self._now_s = 0.0
 
@@ -31,6 +32,7 @@ class Counters:
         if origin in self.departed:
             return
         self._ages_s[origin] = 0
+        self._alive.add(origin)
         for series, reading in readings.items():
             parts = self.totals.get(series, {})
             if reading is None:
@@ -47,7 +49,7 @@ class Counters:
         """Take a gateway's copy of an earlier controller's totals."""
         for series, parts in heard.items():
             if parts and parts != (known := self.totals.get(series)):
-                self.totals[series] = merged(known, parts) if known else parts
+                self.totals[series] = merged(known, parts, self._alive) if known else parts
                 self._tell(series)
                 for origin in filter(None, parts):
                     self._ages_s.setdefault(origin, 0)
@@ -60,6 +62,7 @@ class Counters:
             self._ages_s[origin] += POST_EVERY_S
             if self._ages_s[origin] > GONE_S and not self._departing[1]:
                 del self._ages_s[origin]
+                self._alive.discard(origin)
                 self.departed[origin], self._departing = None, (origin, list(self.totals))
         origin, left = self._departing
         for series in left[-SERIES_AT_ONCE:]:

@@ -5,6 +5,8 @@ taking the larger of each part, so a message may be lost or repeated, and the ga
 controller's.
 """
 
+from collections.abc import Container
+
 from serve_app.metrics.recorder import Reading, Series
 
 Parts = dict[str, Reading]
@@ -18,10 +20,11 @@ def total(parts: Parts) -> Reading:
     return tuple(map(sum, zip(*parts.values(), strict=True)))
 
 
-def merged(one: Parts, other: Parts) -> Parts:
+def merged(one: Parts, other: Parts, alive: Container[str] = ()) -> Parts:
     earlier, later = sorted((one, other), key=lambda parts: parts.get(_DEPARTED, ()))
     # What only the earlier copy has, the later one may have among the departed.
-    origins = earlier | later if earlier.get(_DEPARTED) == later.get(_DEPARTED) else later
+    alike = earlier.get(_DEPARTED) == later.get(_DEPARTED)
+    origins = [origin for origin in earlier | later if alike or origin in later or origin in alive]
     return {origin: max(one.get(origin, ()), other.get(origin, ())) for origin in origins}
 
 

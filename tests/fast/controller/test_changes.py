@@ -9,14 +9,14 @@ from serve_app.controller.gateways import Gateways
 from serve_app.core.fleet_events import MAX_EVENTS, FleetEvent
 from serve_app.core.status import HostStatus, WorkerStatus
 from serve_app.gateway.scheduler import cluster_view
-from serve_app.metrics.totals import total
+from serve_app.metrics.totals import merged, total, without
 from serve_app.protocol.heartbeats import ModelSummary
 from tests.support.fleet import Bench
 from tests.support.metrics import scraped
 
 
 def settle(controller, *gateways):
-    for gateway in gateways * 2:
+    for gateway in gateways * 3:  # to finish what is left over, to tell the news, and to hear it
         while gateway.take_summary(controller.post(gateway.heartbeat())):
             pass
 
@@ -87,3 +87,8 @@ def test_status_events_and_metrics_show_each_gpu_and_its_swaps():
     controller.publish_hosts([])
     settle(controller, gateway)
     assert gateway.status().hosts == []
+
+
+def test_a_copy_from_before_a_gateway_was_forgotten_adds_only_what_is_new():
+    before = {"gone": (5,), "old": (1,)}
+    assert total(merged(without(before, "gone"), before | {"new": (2,)}, alive={"old", "new"})) == (8,)
