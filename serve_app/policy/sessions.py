@@ -20,7 +20,14 @@ KEEP_FILLS = 0.5
 
 Until then, losing it would cost more than the room could earn. So a replica is never left idle for long.
 """
+ROTATION_SHARE = 0.15
+"""The part of the replicas' time that goes to giving waiting sessions their turns. More, if they are late."""
+HOME_MISSES = 3
+"""A turn waits for its replica for so many times what a miss takes, since a miss delays others too."""
+WAIT_SHARE = 0.8
+"""The part of `queue_wait_s` after which a session gets room, whoever has to lose it."""
 
+_EARLY = 0.9  # turns are spread over this part of that time, or sessions that came together would go together
 _QUICK_S = 60
 _KEEP_PAUSES, _LEAST_KEEP_S = 4, 1.0  # nor for longer than a few usual pauses
 _FULL = 0.95  # the rest is for replies, growth and short requests
@@ -85,7 +92,7 @@ class Sessions:
         self._caches: dict[str, _Cache] = {}
         self.residents = Counter[str]()  # by key
         self._follow_ups, self._usual_tokens, self._pause_s = _Mean(_DECAY), _Mean(_DECAY), _Mean(_DECAY)
-        self._token_s = _Mean(_SPEED_DECAY)
+        self._token_s, self._own = _Mean(_SPEED_DECAY), _Mean(_DECAY)
 
     @property
     def are_common(self) -> bool:
@@ -112,9 +119,11 @@ class Sessions:
             self._usual_tokens.add(tokens, tokens)
             self._pause_s.add(pause_s)
 
-    def started(self, replica_id: str, keys: Sequence[int], key_name: str) -> None:
+    def started(self, replica_id: str, keys: Sequence[int], key_name: str, *, own: bool) -> None:
+        """A replica has accepted a turn, from this gateway or another."""
         if (tip := tip_of(keys)) is None:
             return
+        self._own.add(own)
         session = _Session(key_name, replica_id)
         if (last := self._by_tip.get(found := self._find(keys))) and (found == tip or not last.running):
             session.running += last.running
@@ -124,11 +133,9 @@ class Sessions:
         self._by_tip[tip] = session
         if not self.are_common:
             return
-        session.keys, cache = keys, self._caches[replica_id]
+        session.keys = keys
         self._count(session, 1)
-        # The engine evicts the stalest from its end, so a small excess leaves most of that one.
-        while cache.idle and cache.held_tokens - cache.size_tokens > _tokens(next(iter(cache.idle))) / 2:
-            self._evict(next(iter(cache.idle)))
+        self._trim(self._caches[replica_id])
 
     def ended(self, tip: int | None, now_s: float) -> None:
         if tip is None or (session := self._by_tip.get(tip)) is None or not session.running:
@@ -138,6 +145,7 @@ class Sessions:
             session.ended_s, self._idle[tip] = now_s, session
             if session.keys:
                 self._caches[session.replica_id].idle[session] = None
+                self._trim(self._caches[session.replica_id])
             if len(self._idle) > _MOST_IDLE:
                 self._forget(next(iter(self._idle)))
 
@@ -147,6 +155,11 @@ class Sessions:
 
     def miss_s(self, tokens: int) -> float:
         return tokens * self._token_s.value
+
+    def turn_every_s(self, tokens: int, waiting: int, replicas: int, limit_s: float) -> float:
+        """How often this gateway lets a session in at another's cost, so that none waits for `limit_s`."""
+        affordable_s = self.miss_s(tokens) / (ROTATION_SHARE * replicas * (self._own.value or 1))
+        return min(affordable_s, _EARLY * limit_s / waiting)
 
     def expire(self, now_s: float) -> None:
         most_s = _KEEP_PAUSES * self._pause_s.value + _LEAST_KEEP_S
@@ -192,6 +205,11 @@ class Sessions:
 
     def _find(self, keys: Sequence[int]) -> int:
         return next(filter(self._by_tip.__contains__, reversed(keys)), 0)
+
+    def _trim(self, cache: _Cache) -> None:
+        """The stalest goes, as in the engine."""
+        while cache.idle and cache.held_tokens > cache.size_tokens:
+            self._evict(next(iter(cache.idle)))
 
     def _forget(self, tip: int) -> None:
         self._idle.pop(tip, None)

@@ -168,7 +168,7 @@ class Dispatcher:
             self.capacity = report.capacity
         for turn in report.turns:
             if isinstance(turn, Turn):
-                self._sessions.started(placement.id, turn.prefix_keys, turn.key_name)
+                self._sessions.started(placement.id, turn.prefix_keys, turn.key_name, own=False)
             else:
                 self._sessions.ended(turn, self._clock())
         attempts = placement.attempts
@@ -332,7 +332,7 @@ class Dispatcher:
         placement.accept(attempt, time.time())
         request = attempt.request
         if placement.capacity.prefix_cache:
-            self._sessions.started(placement.id, request.prefix_keys, request.ticket.key_name)
+            self._sessions.started(placement.id, request.prefix_keys, request.ticket.key_name, own=True)
         if placement.id == self._claimed:
             self._claimed = ""
         if not request.started:

@@ -11,14 +11,8 @@ from serve_app.gateway.scheduler.queue import RequestQueue
 from serve_app.gateway.scheduler.request_state import RequestState
 from serve_app.policy.prefixes import tokens_in
 from serve_app.policy.routing import Candidate
-from serve_app.policy.sessions import tip_of
+from serve_app.policy.sessions import HOME_MISSES, WAIT_SHARE, tip_of
 
-HOME_MISSES = 3
-"""A turn waits for its replica for so many times what a miss takes, since a miss delays others too."""
-TURN_SHARE = 0.5
-"""The part of `queue_wait_s` after which a session gets room, whoever has to lose it."""
-
-_EARLY = 0.8  # turns are spread over this part of that time, or sessions that came together would go together
 _QUEUE_SHARE = 0.75  # of the queue's limits; beyond it nothing is parked
 _NEWS_S = 1  # the end of its last turn, at another gateway, may be heard of after a turn has come
 
@@ -72,7 +66,7 @@ class SessionTurns:
 
     def tick(self, now_s: float) -> None:
         self._sessions.expire(now_s)
-        queue, turn_s = self._queue, TURN_SHARE * self._live().limits.queue_wait_s
+        queue, turn_s = self._queue, WAIT_SHARE * self._live().limits.queue_wait_s
         for home_id, waiting in list(queue.parked.items()):
             for request in list(waiting):
                 waited_s = now_s - (request.parked_s or 0.0)
@@ -95,13 +89,14 @@ class SessionTurns:
                 each.arrival,
             )
         )
-        first = waiting[0]
+        first, replicas = waiting[0], len(self._directory.offered)
+        every_s = self._sessions.turn_every_s(oldest.tokens, len(waiting), replicas, turn_s)
         if rooms := [each for each in self._roomiest(first, 0) if each.candidate(first)]:
             for request in waiting[: len(rooms)]:
                 self._queue.unpark(request, now_s)
             if oldest in waiting[: len(rooms)]:
                 self._admitted_s = now_s
-        elif now_s - self._admitted_s >= _EARLY * turn_s / len(waiting):
+        elif now_s - self._admitted_s >= every_s:
             self._admitted_s = now_s
             self._give_turn(oldest, now_s)
         elif self._sessions.take_from_rival(first.ticket.key_name, self._standing):
