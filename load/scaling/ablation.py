@@ -44,8 +44,8 @@ RULES: dict[str, Change] = {
     "the peak as a limit": (forecast.Forecast, "most_headroom", _fixed(float("inf"))),
     "orders for a backlog": (Autoscaler, "_for_backlog", lambda *_: 0),
     "waiting for arrivals to last": (workload.Workload, "sustained_load", property(lambda work: work.load)),
-    "keeping the recent peak": _without_reason("has needed at most"),
-    "keeping room for what runs and waits": _without_reason("are waiting"),
+    "keeping the recent peak": _without_reason("has needed no more"),
+    "keeping room for what runs and waits": _without_reason("waiting, with"),
 }
 
 

@@ -162,7 +162,10 @@ class Controller:
     def _scale(self, models: Iterable[str]) -> None:
         for name in models:
             workers = self.fleet.workers[name].values()
-            self.scalers.decide(name, {each.id: each.ready_s for each in workers}, self.now_s)
+            sleeps = any(each.state in ("sleeping", "asleep", "waking") for each in workers)
+            wake_s = self.fleet.took_s[name].get("wake") if sleeps else None
+            starts_s = {each.id: each.took_s.get("start", 0) for each in workers}
+            self.scalers.decide(name, starts_s, wake_s, self.now_s)
             if (heartbeats := self.gateways.about(name)) and (scaler := self.scalers.get(name)):
                 *_, self._heard[name] = heartbeats.values()
                 if not self._listen_ticks and name not in self.rollout.untried:
@@ -238,6 +241,7 @@ class Controller:
             failure = self.fleet.failures.get(model.version) if model else None
             summary = ModelSummary(
                 target_replicas=scaler.target if scaler else None,
+                first_token=scaler.first_token if scaler else None,
                 replicas=self.fleet.replicas(name),
                 decisions=list(scaler.decisions) if scaler else [],
                 failure=failure.cause if failure else None,

@@ -37,7 +37,8 @@ class _Gateway:
         self.troubled: set[str] = set()  # the models of which it has a silent or stalled replica
         self.summaries, self.settings, self.hosts = (Unsent[str](MODELS_AT_ONCE) for _ in range(3))
         self.totals, self.events = Unsent[Series](SERIES_AT_ONCE), Unsent[int](SERIES_AT_ONCE)
-        self.tables = self.summaries, self.settings, self.hosts, self.totals, self.events
+        self.learnt = Unsent[str](MODELS_AT_ONCE)
+        self.tables = self.summaries, self.settings, self.hosts, self.totals, self.events, self.learnt
 
     def report_if_lost(self) -> None:
         """Once for each silence. One that was told to stop says so first."""
@@ -58,6 +59,7 @@ class Gateways:
         self._present: dict[str, _Gateway] = {}  # those that have posted lately, the newest settings last
         self._changed: set[str] = set()
         self._published: dict[str, ModelSummary] = {}
+        self._learnt: dict[str, bytes] = {}
         self._hosts: dict[str, HostStatus] = {}
         self._settings: dict[str, ModelSettings] = {}
         self._catalog: Catalog | None = None
@@ -123,6 +125,15 @@ class Gateways:
             apply(self._published, {model: summary})
             self._tell_of([model])
 
+    def learnt(self, model: str) -> bytes | None:
+        """What was last published, or else the first that a gateway had kept."""
+        return self._learnt.get(model)
+
+    def publish_learnt(self, model: str, learnt: bytes | None) -> None:
+        apply(self._learnt, {model: learnt})
+        for gateway in self._all.values():
+            gateway.learnt.keys.add(model)
+
     def publish_hosts(self, hosts: Sequence[HostStatus]) -> None:
         earlier, self._hosts = self._hosts, {host.id: host for host in hosts}
         changed = _differing(earlier, self._hosts)
@@ -152,6 +163,9 @@ class Gateways:
         gateway.last, gateway.age_s, gateway.lost = heartbeat, 0, False
         self._review()
         apply(gateway.models, heartbeat.models)
+        for model in heartbeat.learnt.keys() - self._learnt.keys():
+            self.publish_learnt(model, heartbeat.learnt[model])
+            self._changed.add(model)
         gateway.troubled -= heartbeat.models.keys()
         gateway.troubled |= {
             name for name, it in heartbeat.models.items() if it and (it.silent or it.stalled)
@@ -183,6 +197,7 @@ class Gateways:
         gateway.totals.keys.update(self._counters.totals)
         gateway.settings.keys.update(self._settings)
         gateway.hosts.keys.update(self._hosts)
+        gateway.learnt.keys.update(self._learnt)
         gateway.events.keys.update(self._log.events)
         return gateway
 
@@ -207,6 +222,7 @@ class Gateways:
             hosts=gateway.hosts.take(self._hosts.get),
             events=gateway.events.take(self._log.events.get),
             settings=gateway.settings.take(self._settings.get),
+            learnt=gateway.learnt.take(self._learnt.get),
         )
         summary.more = any(table.keys for table in gateway.tables)
         catalog = self._catalog

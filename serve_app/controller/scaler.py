@@ -5,9 +5,11 @@ import time
 from collections import deque
 from collections.abc import Mapping
 
-from serve_app.core.status import Demand, ScalingDecision
+import msgspec
+
+from serve_app.core.status import Demand, ScalingDecision, TargetStatus
 from serve_app.policy.scaling import Observation
-from serve_app.policy.scaling.autoscaler import Autoscaler
+from serve_app.policy.scaling.autoscaler import Autoscaler, Learnt
 from serve_app.protocol.heartbeats import ModelHeartbeat
 
 logger = logging.getLogger("forebay")
@@ -21,6 +23,8 @@ class Scaler:
         self._policy = Autoscaler()
         self.decisions: deque[ScalingDecision] = deque(maxlen=20)
         self.target: int | None = None
+        self.first_token: TargetStatus | None = None
+        self._started: set[str] = set()  # replicas that have been ready, so that the next time is a wake
         self._ordered_s: deque[float] = deque()  # when each starting replica was ordered
         self._ready: set[str] = set()
         self._last: dict[str, Demand] = {}  # by gateway
@@ -36,10 +40,27 @@ class Scaler:
                 self.target = replicas
                 self._policy.inherit(replicas, now_s)
 
+    def learnt(self) -> bytes:
+        return msgspec.json.encode((time.time(), self._policy.learnt))
+
+    def recall(self, stored: bytes) -> None:
+        """Go on from an earlier `learnt`. The new policy keeps the fleet that it finds."""
+        try:
+            saved_s, learnt = msgspec.json.decode(stored, type=tuple[float, Learnt])
+        except msgspec.DecodeError as error:
+            logger.warning("The autoscaler of %s cannot read what it had learnt: %s.", self._model, error)
+            return
+        learnt.budget.pass_time(max(time.time() - saved_s, 0))
+        self._policy = Autoscaler(learnt)
+
     def decide(
-        self, heartbeats: Mapping[str, ModelHeartbeat], startups_s: Mapping[str, float], now_s: float
+        self,
+        heartbeats: Mapping[str, ModelHeartbeat],
+        startups_s: Mapping[str, float],
+        wake_s: float | None,
+        now_s: float,
     ) -> None:
-        """`heartbeats` are by gateway, and the last has the newest settings."""
+        """`heartbeats` are by gateway, the newest settings last. `wake_s` is None if no replica sleeps."""
         demand = self._add_up({gateway: heartbeat.demand for gateway, heartbeat in heartbeats.items()})
         *_, newest = heartbeats.values()
         self._max_replicas = newest.bounds.max_replicas
@@ -47,12 +68,14 @@ class Scaler:
         for replica_id in ready - self._ready:
             # The first replica was ordered before there was a controller, but knows its own part.
             since_order_s = now_s - self._ordered_s.popleft() if self._ordered_s else 0
-            if startup_s := max(since_order_s, startups_s.get(replica_id, 0)):
+            startup_s = max(since_order_s, startups_s.get(replica_id, 0))
+            if startup_s and replica_id not in self._started:
                 self._policy.replica_started(startup_s)
-        self._ready = ready
+        self._ready, self._started = ready, (self._started & startups_s.keys()) | ready
         starting = max((self.target or 0) - len(ready), 0)
-        observation = Observation(now_s, demand, newest.capacity, len(ready), starting)
+        observation = Observation(now_s, demand, newest.capacity, len(ready), starting, wake_s)
         decision = self._policy.decide(observation, newest.bounds)
+        self.first_token = self._policy.learnt.budget.status(newest.bounds)
         if decision.replicas != self.target:
             self.target = decision.replicas
             self.decisions.append(

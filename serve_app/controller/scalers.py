@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from serve_app.controller.gateways import Gateways
 from serve_app.controller.scaler import Scaler
-from serve_app.protocol.heartbeats import POST_EVERY_S, ModelHeartbeat
 
 _LIVELY_S = 60  # for how long after its last request a model is still looked at in every tick
 _IDLE_TICKS = 10  # after that, it is looked at in one of so many
+_SAVE_EVERY_S = 10
 
 
 @dataclass
 class _Watched:
     scaler: Scaler
-    heartbeats: Mapping[str, ModelHeartbeat] = field(default_factory=dict)
-    decided_s: float = math.inf
+    began_s: float = math.inf  # its first request
+    saved_s: float | None = None  # when what it has learnt last went to the gateways, or came from them
     worked_s: float = -math.inf
 
 
@@ -38,29 +38,26 @@ class Scalers:
 
     def forget(self, model: str) -> None:
         self._models.pop(model, None)
+        self._gateways.publish_learnt(model, None)
 
-    def decide(self, model: str, startups_s: Mapping[str, float], now_s: float) -> None:
+    def decide(self, model: str, startups_s: Mapping[str, float], wake_s: float | None, now_s: float) -> None:
         self._lively.discard(model)
         if not (heartbeats := self._gateways.about(model)):
             return
         if (watched := self._models.get(model)) is None:
             watched = self._models[model] = _Watched(Scaler(model))
-        if heartbeats != watched.heartbeats:
-            # The change came within the last tick, and must not be taken as spread over the idle period.
-            if now_s - watched.decided_s > 2 * POST_EVERY_S and now_s - watched.worked_s > _LIVELY_S:
-                watched.scaler.decide(watched.heartbeats, startups_s, now_s - POST_EVERY_S)
-            if _arrived(heartbeats) != _arrived(watched.heartbeats):
-                watched.worked_s = now_s
-        watched.scaler.decide(heartbeats, startups_s, now_s)
-        watched.heartbeats, watched.decided_s = heartbeats, now_s
-        if any(each.demand.queued or each.demand.running for each in heartbeats.values()):
-            watched.worked_s = now_s
+        scaler, before = watched.scaler, watched.scaler.demand
+        if watched.saved_s is None and (learnt := self._gateways.learnt(model)):
+            scaler.recall(learnt)
+            watched.saved_s = now_s
+        scaler.decide(heartbeats, startups_s, wake_s, now_s)
+        if scaler.demand.queued or scaler.demand.running or scaler.demand.arrived != before.arrived:
+            watched.worked_s, watched.began_s = now_s, min(watched.began_s, now_s)
+        # Not at the first request, since a gateway may be about to offer what was stored.
+        saved_s = watched.began_s if watched.saved_s is None else watched.saved_s
+        if saved_s <= watched.worked_s and now_s - saved_s >= _SAVE_EVERY_S:
+            self._gateways.publish_learnt(model, scaler.learnt())
+            watched.saved_s = now_s
         *_, newest = heartbeats.values()
-        if now_s - watched.worked_s <= _LIVELY_S or (watched.scaler.target or 0) > max(
-            newest.bounds.min_replicas, 1
-        ):
+        if now_s - watched.worked_s <= _LIVELY_S or (scaler.target or 0) > max(newest.bounds.min_replicas, 1):
             self._lively.add(model)
-
-
-def _arrived(heartbeats: Mapping[str, ModelHeartbeat]) -> int:
-    return sum(each.demand.arrived for each in heartbeats.values())

@@ -78,6 +78,13 @@ class Backend(Protocol):
     def set_key_limits(self, limits: Mapping[str, Mapping[str, Any]], /) -> None:
         """Give the live settings a share for each of these keys, whatever the config lists."""
 
+    @property
+    def learnt(self) -> Mapping[str, bytes]:
+        """What the autoscaler of each served model has learnt, for the store."""
+
+    def recall(self, learnt: Mapping[str, bytes], /) -> None:
+        """Offer the autoscalers what was stored."""
+
     def quota(self, key_name: str) -> Quota:
         """As of the key's last admission, refusal or finished request in this gateway."""
 

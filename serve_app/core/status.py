@@ -100,7 +100,7 @@ class ScalingDecision(Struct, kw_only=True):
 
 
 class TargetStatus(Struct, kw_only=True, frozen=True):
-    """How a model has kept its first-token target over about the last day."""
+    """How a model has kept its first-token target over the last 24 hours."""
 
     first_token_s: float
     miss_share: float  # the target
@@ -130,6 +130,7 @@ class ModelStatus(Struct, kw_only=True):
     min_replicas: int = 1
     max_replicas: int = 1
     target_replicas: int = 1
+    first_token: TargetStatus | None = None
     replicas: list[ReplicaStatus] = []
     decisions: list[ScalingDecision] = []  # oldest first
     problem: str | None = None  # why the model cannot serve, when it cannot

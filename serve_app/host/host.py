@@ -260,7 +260,6 @@ class Host:
         child.reached, child.asked, child.held = goal, None, child.share_at(goal)
         if step := _step_between(was, goal):
             record.took_s = record.took_s | {step: clock() - began_s}
-            record.ready_s = record.ready_s if step == "sleep" else record.took_s[step]
         self._changed()
 
     async def _launch(self, child: _Child) -> None:

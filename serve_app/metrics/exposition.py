@@ -6,8 +6,9 @@ It is written in pieces, so that the streams on the same event loop go on betwee
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, islice
 from math import inf
+from typing import get_args
 
-from serve_app.core.status import ModelStatus, ReplicaStatus, Status
+from serve_app.core.status import MissCause, ModelStatus, ReplicaStatus, Status
 from serve_app.metrics.recorder import Counter, Family, Recorder
 from serve_app.metrics.totals import Totals, total
 
@@ -16,6 +17,10 @@ _LINES_AT_ONCE = 256
 
 def _replicas_in(*states: str) -> Callable[[ModelStatus], float]:
     return lambda model: sum(replica.state in states for replica in model.replicas)
+
+
+def _of_target(name: str) -> Callable[[ModelStatus], float | None]:
+    return lambda model: getattr(model.first_token, name, None)
 
 
 _OF_MODELS: list[tuple[str, str, Callable[[ModelStatus], float | None]]] = [
@@ -27,6 +32,9 @@ _OF_MODELS: list[tuple[str, str, Callable[[ModelStatus], float | None]]] = [
     ("replicas_asleep", "Replicas that have given up their GPU.", _replicas_in("asleep")),
     ("replicas_target", "Replicas that the autoscaler wants.", lambda m: m.target_replicas),
     ("replicas_max", "The most replicas allowed.", lambda m: m.max_replicas),
+    ("first_token_target_seconds", "A later first token is a miss.", _of_target("first_token_s")),
+    ("first_token_miss_target_ratio", "The share of first tokens that may miss.", _of_target("miss_share")),
+    ("first_token_miss_ratio", "The share that did, over 24 hours.", _of_target("actual_miss_share")),
 ]
 _OF_REPLICAS: list[tuple[str, str, Callable[[ReplicaStatus], float]]] = [
     ("tokens_per_second", "Over the last 10 s.", lambda r: r.tokens_per_second),
@@ -66,6 +74,12 @@ def _of_models(status: Status) -> Iterator[str]:
         for model in status.models:
             if (value := read(model)) is not None:
                 yield _line(name, [("model", model.name)], value)
+    name = "forebay_first_token_target_unreachable"
+    yield _heading(name, "1 for the cause, when no fleet within the bounds could have met the target.")
+    for model in status.models:
+        for cause in get_args(MissCause) if model.first_token else ():
+            is_it = getattr(model.first_token, "cause", None) == cause
+            yield _line(name, [("model", model.name), ("cause", cause)], int(is_it))
 
 
 def _of_replicas(status: Status) -> Iterator[str]:

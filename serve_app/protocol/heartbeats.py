@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from serve_app.config.model import ModelSettings
 from serve_app.core.engine import Capacity
 from serve_app.core.fleet_events import FleetEvent
-from serve_app.core.status import Demand, HostStatus, Recent, ReplicaStatus, ScalingDecision
+from serve_app.core.status import Demand, HostStatus, Recent, ReplicaStatus, ScalingDecision, TargetStatus
 from serve_app.metrics.recorder import Reading, Series
 from serve_app.metrics.totals import Parts
 from serve_app.policy.scaling import Bounds
@@ -58,6 +58,7 @@ class GatewayHeartbeat(Struct, kw_only=True):
     counts: dict[Series, Reading | None]
     peaks: dict[Series, float] = {}  # the largest new value of each histogram in `counts`
     totals: dict[Series, Parts | None]  # for a new controller, as it heard them from the last
+    learnt: dict[str, bytes | None] = {}  # by earlier autoscalers, from the last controller or the store
 
 
 class ModelSummary(Struct):
@@ -66,6 +67,7 @@ class ModelSummary(Struct):
     tokens_per_second: float = 0.0
     recent: Recent = field(default_factory=Recent)
     target_replicas: int | None = None
+    first_token: TargetStatus | None = None
     replicas: list[ReplicaStatus] = []
     decisions: list[ScalingDecision] = []
     failure: str | None = None
@@ -94,4 +96,5 @@ class Summary(Struct):
     hosts: dict[str, HostStatus | None] = {}
     events: dict[int, FleetEvent | None] = {}
     settings: dict[str, ModelSettings | None] = {}
+    learnt: dict[str, bytes | None] = {}  # by each model's autoscaler, for the gateway to keep
     catalog: Catalog | None = None  # once all its `settings` have been sent, and until the gateway serves it

@@ -54,7 +54,6 @@ class WorkerRecord(Struct, kw_only=True):
     silent: bool = False  # its host has not heard from it lately
     process_bytes: int = 0  # of host memory, once it had started
     took_s: dict[Step, float] = {}  # the last of each
-    ready_s: float = 0.0  # of its last start or wake
 
 
 class Order(Struct, kw_only=True):

@@ -14,6 +14,7 @@ from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.jobs.attempt import Handler, Run
 from serve_app.gateway.jobs.deployment import Deployment, Site
 from serve_app.gateway.jobs.job import Kind
+from serve_app.gateway.jobs.learnt import keeping_learnt
 from serve_app.gateway.jobs.retention import Timing
 from serve_app.gateway.jobs.runner import Jobs
 from serve_app.gateway.jobs.sqlite_store import SqliteStore
@@ -128,5 +129,6 @@ async def _accounts(service: Service, tables: OwnTables, timing: Timing) -> Asyn
     async with (
         keys.stored.running(tables, timing.clock, apply_limits),
         service.ledger.running(tables, timing.clock, lambda: backend.gateways),
+        keeping_learnt(backend, tables),
     ):
         yield

@@ -3,7 +3,7 @@
 import os
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.fleet_events import FleetEvent
@@ -32,6 +32,7 @@ class ClusterView:
         self.hosts: dict[str, HostStatus] = {}
         self.events: dict[int, FleetEvent] = {}
         self.totals: Totals = {}
+        self.learnt: dict[str, bytes] = {}
         self.configured_s = time.time()
         self.generation = ""
         self.refusal: tuple[str, str] | None = None
@@ -39,7 +40,7 @@ class ClusterView:
         self._contact, self._recorder, self._origin = contact, recorder, secrets.token_hex(4)
         self._number = self._answered = 0
         self._said: dict[str, ModelHeartbeat] = {}
-        self._models = Unsent[str](MODELS_AT_ONCE)
+        self._models, self._learnt = Unsent[str](MODELS_AT_ONCE), Unsent[str](MODELS_AT_ONCE)
         self._counts, self._totals = Unsent[Series](SERIES_AT_ONCE), Unsent[Series](SERIES_AT_ONCE)
 
     @property
@@ -51,6 +52,10 @@ class ClusterView:
         if heartbeat != self._said.get(model):
             apply(self._said, {model: heartbeat})
             self._models.keys.add(model)
+
+    def recall(self, stored: Mapping[str, bytes]) -> None:
+        self._learnt.keys |= stored.keys() - self.learnt.keys()
+        self.learnt = {**stored, **self.learnt}
 
     def heartbeat(self, urgent: Collection[str], retired: list[tuple[str, str]]) -> GatewayHeartbeat:
         if self.takes_news:
@@ -76,11 +81,12 @@ class ClusterView:
             counts=counts,
             peaks=self._recorder.take_peaks(counts),
             totals=totals,
+            learnt=self._learnt.take(self.learnt.get),
         )
 
     def take(self, summary: Summary) -> None:
         """The answer to the last `heartbeat`."""
-        unsent = self._models, self._counts, self._totals
+        unsent = self._models, self._counts, self._totals, self._learnt
         for table in unsent:
             table.confirm()
         if summary.start_over:
@@ -91,6 +97,7 @@ class ClusterView:
         self.summary, self._answered = summary, self._number
         apply(self.models, summary.models)
         apply(self.settings, summary.settings)
+        apply(self.learnt, summary.learnt)
         apply(self.hosts, summary.hosts)
         apply(self.events, summary.events)
         for series, parts in summary.totals.items():
@@ -103,6 +110,7 @@ class ClusterView:
     def _start_session(self) -> None:
         self._models.keys.update(self._said)
         self._totals.keys.update(self.totals)
+        self._learnt.keys.update(self.learnt)
         for family in self._recorder.families.values():
             self._counts.keys.update(family.members)
         self.hosts.clear()

@@ -143,8 +143,9 @@ class Scheduler:
         models = [
             pool.status(self._live.scaling_of(name), self._about(name)) for name, pool in self._pools.items()
         ]
-        if summary.closing:
-            for model in models:
+        for model in models:
+            model.first_token = self._about(model.name).first_token
+            if summary.closing:
                 model.problem = _CLOSING
         return Status(
             models=models,
@@ -156,6 +157,13 @@ class Scheduler:
             stopped_rollout=summary.stopped_rollout,
             events=[view.events[number] for number in sorted(view.events)],
         )
+
+    @property
+    def learnt(self) -> Mapping[str, bytes]:
+        return {name: learnt for name, learnt in self._view.learnt.items() if name in self._pools}
+
+    def recall(self, learnt: Mapping[str, bytes]) -> None:
+        self._view.recall({name: each for name, each in learnt.items() if name in self._pools})
 
     def quota(self, key_name: str) -> Quota:
         return self._admission.quota(key_name, self._live.share_of(key_name))

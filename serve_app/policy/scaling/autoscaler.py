@@ -60,7 +60,8 @@ class Autoscaler:
     def decide(self, observation: Observation, bounds: Bounds) -> Decision:
         last, now_s = self._last, observation.now_s
         if last is None and observation.ready:
-            self.inherit(observation.ready + observation.starting, now_s)
+            fleet = observation.ready + observation.starting
+            self.inherit(fleet if fleet > bounds.min_replicas else 0, now_s)
         if last and now_s - last.now_s > 1 and not last.demand.queued + last.demand.running:
             self._learn(last._replace(now_s=now_s - 0.5), bounds)  # it was idle until just now
         self._learn(observation, bounds)
@@ -147,12 +148,13 @@ class Autoscaler:
         limit = starts if first.most_per_s * work.service_s < first.fits else holds
         # An operator who accepts a queue gets a replica only for the depth itself.
         fill, most = min(fill, 1), depth / fill if fill > 1 else math.inf
+        waiting = "A request is waiting" if demand.queued == 1 else f"{demand.queued} requests are waiting"
         if demand.queued:
             needed = self._replicas_for(min(self._for_backlog(seen, bounds), most) / fill, work.holds)
             # Noise must not cancel a start, only to order it again.
             needed = max(needed, min(int(self._ordered.add(seen.now_s, needed, SUSTAINED_S / 3)), fleet))
-            start = f"will outlast a {self._startup_s:.0f} s start" if seen.ready else "no replica is ready"
-            yield needed, f"The queue is {demand.queued} long, and {start}. {limit}"
+            start = f"the queue would outlast a replica's {self._startup_s:.0f} s start"
+            yield needed, f"{waiting}, and {start if seen.ready else 'no replica is ready'}. {limit}"
             depth += math.ceil(work.sustained_load * self._startup_s / work.service_s)
         room, why = load.room(budget, bounds, self._pressure)
         yield (needed := self._replicas_for(min(room, most) / fill, lambda each: each.fits)), f"{why} {holds}"
@@ -164,10 +166,10 @@ class Autoscaler:
         usable = self._replicas_for(
             min(depth, most) / fill, work.holds if demand.queued else lambda each: each.fits
         )
-        why = f"{demand.running} requests are running and {demand.queued} are waiting. {limit}"
+        why = f"{waiting}, with {demand.running} running. {limit}"
         yield min(max(usable, seen.ready), fleet) if demand.queued else min(usable, seen.ready), why
         held = int(self._held.add(seen.now_s, needed, memory_s := self._memory_s(bounds)))
-        yield min(held, fleet), f"Traffic has needed at most {held} replicas in the last {memory_s:.0f} s."
+        yield min(held, fleet), f"Traffic has needed no more than {held} in the last {memory_s:.0f} s."
 
     def _for_backlog(self, seen: Observation, bounds: Bounds) -> float:
         """Room for the load, and for those that will be late when a replica that is ordered now is ready."""

@@ -263,4 +263,4 @@ def test_a_passing_queue_orders_no_replica_while_the_load_falls(seed):
 
     later = [decision for at_s, decision in outcome.changes if at_s > 450]
     assert later
-    assert not [decision for decision in later if decision.reason.count("will outlast")]
+    assert not [decision for decision in later if decision.reason.count("would outlast")]
