@@ -9,7 +9,7 @@ from serve_app.config.model import ModelSettings
 from serve_app.core.fleet_events import FleetEvent
 from serve_app.core.status import HostStatus
 from serve_app.metrics.recorder import Recorder, Series
-from serve_app.metrics.totals import Totals, merged
+from serve_app.metrics.totals import Totals, merged, total
 from serve_app.protocol.changes import Unsent, apply
 from serve_app.protocol.heartbeats import (
     MODELS_AT_ONCE,
@@ -103,8 +103,10 @@ class ClusterView:
         for series, parts in summary.totals.items():
             if parts is None:
                 self.totals.pop(series, None)
-            else:  # a new controller may not yet have heard all that the last one said
-                self.totals[series] = merged(known, parts) if (known := self.totals.get(series)) else parts
+            elif known := self.totals.get(series):  # a new controller may not have heard all of it yet
+                self.totals[series] = max(merged(known, parts), known, key=total)
+            else:
+                self.totals[series] = parts
         self.more = summary.more or any(table.keys for table in unsent)
 
     def _start_session(self) -> None:
