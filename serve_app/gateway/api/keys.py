@@ -53,7 +53,7 @@ class Key(Struct, kw_only=True):
     role: Literal["operator", "client"]
     limits: dict[str, Any]  # those in force
     own_limits: dict[str, Any] = {}  # those that were set over HTTP
-    spent: dict[str, float] | None  # under the names of the four budgets; null with no store
+    spent: dict[str, float] | None  # under the names of the four budgets; only from GET, with a store
     hint: str | None = None
     expires_at: int | None = None
     created_at: int | None = None
