@@ -20,6 +20,7 @@ from serve_app.cluster.hooks.ingress import hook_ingress
 from serve_app.cluster.hooks.plain_routes import shorten_plain_routes
 from serve_app.cluster.hooks.ray_start import is_lean
 from serve_app.cluster.hooks.rollouts import StoredVersions, http_address, leave_without_notice
+from serve_app.cluster.rollout.apply import ServeDeployer
 from serve_app.cluster.rollout.code import require_protocol
 from serve_app.cluster.rollout.gateways import first_live_settings, is_configured, wait_for_turn
 from serve_app.cluster.takeover import URL_VARIABLE, Takeover, read_sizes
@@ -165,7 +166,8 @@ class Gateway:
                 context.app_name, ray.get_runtime_context().get_session_name(), f"{self._host}:{port}"
             )
             self._stored = await self._exits.enter_async_context(open_stored(service, site=site))
-        self._app = create_app(service, self._stored, self._ask_successor)
+        deployer = ServeDeployer(context.app_name, self._host)
+        self._app = create_app(service, self._stored, self._ask_successor, deployer)
         shorten_plain_routes(self._app)
         self._exits.push_async_callback(self._app.state.records.close)
 

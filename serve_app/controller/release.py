@@ -61,7 +61,7 @@ class Release:
     @cached_property
     def live(self) -> LiveSettings:
         """Raises `ConfigError`."""
-        return parse_live(self._gateway.get("user_config"), self.settings)
+        return parse_live(self.gateway.get("user_config"), self.settings)
 
     @property
     def is_valid(self) -> bool:
@@ -86,14 +86,14 @@ class Release:
         return self.config.get("args") or {}
 
     @property
-    def _gateway(self) -> dict[str, Any]:
+    def gateway(self) -> dict[str, Any]:
         return next((each for each in self.config.get("deployments", []) if each["name"] == GATEWAY), {})
 
     @property
     def _processes(self) -> tuple[Any, ...]:
         """All but the live settings and the number of gateways."""
         args = {key: value for key, value in self._args.items() if key != STOPPED}
-        return args, self.config.get("runtime_env") or {}, self.code, self._gateway.get("ray_actor_options")
+        return args, self.config.get("runtime_env") or {}, self.code, self.gateway.get("ray_actor_options")
 
 
 @dataclass(frozen=True)

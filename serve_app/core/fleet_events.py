@@ -18,6 +18,7 @@ EventKind = Literal[
     "request_quarantined",
     "start_failed",
     "settings_rejected",
+    "config_applied",
     "rollout_started",
     "rollout_finished",
     "rollout_stopped",
@@ -37,7 +38,7 @@ SWAPS = {
 MAX_EVENTS = 100
 _MAX_MESSAGE_CHARS = 2000
 _REPEAT_S = 60
-_ALWAYS_NEW = ("rollout_started", "rollout_finished", "rollout_stopped", *SWAPS)
+_ALWAYS_NEW = ("config_applied", "rollout_started", "rollout_finished", "rollout_stopped", *SWAPS)
 
 
 class FleetEvent(Struct):
@@ -87,7 +88,7 @@ class EventLog:
             del self.events[changed[-1]]
         about = " ".join(filter(None, (event.model, event.replica)))
         title = event.kind.replace("_", " ").capitalize() + (f" ({about})" if about else "")
-        routine = event.kind in ("rollout_started", "rollout_finished", "requests_migrated", *SWAPS)
+        routine = event.kind in ("config_applied", "rollout_started", "rollout_finished", "requests_migrated", *SWAPS)
         logger.log(logging.INFO if routine else logging.WARNING, "%s: %s", title, event.message)
         return changed
 

@@ -8,16 +8,18 @@ import signal
 import ssl
 import time
 import urllib.request
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from serve_app.cli.up.gpus import with_gpus
+from msgspec.structs import replace
+
+from serve_app.cli.up.gpus import given_gpus
 from serve_app.cli.up.preflight import check_access, check_machine, prepare
+from serve_app.cluster.launch.flags import FLAGS_VARIABLE, Flags
 from serve_app.cluster.launch.local_cluster import LocalCluster, local_cluster
-from serve_app.config.file import GATEWAY, ConfigFile, parse_config, read_config
+from serve_app.config.file import ConfigFile, read_config
 from serve_app.core.errors import ConfigError, StartFailed
 
 _POLL_S = 0.2
@@ -81,10 +83,9 @@ def serve_in_foreground(
     """`title` takes the place of a command line that holds a secret."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler would wait for the downloads
 
-    def with_flags(config: ConfigFile) -> ConfigFile:
-        return with_gpus(_open_to_anyone(config) if allow_anonymous else config, gpus)
-
-    config = with_flags(config)
+    flags = Flags(str(Path.home()), allow_anonymous, given_gpus(config, gpus))
+    os.environ[FLAGS_VARIABLE] = flags.encode()  # for a gateway that is sent a config
+    config = flags.given_to(config)
     keys = check_access(config, http_options["host"])
     resources = prepare(config, http_options, gpus)
     terminal, url = Terminal(), _url(config, http_options)
@@ -99,18 +100,10 @@ def serve_in_foreground(
         while not terminal.wants_stop:
             if terminal.reloads:
                 terminal.reloads = 0
-                _reload(cluster, path, terminal, http_options["host"], with_flags, gpus)
+                _reload(cluster, path, terminal, http_options["host"], flags, gpus)
             terminal.say(cluster.new_log_text(), end="")
             time.sleep(_POLL_S)
         _drain(cluster, terminal)
-
-
-def _open_to_anyone(config: ConfigFile) -> ConfigFile:
-    config.application["deployments"] = config.application.get("deployments") or [{"name": GATEWAY}]
-    gateway = config.application["deployments"][0]
-    live = gateway.get("user_config") or {}
-    gateway["user_config"] = live | {"http": (live.get("http") or {}) | {"allow_anonymous": True}}
-    return parse_config(config.document)
 
 
 def _wait_until_ready(cluster: LocalCluster, url: str, terminal: Terminal) -> bool:
@@ -137,14 +130,15 @@ def _reload(
     path: Path | None,
     terminal: Terminal,
     host: str,
-    with_flags: Callable[[ConfigFile], ConfigFile],
+    flags: Flags,
     gpus: int | None,
 ) -> None:
     if path is None:
         terminal.say("There is no config file to read again.")
         return
     try:
-        config = with_flags(read_config(path))
+        config = read_config(path)
+        config = replace(flags, on_gpus=given_gpus(config, gpus)).given_to(config)
         check_access(config, host)
         check_machine(config, gpus)
         cluster.apply(config)

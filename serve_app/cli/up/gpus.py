@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from serve_app.cli.up.machine import nvidia_gpus
-from serve_app.config.file import ConfigFile, parse_config
+from serve_app.config.file import ConfigFile
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
 from serve_app.core.gpus import Gpu
@@ -19,20 +19,19 @@ _LOGICAL_GPUS = 64
 _ROUNDING = 1e-6
 
 
-def with_gpus(config: ConfigFile, limit: int | None) -> ConfigFile:
-    """Give a GPU to the models that need none and do not say: to all if there is a `limit`.
+def given_gpus(config: ConfigFile, limit: int | None) -> list[str] | None:
+    """Which of the models that need no GPU, and do not say, get one. None for all, if there is a `limit`.
 
-    Otherwise only to those that gain by a real one, and only if that crowds out no other model.
+    Otherwise only those that gain by a real one, and only if that crowds out no other model.
     """
-    models = config.settings.models
-    chosen = [model for model in models if model.gpus_per_replica is None and not model.gpus]
-    if limit is None:
-        chosen = [model for model in chosen if model.spec.loads_weights]
-        chosen = list(filter(_fits_a_gpu, chosen)) if chosen and _has_gpus_to_spare(config, chosen) else []
-    for model, entry in zip(models, config.application["args"]["models"], strict=True):
-        if model in chosen:
-            entry["gpus_per_replica"] = 1
-    return parse_config(config.document) if chosen else config
+    if limit is not None:
+        return None
+    undecided = (
+        model for model in config.settings.models if model.gpus_per_replica is None and not model.gpus
+    )
+    chosen = [model for model in undecided if model.spec.loads_weights]
+    has_room = chosen and _has_gpus_to_spare(config, chosen)
+    return [model.name for model in chosen if has_room and _fits_a_gpu(model)]
 
 
 def check_gpus(config: ConfigFile, limit: int | None) -> dict[str, Any]:

@@ -65,6 +65,16 @@ class ServeState:
         host_failure = next(filter(None, of_hosts), None)
         return Deployed(release, gateways, failure, application["last_deployed_time_s"], host_failure)
 
+    def is_running(self, app_name: str) -> bool:
+        return bool(self.details["applications"][app_name]["status"] == "RUNNING")
+
+    def failure(self, app_name: str) -> str | None:
+        application = self.details["applications"][app_name]
+        if application["status"] != "DEPLOY_FAILED":
+            return None
+        failed = (each for each in self._deployments(app_name) if each["status"] == "DEPLOY_FAILED")
+        return _cause_in(next(failed, application)["message"])
+
     def code_of(self, app_name: str) -> str | None:
         """The version of the code that built the application. None during a build."""
         policies = (_policy_of(deployment) for deployment in self._deployments(app_name))

@@ -7,7 +7,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from copy import deepcopy
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TextIO
@@ -37,8 +36,8 @@ _CONTROL_LOOP_S = "0.2"  # at Serve's 0.1, its controller is the busiest process
 
 
 class LocalCluster:
-    def __init__(self, http_options: dict[str, Any], home: str, log: TextIO, log_folder: Path) -> None:
-        self._http_options, self._home, self._log = http_options, home, log
+    def __init__(self, http_options: dict[str, Any], log: TextIO, log_folder: Path) -> None:
+        self._http_options, self._log = http_options, log
         self.log_folder = log_folder
         self._app_name = ""
         self.wait_for_proxies = ray_start.start_serve(http_options)
@@ -50,15 +49,10 @@ class LocalCluster:
         from serve_app.cluster.serve_schema import check_serve_keys
 
         check_serve_keys(config.document)
-        document: dict[str, Any] = deepcopy(config.document) | {
+        document: dict[str, Any] = config.document | {
             "proxy_location": "HeadOnly",
             "http_options": self._http_options,
         }
-        for application in document["applications"]:
-            # Ray's processes have a private home. Replicas need the user's, for models and jobs.
-            environment = application.get("runtime_env") or {}
-            variables = {"HOME": self._home, **environment.get("env_vars", {})}
-            application["runtime_env"] = environment | {"env_vars": variables}
         self._app_name = config.application.get("name", "default")
         ray_start.serve_client().deploy_apps(ServeDeploySchema.model_validate(document))
 
@@ -154,6 +148,6 @@ def local_cluster(
             )
             after_init()
             os.environ["HOME"] = home  # Ray's processes have theirs by now
-            yield LocalCluster(http_options, home, log, Path(context.address_info["session_dir"]) / "logs")
+            yield LocalCluster(http_options, log, Path(context.address_info["session_dir"]) / "logs")
         finally:
             ray.shutdown()

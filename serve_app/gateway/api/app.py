@@ -11,8 +11,9 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from serve_app.core.changes import Deployer
 from serve_app.core.errors import ForebayError, InvalidRequest, NotFound
-from serve_app.gateway.api import monitoring, sagemaker, ui
+from serve_app.gateway.api import config, monitoring, sagemaker, ui
 from serve_app.gateway.api.http.errors import ErrorForm, MethodNotAllowed, openai_form
 from serve_app.gateway.api.http.gate import Gate, route_path
 from serve_app.gateway.api.http.handover import Successor
@@ -48,7 +49,12 @@ _STORED_API_FORMATS = (
 )
 
 
-def create_app(service: Service, stored: Stored | None = None, successor: Successor | None = None) -> FastAPI:
+def create_app(
+    service: Service,
+    stored: Stored | None = None,
+    successor: Successor | None = None,
+    deployer: Deployer | None = None,
+) -> FastAPI:
     app = FastAPI(
         title="Forebay",
         version=_version(),
@@ -69,6 +75,7 @@ def create_app(service: Service, stored: Stored | None = None, successor: Succes
     app.router.routes += sagemaker.router(service, endpoints).routes
     error_forms[sagemaker.PATH] = openai_form
     app.include_router(monitoring.router(service, app.version))
+    app.include_router(config.router(service, deployer))
     app.include_router(ui.router())
     app.state.records = records = Records(service.live, service.recorder)
     paths = [*(route.path for route in app.routes if isinstance(route, APIRoute)), "/ui/"]

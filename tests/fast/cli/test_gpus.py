@@ -7,6 +7,7 @@ import pytest
 
 from serve_app.cli.up import gpus
 from serve_app.cli.up.machine import Gpus
+from serve_app.cluster.launch.flags import Flags
 from serve_app.config.file import document_of, parse_config
 from serve_app.core.errors import StartFailed
 from tests.support.architectures import QWEN3_8B, decoder
@@ -40,7 +41,7 @@ def config_of(tmp_path):
 
 
 def given(config, limit=None):
-    config = gpus.with_gpus(config, limit)
+    config = Flags("/home", False, gpus.given_gpus(config, limit)).given_to(config)
     return [model.gpus for model in config.settings.models], gpus.check_gpus(config, limit).get("num_gpus")
 
 

@@ -1,0 +1,77 @@
+"""A config that arrives over HTTP: the gateway checks it, and gives it to Serve as `serve deploy` would."""
+
+import asyncio
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from ray.serve.schema import ServeApplicationSchema
+
+from serve_app.cluster.hooks import rollouts
+from serve_app.cluster.launch.flags import FLAGS_VARIABLE, Flags
+from serve_app.cluster.serve_schema import check_serve_keys
+from serve_app.config.file import parse_config
+from serve_app.config.keys import check_keys
+from serve_app.controller.changes import changes, needing_a_login
+from serve_app.controller.release import Release
+from serve_app.controller.rollout import Deployed
+from serve_app.core.changes import Applied, ConfigState
+from serve_app.core.errors import ConfigError, Conflict, Unavailable
+
+
+@dataclass(frozen=True)
+class ServeDeployer:
+    app_name: str
+    host: str | None
+
+    def apply(self, document: dict[str, Any], /, *, dry_run: bool) -> Applied:
+        config = parse_config(document)
+        check_serve_keys(config.document)
+        if flags := os.environ.get(FLAGS_VARIABLE):
+            config = Flags.decode(flags).given_to(config)
+        check_keys(config.live, self.host)
+        if (name := config.application.get("name", "default")) != self.app_name:
+            raise ConfigError(
+                f"The config names the application '{name}', and this server is '{self.app_name}'."
+            )
+        state, deployed = self._deployed()
+        if deployed.release is None:
+            raise Conflict(
+                "A program deployed this server, with no config, so only that program can change it."
+            )
+        # If Serve's config is still rolling out or has failed, the replicas run the last one that worked.
+        old, new = _as_serve_keeps(deployed.release.config), _as_serve_keeps(config.application)
+        running = (
+            _as_serve_keeps(working.config) if (working := rollouts.stored_release(self.app_name)) else old
+        )
+        if refused := needing_a_login(running, new):
+            raise ConfigError(
+                f"These cannot change over HTTP, since they can run code or reach files on the server: "
+                f"{', '.join(refused)}. Use `serve deploy`, or SIGHUP with `forebay up`."
+            )
+        found = changes(running, new)
+        if dry_run:
+            return Applied(found)
+        if new.config != old.config or self.state().state == "failed":
+            asyncio.run(state.redeploy(self.app_name, new))
+            _, deployed = self._deployed()
+        return Applied(found, deployed.applied_s)
+
+    def state(self) -> ConfigState:
+        state, deployed = self._deployed()
+        if cause := (deployed.release and deployed.release.stopped) or state.failure(self.app_name):
+            return ConfigState(deployed.applied_s, "failed", cause)
+        return ConfigState(
+            deployed.applied_s, "serving" if state.is_running(self.app_name) else "rolling out"
+        )
+
+    def _deployed(self) -> tuple[rollouts.ServeState, Deployed]:
+        if (state := rollouts.serve_state()) is None or (
+            deployed := state.deployed(self.app_name, "")
+        ) is None:
+            raise Unavailable("Ray Serve does not answer, or is deleting this application.")
+        return state, deployed
+
+
+def _as_serve_keeps(application: dict[str, Any]) -> Release:
+    return Release(ServeApplicationSchema.model_validate(application).model_dump(exclude_unset=True))
