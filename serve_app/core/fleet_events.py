@@ -88,7 +88,13 @@ class EventLog:
             del self.events[changed[-1]]
         about = " ".join(filter(None, (event.model, event.replica)))
         title = event.kind.replace("_", " ").capitalize() + (f" ({about})" if about else "")
-        routine = event.kind in ("config_applied", "rollout_started", "rollout_finished", "requests_migrated", *SWAPS)
+        routine = event.kind in (
+            "config_applied",
+            "rollout_started",
+            "rollout_finished",
+            "requests_migrated",
+            *SWAPS,
+        )
         logger.log(logging.INFO if routine else logging.WARNING, "%s: %s", title, event.message)
         return changed
 

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from serve_app.config.file import ConfigFile
 from serve_app.config.gpus import GPU_TYPES, GpuType
 from serve_app.config.model import ModelSettings
-from serve_app.core.errors import ForebayError
+from serve_app.core.errors import ForebayError, StartFailed
 from serve_app.core.gpus import SLEEPER_BYTES, Footprint, share_beside_sleepers
 from serve_app.models.description import describe_model, overridden
 from serve_app.models.hub import weights_bytes
@@ -45,6 +46,22 @@ def footprint(model: ModelSettings, gpu_bytes: int | None, neighbours: int) -> F
 def large_share(gpu_bytes: float, neighbours: int) -> float:
     """What a model gets that could use the whole GPU."""
     return share_beside_sleepers(SLEEPER_BYTES / gpu_bytes, _SLEEPERS_A_NEIGHBOUR * neighbours)
+
+
+def require_room(config: ConfigFile, gpus: int, gpu_bytes: int | None, whose: str) -> None:
+    """Raise `StartFailed` unless the GPUs hold the replicas that are always awake, and the largest one."""
+    models = [model for model in config.settings.models if model.gpus]
+    awake = [model.gpus * config.live.scaling_of(model.name).min_replicas for model in models]
+    total: float = sum(awake)
+    if total > gpus:
+        shares = (footprint(model, gpu_bytes, len(models) - 1).share for model in models)
+        # Two replicas of one model gain nothing by sharing a GPU.
+        total = max(*awake, sum(count * share for count, share in zip(awake, shares, strict=True)))
+    if round(needed := max([total, *(model.gpus for model in models)]), 6) > gpus:
+        raise StartFailed(
+            f"Serving this needs {needed:.4g} GPUs, and {whose} {gpus}. Lower min_replicas, which are always "
+            "awake, or the GPUs of one replica (gpus_per_replica, or --tensor-parallel-size)."
+        )
 
 
 def _on_gpu(model: ModelSettings, gpu_bytes: int, neighbours: int) -> Footprint:

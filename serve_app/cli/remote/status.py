@@ -69,7 +69,7 @@ def events(
 
 def _model_row(model: dict[str, Any]) -> list[Any]:
     states = Counter(replica["state"] for replica in model["replicas"])
-    p95_s, target = model["recent"]["first_token_p95_s"], model.get("first_token_target") or {}
+    p95_s, target = model["recent"]["first_token_p95_s"], model.get("first_token") or {}
     late = target.get("actual_miss_share")
     return [
         model["name"],
@@ -95,7 +95,7 @@ def _host_row(host: dict[str, Any]) -> list[Any]:
 def _notes(found: dict[str, Any]) -> list[str]:
     notes = []
     for model in found["models"]:
-        said = [model["problem"], (model.get("first_token_target") or {}).get("explanation")]
+        said = [model["problem"], (model.get("first_token") or {}).get("explanation")]
         for download in filter(None, (replica["download"] for replica in model["replicas"])):
             said.append(f"A replica has downloaded {download['done_bytes'] / download['total_bytes']:.0%}.")
         notes += [f"{model['name']}: {each}" for each in said if each]

@@ -15,7 +15,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from serve_app.cli.up.gpus import given_gpus
+from serve_app.cli.up.gpus import given_gpus, gpu_bytes
 from serve_app.cli.up.preflight import check_access, check_machine, prepare
 from serve_app.cluster.launch.flags import FLAGS_VARIABLE, Flags
 from serve_app.cluster.launch.local_cluster import LocalCluster, local_cluster
@@ -83,7 +83,7 @@ def serve_in_foreground(
     """`title` takes the place of a command line that holds a secret."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler would wait for the downloads
 
-    flags = Flags(str(Path.home()), allow_anonymous, given_gpus(config, gpus))
+    flags = Flags(str(Path.home()), allow_anonymous, given_gpus(config, gpus), gpu_bytes())
     os.environ[FLAGS_VARIABLE] = flags.encode()  # for a gateway that is sent a config
     config = flags.given_to(config)
     keys = check_access(config, http_options["host"])

@@ -13,10 +13,9 @@ from serve_app.core.errors import StartFailed
 from serve_app.core.gpus import Gpu
 from serve_app.engines import require_installed
 from serve_app.engines.gpus import gpu_memory
-from serve_app.sizing.footprint import footprint
+from serve_app.sizing.footprint import footprint, require_room
 
 _LOGICAL_GPUS = 64
-_ROUNDING = 1e-6
 
 
 def given_gpus(config: ConfigFile, limit: int | None) -> list[str] | None:
@@ -53,12 +52,7 @@ def check_gpus(config: ConfigFile, limit: int | None) -> dict[str, Any]:
                 f"'{model.name}' asks for 'gpu: {model.gpu}', and this machine has: {found[0]}."
             )
     count = limit or len(found) or _LOGICAL_GPUS
-    if (needed := _needed(config, on_gpus, count)) > count + _ROUNDING:
-        raise StartFailed(
-            f"Serving this needs {needed:.4g} GPUs, and {'--gpus gives' if limit else 'this machine has'} "
-            f"{count}. Lower min_replicas, which are always awake, or the GPUs of one replica "
-            "(gpus_per_replica, or --tensor-parallel-size)."
-        )
+    require_room(config, count, gpu_bytes(), "--gpus gives" if limit else "this machine has")
     if found or not (on_gpus or limit):
         return {"num_gpus": limit} if limit else {}
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would check the logical GPUs against it
@@ -66,18 +60,6 @@ def check_gpus(config: ConfigFile, limit: int | None) -> dict[str, Any]:
         "num_gpus": count,
         "resources": {f"accelerator_type:{each.gpu}": 1 for each in on_gpus if each.gpu},
     }
-
-
-def _needed(config: ConfigFile, models: list[ModelSettings], count: int) -> float:
-    """For the replicas that are always awake, or for the largest replica."""
-    awake = [model.gpus * config.live.scaling_of(model.name).min_replicas for model in models]
-    total: float = sum(awake)
-    if total > count:
-        gpu_bytes, neighbours = _gpu_bytes(), len(models) - 1
-        shares = (footprint(model, gpu_bytes, neighbours).share for model in models)
-        # Two replicas of one model gain nothing by sharing a GPU.
-        total = max(*awake, sum(gpus * share for gpus, share in zip(awake, shares, strict=True)))
-    return max([total, *(model.gpus for model in models)])
 
 
 def _has_gpus_to_spare(config: ConfigFile, chosen: list[ModelSettings]) -> bool:
@@ -91,10 +73,10 @@ def _has_gpus_to_spare(config: ConfigFile, chosen: list[ModelSettings]) -> bool:
 
 
 def _fits_a_gpu(model: ModelSettings) -> bool:
-    return footprint(model.model_copy(update={"gpus_per_replica": 1}), _gpu_bytes(), neighbours=1).share < 1
+    return footprint(model.model_copy(update={"gpus_per_replica": 1}), gpu_bytes(), neighbours=1).share < 1
 
 
-def _gpu_bytes() -> int | None:
+def gpu_bytes() -> int | None:
     with TemporaryDirectory(prefix="forebay-gpus-") as folder:
         memory = gpu_memory(Gpu(os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] or "0", folder))
     return None if memory.logical else memory.total_bytes

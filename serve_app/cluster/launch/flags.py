@@ -14,6 +14,7 @@ class Flags(msgspec.Struct, frozen=True):
     home: str  # Ray's processes have a private one. Replicas need the user's, for models and jobs.
     allow_anonymous: bool
     on_gpus: list[str] | None  # the models that get a GPU though they need none; None for all
+    gpu_bytes: int | None = None  # of a real GPU
 
     @classmethod
     def decode(cls, text: str) -> "Flags":

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+import ray
 from ray.serve.schema import ServeApplicationSchema
 
 from serve_app.cluster.hooks import rollouts
@@ -17,6 +18,7 @@ from serve_app.controller.release import Release
 from serve_app.controller.rollout import Deployed
 from serve_app.core.changes import Applied, ConfigState
 from serve_app.core.errors import ConfigError, Conflict, Unavailable
+from serve_app.sizing.footprint import require_room
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,11 @@ class ServeDeployer:
     def apply(self, document: dict[str, Any], /, *, dry_run: bool) -> Applied:
         config = parse_config(document)
         check_serve_keys(config.document)
-        if flags := os.environ.get(FLAGS_VARIABLE):
-            config = Flags.decode(flags).given_to(config)
+        if encoded := os.environ.get(FLAGS_VARIABLE):  # under `forebay up`, which gains no GPU later
+            config = (flags := Flags.decode(encoded)).given_to(config)
+            require_room(
+                config, int(ray.cluster_resources().get("GPU", 0)), flags.gpu_bytes, "the server has"
+            )
         check_keys(config.live, self.host)
         if (name := config.application.get("name", "default")) != self.app_name:
             raise ConfigError(

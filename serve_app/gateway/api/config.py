@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request
 from starlette.responses import Response
 
 from serve_app.core.changes import Applied, ConfigState, Deployer
-from serve_app.core.errors import ConfigError, Forbidden, InvalidRequest, SwitchedOff
+from serve_app.core.errors import ConfigError, Forbidden, InvalidRequest, StartFailed, SwitchedOff
 from serve_app.core.fleet_events import record_event
 from serve_app.gateway.api.http.body import read_body
 from serve_app.gateway.api.http.exchange import json_reply
@@ -36,7 +36,7 @@ def router(service: Service, deployer: Deployer | None) -> APIRouter:
         document = await read_body(request, service.live().limits, dict)
         try:
             applied = await asyncio.to_thread(apply, document, dry_run=dry_run)
-        except ConfigError as error:
+        except (ConfigError, StartFailed) as error:
             raise InvalidRequest(str(error)) from None
         if applied.changes and not dry_run:
             changed = ", ".join(change.what for change in applied.changes)

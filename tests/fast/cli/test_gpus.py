@@ -23,7 +23,7 @@ def machine(monkeypatch):
 
     def with_l4s(count):
         monkeypatch.setattr(gpus, "nvidia_gpus", lambda: Gpus(["NVIDIA L4"] * count, "there is no driver"))
-        monkeypatch.setattr(gpus, "_gpu_bytes", lambda: 22 * 2**30 if count else None)
+        monkeypatch.setattr(gpus, "gpu_bytes", lambda: 22 * 2**30 if count else None)
 
     return with_l4s
 
