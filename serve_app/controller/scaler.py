@@ -14,7 +14,7 @@ from serve_app.protocol.heartbeats import ModelHeartbeat
 
 logger = logging.getLogger("forebay")
 
-_COUNTERS = ("arrived", "arrived_prompt_tokens", "finished", "prefilled_tokens", "timed", "missed", "slow")
+_COUNTERS = ("arrived", "finished", "timed", "missed", "slow")
 
 
 class Scaler:

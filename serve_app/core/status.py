@@ -17,18 +17,15 @@ class Demand(Struct, kw_only=True):
     queued: int = 0
     running: int = 0
     kv_tokens: int = 0  # what the queued and the running would hold, with their headroom
-    queued_prompt_tokens: int = 0
     preemptible: int = 0  # queued or running, and left out of the other figures; keeps one replica up
     paused: int = 0  # of the queued, those that have had a first token
     oldest_wait_s: float = 0.0  # of the other queued ones
     # The rest only ever rises.
     arrived: int = 0
-    arrived_prompt_tokens: int = 0
     finished: int = 0  # left a replica for good, cancelled or not
-    prefilled_tokens: int = 0  # prompt tokens of the requests that reached their first token
     timed: int = 0  # live requests that got a first token, or that left after waiting too long for one
     missed: int = 0  # those of them that waited longer than `first_token_s`
-    slow: int = 0  # those of the missed that were late even without their time in the queue
+    slow: int = 0  # those of the missed that would have been late on an idle replica too
 
 
 class RateLimit(NamedTuple):

@@ -231,7 +231,6 @@ class Dispatcher:
             queued=len(live) + len(due),
             running=sum(attempt.request.is_demand for each in busy for attempt in each.attempts.values()),
             kv_tokens=self.backlog.kv_tokens(self.capacity) + sum(each.kv_held_tokens for each in busy),
-            queued_prompt_tokens=live.prompt_tokens + due.prompt_tokens,
         )
 
     def _choose(self, request: RequestState, known: Candidate | None = None) -> Candidate | None:
@@ -316,6 +315,7 @@ class Dispatcher:
     def _send(self, request: RequestState, choice: Candidate) -> None:
         placement, need, number = self.offered[choice.id], choice.need, next(_attempts)
         request.state, request.replica_id, request.attempt = "sent", placement.id, number
+        request.prefill_share = 1 / (1 + max(choice.pending_tokens, 0) / max(need.prefill_tokens, 1))
         prompt_tokens = min(need.prompt_kv_tokens, request.charged_prompt_tokens)
         request.promised_tokens = prompt_tokens + need.headroom_tokens
         request.lane.promised_tokens += request.promised_tokens
@@ -348,7 +348,6 @@ class Dispatcher:
         request.lane.charge(len(result.token_ids))
         if not attempt.prefilled:
             attempt.prefilled = True
-            self._stats.prefilled(request)
             missed_tokens = attempt.need.prefill_tokens
             if not request.timed and tip_of(request.prefix_keys) and 2 * missed_tokens > request.tokens:
                 self._sessions.computed(missed_tokens, self._clock() - request.started_s)

@@ -48,6 +48,7 @@ class RequestState:
         self.started = False  # some replica has accepted it
         self.timed = self.preemptible or ticket.begun  # its first token is counted, or has no target
         self.arrived_s = self.started_s = now_s
+        self.prefill_share = 1.0  # its own part of the prompt tokens that its replica had to compute
         self.resumes = ticket.begun and not ticket.stepwise  # then it waits ahead of new requests
         self.arrival = next(_arrivals)
         self.prefix_keys: list[int] = []

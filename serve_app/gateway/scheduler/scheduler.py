@@ -17,7 +17,7 @@ from serve_app.core.engine import Capacity
 from serve_app.core.errors import ForebayError, Unavailable
 from serve_app.core.hooks import lost_hooks
 from serve_app.core.request import Work
-from serve_app.core.status import Quota, Status
+from serve_app.core.status import Quota, Status, TargetStatus
 from serve_app.gateway.scheduler.admission import Admission, AskController
 from serve_app.gateway.scheduler.cluster_view import ClusterView
 from serve_app.gateway.scheduler.dispatcher import Dispatcher
@@ -144,7 +144,9 @@ class Scheduler:
             pool.status(self._live.scaling_of(name), self._about(name)) for name, pool in self._pools.items()
         ]
         for model in models:
-            model.first_token = self._about(model.name).first_token
+            scaling = self._live.scaling_of(model.name)
+            unheard = TargetStatus(first_token_s=scaling.first_token_s, miss_share=scaling.miss_share)
+            model.first_token = self._about(model.name).first_token or unheard
             if summary.closing:
                 model.problem = _CLOSING
         return Status(

@@ -24,7 +24,6 @@ class TrafficStats:
     def arrived(self, request: RequestState) -> None:
         self.totals.preemptible += not request.is_demand
         self.totals.arrived += request.is_demand
-        self.totals.arrived_prompt_tokens += request.is_demand * len(request.work.prompt_ids)
 
     def started(self, request: RequestState, waited_s: float) -> None:
         if not request.preemptible:
@@ -32,16 +31,13 @@ class TrafficStats:
         if (trail := request.ticket.trail) is not None:
             trail.queue_s = max(trail.queue_s, waited_s)
 
-    def prefilled(self, request: RequestState) -> None:
-        self.totals.prefilled_tokens += request.is_demand * len(request.work.prompt_ids)
-
     def timed(self, request: RequestState, now_s: float, live: LiveSettings, *, answered: bool) -> None:
         """Hold the wait for a first token against the target. To leave early without one says nothing."""
         request.timed, target_s = True, live.scaling_of(self._model).first_token_s
         missed = now_s - request.arrived_s > target_s
         self.totals.timed += answered or missed
         self.totals.missed += missed
-        self.totals.slow += request.started and now_s - request.started_s > target_s
+        self.totals.slow += request.started and (now_s - request.started_s) * request.prefill_share > target_s
 
     def ended(self, attempt: Attempt, outcome: str) -> None:
         request = attempt.request
