@@ -74,6 +74,7 @@ class LocalBackend(Scheduler):
         self._controller.post_host(
             HostHeartbeat(place=_PLACE, worker_ids=list(self._runners), changed=workers)
         )
+        self._controller.gateways.publish_hosts(self._controller.fleet.statuses())
         while self.take_summary(self._controller.post_gateway(self.heartbeat())):
             pass
 
