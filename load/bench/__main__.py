@@ -35,6 +35,7 @@ from load.bench.real_engines import transformers, vllm
 from load.bench.records import records
 from load.bench.repeated_faults import repeated_faults
 from load.bench.result import Result
+from load.bench.session_trace import session_trace
 from load.bench.stores import store_writes
 from load.bench.sustained import sustained
 from load.bench.swaps import swaps
@@ -131,6 +132,7 @@ for each in (
     cold_start,
     fast_steps,
     prefix_trace,
+    session_trace,
     heartbeats,
     swaps,
     chaos,

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 from math import inf
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Annotated
 
 from typer import Argument, Option
@@ -34,6 +34,9 @@ async def agents(
     ),
     scale: Annotated[float, Option(min=0.001, help="Multiply the sessions' sizes by this.")] = 0.1,
     clients: Count = 64,
+    held: Annotated[
+        float | None, Option(min=0.01, help="Cut the KV cache to this share of the live sessions.")
+    ] = None,
     turns: Count = 1280,
     rounds: Rounds = 3,
     tokenizer: str = MODEL,
@@ -50,11 +53,15 @@ async def agents(
     details: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     async with AsyncExitStack() as stack:
         model = stack.enter_context(tempfile.TemporaryDirectory(prefix="one-layer-"))
-        write_chat_model(Path(model), tokenizer, context_tokens)
+        # Under a sliding window a session keeps only its end in the cache, and never outgrows it.
+        write_chat_model(Path(model), tokenizer, context_tokens, window=held is None)
         sides, replay = (
             Sides(model, device, clients, context_tokens),
             Replay(model=model, scale=scale, speed=inf),
         )
+        if held:
+            usual_tokens = scale * mean(turn.input_tokens for each in recorded for turn in each.turns)
+            sides.limit_cache(max(round(held * clients * usual_tokens), context_tokens))
         if device is Device.CPU:
             # As on one GPU. Otherwise the engine is two processes that spin while they wait for each other.
             sides.env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -75,6 +82,7 @@ async def agents(
             engine_s, (start, end) = spent.pop(ENGINE_CORE, 0), span(replies)
             for label, value in {
                 "first token, ms": 1000 * median(reply.first_token_s for reply in replies),
+                "slowest first token, s": max(reply.first_token_s for reply in replies),
                 "input computed, %": 100 * (computed_share(replies) or 1),
                 "CPU ms a turn in the engine core": 1000 * engine_s / len(replies),
                 "CPU ms a turn outside the engine core": 1000 * spent.total() / len(replies),

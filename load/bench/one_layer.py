@@ -32,18 +32,17 @@ def write_model(folder: Path) -> None:
     _write_weights(folder, [at >= len(others) for at in range(_VOCAB_SIZE)], _WIDTH, _HEADS, 1024)
 
 
-def write_chat_model(folder: Path, source: str, context_tokens: int) -> None:
+def write_chat_model(folder: Path, source: str, context_tokens: int, *, window: bool = True) -> None:
     """The same with a real model's tokenizer and template.
 
-    It has one head and a sliding window, since on a CPU attention over a long context would hide the server.
+    It has one head. Without a sliding `window`, attention over a long context hides the server on a CPU.
     """
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download(source, name), folder / name)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     texts = tokenizer.decode_batch([[token_id] for token_id in range(tokenizer.get_vocab_size())])
-    _write_weights(
-        folder, [text.strip().isalpha() for text in texts], _LEAST_HEAD_WIDTH, 1, context_tokens, **_WINDOW
-    )
+    is_word, changes = [text.strip().isalpha() for text in texts], _WINDOW if window else {}
+    _write_weights(folder, is_word, _LEAST_HEAD_WIDTH, 1, context_tokens, **changes)
 
 
 def _write_weights(

@@ -19,6 +19,7 @@ from serve_app.core.hooks import SWITCH
 
 OURS, VLLM_SERVE, SERVE_LLM = "Forebay", "vllm serve", "Ray Serve LLM"
 _START_S = 1800
+_BLOCK_TOKENS = 128
 
 
 class Device(StrEnum):
@@ -53,6 +54,12 @@ class Sides:
             self.env |= {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         else:
             self._engine["gpu_memory_utilization"] = 0.28  # three sides share the GPU
+
+    def limit_cache(self, kv_tokens: int) -> None:
+        self._engine |= {
+            "block_size": _BLOCK_TOKENS,
+            "num_gpu_blocks_override": kv_tokens // _BLOCK_TOKENS + 2,
+        }
 
     @asynccontextmanager
     async def forebay(

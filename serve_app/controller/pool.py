@@ -187,6 +187,7 @@ class Pool:
                 # A count of its streams is final only once the worker knows that it drains.
                 running=each.status.running or int(each.state == "draining" != each.status.state),
                 has_weights=each.has_weights,
+                cache_worth=each.status.cache_worth,
                 drain_s=DRAIN_TIMEOUT_S,  # the gateways take sooner whatever streams can migrate
             )
             for each in host.workers.values()

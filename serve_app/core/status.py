@@ -63,6 +63,7 @@ class ReplicaStatus(Struct, kw_only=True):
     tokens_per_second: float = 0.0
     prefix_queried_tokens: int = 0
     prefix_hit_tokens: int = 0
+    cache_worth: int = 0  # the steps of prefill that its cache has saved in about the last two minutes
     adapters: list[str] = []  # the digests of those that it has loaded
     adapter_loads: int = 0
     refused_adapters: dict[str, str] = {}  # why, by digest

@@ -15,8 +15,8 @@ from serve_app.policy.prefixes import SharedPrefixes, tokens_in, tokens_of
 LEAST_BLOCKS = 18  # 1,536 tokens; a shorter prompt costs too little to schedule
 FOLLOW_UP_SHARE = 0.35
 """Sessions are scheduled while this much of the long prompts' tokens comes in quick follow-up turns."""
-KEEP_FILLS = 0.5
-"""An idle session keeps its room for this part of the time that computing a whole cache takes.
+KEEP_FILLS = 1.0
+"""An idle session keeps its room for so many times the time that computing a whole cache takes.
 
 Until then, losing it would cost more than the room could earn. So a replica is never left idle for long.
 """

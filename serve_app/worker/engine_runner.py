@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import random
 import time
 from collections.abc import Callable
@@ -27,6 +28,7 @@ logger = logging.getLogger("forebay")
 
 # Of the gateways that have no other news, so many hear of freed capacity before the next heartbeat.
 _TOLD_OF_CAPACITY = 3
+_WORTH_KEPT = math.exp(-HEARTBEAT_S / 120)  # at each heartbeat
 
 
 @dataclass
@@ -100,6 +102,7 @@ class EngineRunner:
         self._adapters = ReplicaAdapters(model, engine) if model.lora else None
         self._stalls = StallDetector()
         self._rate = Rate()
+        self._hit_tokens, self._saved_tokens = 0, 0.0  # in all, and lately
         self._generated_tokens = self._generations = self._lone_embeddings = 0
         self._flush_due = self._capacity_freed = self._died = False
         self._state: Readiness = "running"
@@ -128,7 +131,7 @@ class EngineRunner:
 
     def beat(self, now_s: float) -> None:
         if self._state == "asleep":
-            self._stalls, self._rate = StallDetector(), Rate()
+            self._stalls, self._rate, self._saved_tokens = StallDetector(), Rate(), 0.0
             return
         stats = self._engine.stats()
         self._died |= not stats.alive
@@ -140,6 +143,8 @@ class EngineRunner:
         self._occupancy.use_headroom()
         self._occupancy.make_way()  # replies may have outgrown their headroom
         self._rate.observe(self._generated_tokens, now_s)
+        self._saved_tokens = self._saved_tokens * _WORTH_KEPT + stats.prefix_hit_tokens - self._hit_tokens
+        self._hit_tokens = stats.prefix_hit_tokens
         self._flush(everyone=True)
 
     def describe(self, status: ReplicaStatus) -> None:
@@ -150,6 +155,7 @@ class EngineRunner:
         status.tokens_per_second = self._rate.per_second
         status.prefix_queried_tokens = stats.prefix_queried_tokens
         status.prefix_hit_tokens = stats.prefix_hit_tokens
+        status.cache_worth = int(self._saved_tokens // self._capacity.prefill_tokens)
         status.lost_hooks = lost_hooks()
         if self._adapters:
             self._adapters.describe(status)
