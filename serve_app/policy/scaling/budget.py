@@ -1,7 +1,6 @@
 """The error budget: the first tokens that really were late in the last 24 hours, and what to do about it."""
 
 import math
-from collections import Counter
 
 from msgspec import Struct, field
 
@@ -41,8 +40,11 @@ class ErrorBudget(Struct):
         for _ in range(min(int(ended), _HOURS + 1)):
             self.hours.append(dict(self.day))
             if len(self.hours) > _HOURS:
-                oldest = Counter(self.hours.pop(0))
-                self.day, *self.hours = (dict(Counter(each) - oldest) for each in (self.day, *self.hours))
+                oldest = self.hours.pop(0)
+                self.day, *self.hours = (
+                    {name: left for name in each if (left := each[name] - oldest.get(name, 0))}
+                    for each in (self.day, *self.hours)
+                )
 
     def count(self, name: str, amount: float) -> None:
         if amount > 0:
