@@ -1,4 +1,4 @@
-"""`/ui`: the status page and playground.
+"""`/ui`: the status page, with usage, keys and a playground.
 
 The page holds no data, so it is public. It sends the visitor's key with each call that it makes.
 
@@ -12,7 +12,12 @@ from importlib.resources import files
 from fastapi import APIRouter
 from fastapi.responses import HTMLResponse
 
-_SCRIPTS = ("dom.js", "chart.js", "status.js", "images.js", "chat.js")
+_SCRIPTS = (
+    *("dom.js", "server.js", "chart.js"),
+    *("overview.js", "gpus.js", "usage.js", "keys.js"),
+    *("pictures.js", "reply.js", "chat.js", "speech.js"),
+    "main.js",
+)
 
 
 def router() -> APIRouter:

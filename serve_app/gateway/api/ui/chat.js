@@ -1,124 +1,148 @@
-// The playground: a conversation for each model, streamed from /v1/chat/completions.
+// The chat: a conversation for each model, and the draft of the next message.
 
-const conversations = new Map();
+const PATIENCE_MS = 2000; // after this long with no text, the chat says why it waits
+const MAX_TURNS = 200;
 
 // `replying` is the AbortController of the reply that is streaming.
-function conversation() {
-  const model = byId("model").value;
-  if (!conversations.has(model)) {
-    conversations.set(model, { model, turns: [], view: element("div", ""), replying: null });
+function conversation(model = byId("model").value) {
+  if (!visit.conversations.has(model)) visit.conversations.set(model, { model, turns: [], replying: null });
+  return visit.conversations.get(model);
+}
+
+function replyBubble(turn, chat) {
+  const { reasoning, answer, tokens, atLimit, firstTokenMs, ending, failed, remark } = turn;
+  const hasBegun = firstTokenMs != null;
+  const isLate = Date.now() - (turn.heardAt ?? turn.sentAt) > PATIENCE_MS;
+  const waiting = !turn.ended && (isLate ? whyWaiting(chat.model, hasBegun) : !hasBegun && "Waiting for the first token…");
+  if (waiting && isLate && waiting.replace(/\d/g, "") !== turn.announced) {
+    turn.announced = waiting.replace(/\d/g, "");
+    announce(waiting);
   }
-  return conversations.get(model);
+  const figures = hasBegun && `${counted(tokens, "token")}${atLimit ? " (the limit)" : ""}, first token in ${whole(firstTokenMs)} ms`;
+  const note = (className, text) => text && element("small", className, text);
+  return element(
+    "div",
+    "message assistant",
+    element("div", "reasoning", reasoning),
+    element("div", "answer", answer),
+    [note("count", figures), note(isLate ? "amber" : "", waiting), note(failed ? "red" : "", ending), note("amber", remark)],
+  );
 }
 
-function showConversation() {
-  const { view, replying } = conversation();
-  if (view.parentNode === null) byId("messages").replaceChildren(view);
-  byId("send").textContent = replying ? "Stop" : "Send";
-}
+// A turn keeps its own nodes, because pictures are too costly to build again for each token.
+const turnViews = new WeakMap();
 
-async function* chunksOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let pending = "";
-  for (;;) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The connection ended before the reply did.");
-    const lines = (pending + value).split("\n");
-    pending = lines.pop();
-    for (const line of lines.filter((each) => each.startsWith("data:"))) {
-      const data = line.slice("data:".length).trim();
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
+function turnView(turn, chat) {
+  if (!turnViews.has(turn)) {
+    const question = element("div", "message user", turn.pictures.map(picture), element("div", "", turn.text), element("small", ""));
+    turnViews.set(turn, element("div", "turn", question, element("div", "")));
   }
+  const view = turnViews.get(turn);
+  view.classList.toggle("left-out", Boolean(turn.leftOut));
+  show(view.firstChild.lastChild, turn.leftOut ?? turn.picturesLeftOut);
+  update(view.lastChild, replyBubble(turn, chat));
+  return view;
 }
 
-function requestReply(model, messages, signal) {
-  const body = {
-    model: model || null,
-    messages,
-    temperature: byId("temperature").valueAsNumber,
-    max_tokens: byId("max-tokens").valueAsNumber || null,
-    stream: true,
-    stream_options: { include_usage: true },
-  };
-  const headers = { "Content-Type": "application/json" };
-  return call("v1/chat/completions", { method: "POST", headers, body: JSON.stringify(body), signal });
-}
-
-async function converse({ model, turns, view, replying: { signal } }, text, images) {
-  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
-  const question = { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text };
-  const reasoning = element("div", "reasoning", "");
-  const answer = element("div", "answer", "");
-  const note = element("small", "", "Waiting for the first token…");
-  const reply = element("div", "message assistant", reasoning, answer, note);
-  view.append(element("div", "message user", ...images.map(picture), text), reply);
-  byId("transcript").scrollTop = 0; // its end, as the list is laid out in reverse
-
-  const sentAt = performance.now();
-  let firstTokenMs = null;
-  let finish = null;
-  try {
-    const response = await requestReply(model, [...turns, question], signal);
-    for await (const { choices, usage } of chunksOf(response)) {
-      const delta = choices[0]?.delta ?? {};
-      finish = choices[0]?.finish_reason ?? finish;
-      if (delta.content || delta.reasoning_content) {
-        firstTokenMs ??= performance.now() - sentAt;
-        reasoning.firstChild.appendData(delta.reasoning_content ?? "");
-        answer.firstChild.appendData(delta.content ?? "");
-        note.firstChild.data = `first token in ${Math.round(firstTokenMs)} ms`;
-      }
-      if (usage) {
-        const length = counted(usage.completion_tokens, "token") + (finish === "length" ? " (the limit)" : "");
-        note.textContent = firstTokenMs === null ? length : `${length}, ${note.textContent}`;
-      }
-    }
-  } catch (error) {
-    note.replaceChildren(signal.aborted ? "Stopped." : element("span", "red", error.message));
-  }
-  if (answer.textContent) turns.push(question, { role: "assistant", content: answer.textContent });
-}
-
-byId("chat").addEventListener("submit", async (event) => {
-  event.preventDefault();
+function showChat() {
   const chat = conversation();
-  if (chat.replying) return chat.replying.abort();
-  const text = byId("prompt").value.trim();
-  if (!text && !attached.size) return;
-  byId("prompt").value = "";
-  chat.replying = new AbortController();
-  showConversation();
-  await converse(chat, text, await takeImages());
-  chat.replying = null;
-  showConversation();
-});
+  const list = byId("messages");
+  const views = chat.turns.map((turn) => turnView(turn, chat));
+  for (const view of [...list.children]) if (!views.includes(view)) view.remove();
+  list.append(...views.slice(list.children.length));
+  // They stay where they are and keep the focus, so that no click lands on the other one.
+  byId("send").ariaDisabled = Boolean(chat.replying);
+  byId("stop").ariaDisabled = !chat.replying;
+}
 
-byId("prompt").addEventListener("keydown", (event) => {
+async function converse(chat, turn) {
+  const own = visit;
+  const { signal } = chat.replying;
+  let frame = null;
+  const changed = () => (frame ??= requestAnimationFrame(() => ((frame = null), turnView(turn, chat))));
+  try {
+    const response = await requestReply(chat.model, chat.turns.slice(0, -1), turn, signal);
+    showChat();
+    await readReply(response, turn, changed);
+  } catch (error) {
+    if (own !== visit) return;
+    if (signal.aborted) turn.ending = "Stopped.";
+    else if (turn.firstTokenMs != null) Object.assign(turn, { ending: plainly(error), failed: true });
+    else return giveBack(chat, turn, error);
+  }
+  finish(turn);
+  announce([turn.answer, turn.ending, turn.remark].filter(Boolean).join(" "));
+}
+
+function finish(turn) {
+  turn.ended = true;
+  if (!turn.answer) turn.leftOut = "The model will not see this, because it got no answer.";
+}
+
+// Nothing came of the message, so it becomes the draft again, ahead of anything typed since.
+function giveBack(chat, turn, error) {
+  chat.turns = chat.turns.filter((each) => each !== turn);
+  byId("prompt").value = [turn.text, byId("prompt").value].filter(Boolean).join("\n");
+  setPictures([...turn.pictures, ...attached]);
+  show(byId("chat-error"), `Not sent. ${error.message === CUT ? "The connection to the server was lost." : plainly(error)}`);
+}
+
+async function send() {
+  await reading;
+  const chat = conversation();
+  const text = byId("prompt").value.trim();
+  if (chat.replying || (!text && !attached.length)) return;
+  if (!byId("temperature").reportValidity() || !byId("max-tokens").reportValidity()) return;
+  const turn = { text, pictures: attached, reasoning: "", answer: "", tokens: 0, sentAt: Date.now() };
+  byId("prompt").value = "";
+  setPictures([]);
+  show(byId("chat-error"));
+  Object.assign(chat, { turns: [...chat.turns.slice(1 - MAX_TURNS), turn], replying: new AbortController() });
+  showChat();
+  byId("transcript").scrollTop = 0; // its end, as the list is laid out in reverse
+  await converse(chat, turn);
+  chat.replying = null;
+  showChat();
+  keepChats();
+}
+
+// A tab may store about 5 MB, which one photo can exceed. Then the text is kept without the pictures.
+function keepChats() {
+  const chats = [...visit.conversations.values()].filter((chat) => chat.turns.length);
+  const state = (turnOf, pictures) => ({
+    fields: ["prompt", "temperature", "max-tokens"].map((id) => [id, byId(id).value]),
+    chats: chats.map(({ model, turns }) => [model, turns.map(turnOf)]),
+    pictures,
+  });
+  const lost = { pictures: [], picturesLeftOut: "The pictures here were too large to keep through a reload." };
+  keep("chats", state((turn) => turn, attached)) ||
+    keep("chats", state((turn) => (turn.pictures.length ? { ...turn, ...lost } : turn), [])) ||
+    keep("chats", null);
+}
+
+function restoreChats() {
+  const { fields = [], chats = [], pictures = [] } = kept("chats") ?? {};
+  for (const [id, value] of fields) byId(id).value = value;
+  for (const [model, turns] of chats) {
+    conversation(model).turns = turns;
+    for (const turn of turns.filter((each) => !each.ended)) finish(Object.assign(turn, { ending: "Stopped by a reload." }));
+  }
+  setPictures(pictures);
+}
+
+on("send", "click", send);
+on("stop", "click", () => conversation().replying?.abort());
+on("prompt", "keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  if (!conversation().replying) byId("chat").requestSubmit();
+  send();
 });
-
-byId("clear").addEventListener("click", () => {
+on("clear", "click", () => {
   conversation().replying?.abort();
-  conversations.delete(conversation().model);
-  takeImages();
-  showConversation();
+  visit.conversations.delete(conversation().model);
+  show(byId("chat-error"));
+  showChat();
+  keepChats();
 });
-
-// What was typed before the list of models came went to the first of them.
-function offerModels(names) {
-  const chosen = byId("model").value;
-  byId("model").replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
-  if (conversations.has("")) {
-    conversations.set(names[0], Object.assign(conversations.get(""), { model: names[0] }));
-    conversations.delete("");
-  }
-  showConversation();
-}
-
-byId("model").addEventListener("change", showConversation);
+addEventListener("pagehide", keepChats);
+document.addEventListener("visibilitychange", () => document.hidden && keepChats());
