@@ -32,7 +32,8 @@ class Wire:
 
     async def connect(self, reader, writer):
         if self._is_cut:
-            return writer.transport.abort()
+            writer.transport.abort()
+            return
         far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._port)
         await asyncio.gather(self._carry(reader, far_writer), self._carry(far_reader, writer))
 

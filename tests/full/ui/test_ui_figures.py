@@ -15,7 +15,10 @@ from tests.support.local import until
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
-PHONE, LAPTOPS = {"width": 390, "height": 844}, [{"width": 1280, "height": 800}, {"width": 1366, "height": 650}]
+PHONE, LAPTOPS = (
+    {"width": 390, "height": 844},
+    [{"width": 1280, "height": 800}, {"width": 1366, "height": 650}],
+)
 WCAG_AA = {"runOnly": ["wcag2a", "wcag2aa", "wcag21a", "wcag21aa", "wcag22aa"], "resultTypes": ["violations"]}
 
 
@@ -38,7 +41,11 @@ def crowd(status, models=200):
     ]
     sim.replicas = [ReplicaStatus(id="new", state="starting", download=Download(2**30, 2**32))]
     sim.first_token = TargetStatus(
-        first_token_s=3, miss_share=0.05, actual_miss_share=0.12, cause="no_gpu", explanation="No GPU was free."
+        first_token_s=3,
+        miss_share=0.05,
+        actual_miss_share=0.12,
+        cause="no_gpu",
+        explanation="No GPU was free.",
     )
 
 
