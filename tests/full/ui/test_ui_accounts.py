@@ -40,7 +40,7 @@ async def test_an_operator_makes_a_key_sees_its_budget_run_out_and_revokes_it(pa
     await expect(page.locator("html")).not_to_contain_text(secret)
 
     assert [(await chat(site, secret)).status_code for _ in range(2)] == [200, 429]
-    await page.reload()
+    await button(page, "Refresh").click()
     row = page.locator("#key-list tr", has_text="cara")
     await expect(row).to_contain_text("of 10 tokens today: used up")
     await expect(row).to_contain_text("The storemade by operator")
@@ -102,4 +102,4 @@ async def test_yesterdays_heaviest_user_is_first_and_a_client_sees_only_its_own(
     assert {(row["api_key_id"], row["model"]) for row in rows} == {("bob", "small")}
     await go_to(page, "Keys")
     await expect(page.locator("#key-list b")).to_have_text(["bob"])
-    await expect(page.get_by_role("button")).to_have_count(0)
+    await expect(page.get_by_role("button")).to_have_text(["Refresh"])

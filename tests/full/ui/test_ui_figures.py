@@ -5,6 +5,7 @@ import time
 
 import pytest
 from axe_playwright_python.async_playwright import Axe
+from axe_playwright_python.base import AxeResults
 from msgspec.structs import replace
 from playwright.async_api import expect
 
@@ -92,7 +93,7 @@ async def test_it_shows_the_target_a_download_and_each_gpu_among_200_models(page
     await site.open(page)
     await say(page, "Hello")
 
-    aim = "12% lateThe aim is that at most 5% take over 3 s. No GPU was free."
+    aim = "12% late in the last dayThe aim is that at most 5% take over 3 s. No GPU was free."
     await expect(page.locator("#target")).to_have_text(aim)
     await expect(page.locator("#replicas")).to_contain_text("downloading 25% of 4.0 GiB")
     await expect(page.locator(".assistant")).to_contain_text("a replica to start. It is downloading 25%")
@@ -144,7 +145,7 @@ async def test_on_a_phone_the_chat_is_under_the_model_and_send_keeps_its_corner(
 @pytest.mark.parametrize(("size", "scheme"), [(PHONE, "light"), (LAPTOPS[0], "dark")])
 async def test_every_view_meets_wcag_aa_and_fits_the_width(page, site, size, scheme):
     async def check():
-        results = await Axe().run(page, options=WCAG_AA)
+        results = AxeResults(await page.evaluate("(options) => axe.run(options)", WCAG_AA))
         assert results.violations_count == 0, results.generate_report()
         assert await page.evaluate("document.documentElement.scrollWidth") <= size["width"]
 
@@ -153,6 +154,7 @@ async def test_every_view_meets_wcag_aa_and_fits_the_width(page, site, size, sch
     await page.set_viewport_size(size)
     await page.emulate_media(color_scheme=scheme)
     await site.open(page)
+    await page.evaluate(Axe().axe_script)
     await say(page, "Hello")
     await expect(page.locator(".count")).to_contain_text("3 tokens")
     await check()

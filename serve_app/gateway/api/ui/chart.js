@@ -12,8 +12,9 @@ function roundUp(value) {
 function plot(top, marks, first, last) {
   const grid = [0, 50, 100].map((y) => shape("line", { class: "rule", x1: 0, x2: 100, y1: y, y2: y }));
   return [
+    element("div", "axis top", brief(top)),
     shape("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": true }, grid, marks),
-    element("div", "axis", element("span", "", first), element("span", "", `0 to ${brief(top)}`), element("span", "", last)),
+    element("div", "axis", element("span", "", first), element("span", "", last)),
   ];
 }
 
@@ -38,8 +39,13 @@ function drawLines(id, samples, lines, remark = "") {
   const x = (sample) => (100 - (100 * (latest.time - sample.time)) / span).toFixed(2);
   const curves = fields.map((field) => {
     const parts = stretches(samples, field).flatMap((stretch) => {
-      const points = stretch.map((sample) => `${x(sample)},${(100 - (100 * sample[field]) / top).toFixed(1)}`).join(" ");
-      return [shape("polygon", { points: `${x(stretch[0])},100 ${points} ${x(stretch.at(-1))},100` }), shape("polyline", { points })];
+      const points = stretch
+        .map((sample) => `${x(sample)},${(100 - (100 * sample[field]) / top).toFixed(1)}`)
+        .join(" ");
+      return [
+        shape("polygon", { points: `${x(stretch[0])},100 ${points} ${x(stretch.at(-1))},100` }),
+        shape("polyline", { points }),
+      ];
     });
     return shape("g", lines[field], parts);
   });
@@ -47,7 +53,11 @@ function drawLines(id, samples, lines, remark = "") {
     element("span", lines[field], element("b", "", latest[field] == null ? "–" : whole(latest[field])), ` ${field}`),
   );
   const start = span < 120 ? `${whole(span)} s ago` : `${whole(span / 60)} min ago`;
-  show(byId(id), element("div", "figures", figures, remark && element("small", { title: remark }, remark)), plot(top, curves, start, "now"));
+  show(
+    byId(id),
+    element("div", "figures", figures, remark && element("small", { title: remark }, remark)),
+    plot(top, curves, start, "now"),
+  );
 }
 
 // `series` are {name, colour, values}, with a value for each of `labels`.
@@ -57,11 +67,13 @@ function stackedBars(labels, series, format) {
   const step = 100 / labels.length;
   const bars = labels.flatMap((label, place) => {
     let y = 100;
-    return series.filter((each) => each.values[place]).map(({ name, colour, values }) => {
-      const height = (100 * values[place]) / top;
-      const box = { class: colour, x: step * (place + 0.12), width: step * 0.76, y: (y -= height), height };
-      return shape("rect", box, shape("title", "", `${label}, ${name}: ${format(values[place])}`));
-    });
+    return series
+      .filter((each) => each.values[place])
+      .map(({ name, colour, values }) => {
+        const height = (100 * values[place]) / top;
+        const box = { class: colour, x: step * (place + 0.12), width: step * 0.76, y: (y -= height), height };
+        return shape("rect", box, shape("title", "", `${label}, ${name}: ${format(values[place])}`));
+      });
   });
   return plot(top, bars, labels[0], labels.at(-1));
 }

@@ -13,19 +13,26 @@ function replyBubble(turn, chat) {
   const { reasoning, answer, tokens, atLimit, firstTokenMs, ending, failed, remark } = turn;
   const hasBegun = firstTokenMs != null;
   const isLate = Date.now() - (turn.heardAt ?? turn.sentAt) > PATIENCE_MS;
-  const waiting = !turn.ended && (isLate ? whyWaiting(chat.model, hasBegun) : !hasBegun && "Waiting for the first token…");
+  const waiting =
+    !turn.ended && (isLate ? whyWaiting(chat.model, hasBegun) : !hasBegun && "Waiting for the first token…");
   if (waiting && isLate && waiting.replace(/\d/g, "") !== turn.announced) {
     turn.announced = waiting.replace(/\d/g, "");
     announce(waiting);
   }
-  const figures = hasBegun && `${counted(tokens, "token")}${atLimit ? " (the limit)" : ""}, first token in ${whole(firstTokenMs)} ms`;
+  const figures =
+    hasBegun && `${counted(tokens, "token")}${atLimit ? " (the limit)" : ""}, first token in ${whole(firstTokenMs)} ms`;
   const note = (className, text) => text && element("small", className, text);
   return element(
     "div",
     "message assistant",
     element("div", "reasoning", reasoning),
-    element("div", "answer", answer),
-    [note("count", figures), note(isLate ? "amber" : "", waiting), note(failed ? "red" : "", ending), note("amber", remark)],
+    element("div", "answer", answer.trimStart()),
+    [
+      note("count", figures),
+      note(isLate ? "amber" : "", waiting),
+      note(failed ? "red" : "", ending),
+      note("amber", remark),
+    ],
   );
 }
 
@@ -34,7 +41,13 @@ const turnViews = new WeakMap();
 
 function turnView(turn, chat) {
   if (!turnViews.has(turn)) {
-    const question = element("div", "message user", turn.pictures.map(picture), element("div", "", turn.text), element("small", ""));
+    const question = element(
+      "div",
+      "message user",
+      turn.pictures.map(picture),
+      element("div", "", turn.text),
+      element("small", ""),
+    );
     turnViews.set(turn, element("div", "turn", question, element("div", "")));
   }
   const view = turnViews.get(turn);
@@ -84,7 +97,10 @@ function giveBack(chat, turn, error) {
   chat.turns = chat.turns.filter((each) => each !== turn);
   byId("prompt").value = [turn.text, byId("prompt").value].filter(Boolean).join("\n");
   setPictures([...turn.pictures, ...attached]);
-  show(byId("chat-error"), `Not sent. ${error.message === CUT ? "The connection to the server was lost." : plainly(error)}`);
+  show(
+    byId("chat-error"),
+    `Not sent. ${error.message === CUT ? "The connection to the server was lost." : plainly(error)}`,
+  );
 }
 
 async function send() {
@@ -115,8 +131,14 @@ function keepChats() {
     pictures,
   });
   const lost = { pictures: [], picturesLeftOut: "The pictures here were too large to keep through a reload." };
-  keep("chats", state((turn) => turn, attached)) ||
-    keep("chats", state((turn) => (turn.pictures.length ? { ...turn, ...lost } : turn), [])) ||
+  keep(
+    "chats",
+    state((turn) => turn, attached),
+  ) ||
+    keep(
+      "chats",
+      state((turn) => (turn.pictures.length ? { ...turn, ...lost } : turn), []),
+    ) ||
     keep("chats", null);
 }
 
@@ -125,7 +147,8 @@ function restoreChats() {
   for (const [id, value] of fields) byId(id).value = value;
   for (const [model, turns] of chats) {
     conversation(model).turns = turns;
-    for (const turn of turns.filter((each) => !each.ended)) finish(Object.assign(turn, { ending: "Stopped by a reload." }));
+    for (const turn of turns.filter((each) => !each.ended))
+      finish(Object.assign(turn, { ending: "Stopped by a reload." }));
   }
   setPictures(pictures);
 }

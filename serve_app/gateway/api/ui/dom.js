@@ -4,7 +4,8 @@ const byId = (id) => document.getElementById(id);
 const on = (id, type, listener) => byId(id).addEventListener(type, listener);
 const whole = (number) => Math.round(number).toLocaleString("en");
 const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
-const percent = (share) => share.toLocaleString("en", { style: "percent", maximumSignificantDigits: share < 0.1 ? 2 : 3 });
+const percent = (share) =>
+  share.toLocaleString("en", { style: "percent", maximumSignificantDigits: share < 0.1 ? 2 : 3 });
 const brief = (number) => number.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 });
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 const capital = (text) => text[0].toUpperCase() + text.slice(1);
@@ -37,7 +38,9 @@ function show(parent, ...children) {
     return old ? update(old, wanted[place]) : wanted[place];
   });
   present.forEach((node) => node.remove());
-  nodes.forEach((node, place) => node === parent.childNodes[place] || parent.insertBefore(node, parent.childNodes[place]));
+  nodes.forEach(
+    (node, place) => node === parent.childNodes[place] || parent.insertBefore(node, parent.childNodes[place]),
+  );
 }
 
 function update(old, next) {
@@ -56,17 +59,29 @@ function update(old, next) {
 // A row is its key and then its cells. A title that begins with # heads a column of numbers.
 function table(titles, rows, ifEmpty) {
   if (!rows.length) return element("p", "muted", ifEmpty);
-  const columns = titles.map((title) => ({ class: title[0] === "#" ? "number" : "", "data-title": title.replace("#", "") }));
-  const head = element("tr", "", columns.map((column) => element("th", column.class, column["data-title"])));
+  const columns = titles.map((title) => ({
+    class: title[0] === "#" ? "number" : "",
+    "data-title": title.replace("#", ""),
+  }));
+  const head = element(
+    "tr",
+    "",
+    columns.map((column) => element("th", column.class, column["data-title"])),
+  );
   const body = rows.map(([key, ...cells]) =>
-    element("tr", { "data-key": key }, cells.map((cell, place) => element("td", columns[place], cell))),
+    element(
+      "tr",
+      { "data-key": key },
+      cells.map((cell, place) => element("td", columns[place], cell)),
+    ),
   );
   return element("table", "", element("thead", "", head), element("tbody", "", body));
 }
 
 const clockTime = (time) => new Date(time * 1000).toLocaleTimeString("en-GB");
 const dateTime = (time) => new Date(time * 1000).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" });
-const entry = (key, when, ...text) => element("li", { "data-key": key }, element("time", "", when), element("span", "", ...text));
+const entry = (key, when, ...text) =>
+  element("li", { "data-key": key }, element("time", "", when), element("span", "", ...text));
 const showList = (id, entries, ifEmpty) => show(byId(id), entries.length ? entries : element("li", "none", ifEmpty));
 const meter = (value, max, label) => [element("progress", { value, max, "aria-hidden": true }), label];
 

@@ -28,9 +28,20 @@ function hostPanel({ id, node, gpu_ids, state, workers }) {
   return element(
     "section",
     { class: "panel", "data-key": id },
-    element("div", "line", element("h2", "", title), state !== "running" && pill(state), element("small", "far", about)),
-    hasGpu && shape("svg", { class: "memory", viewBox: "0 0 1 1", preserveAspectRatio: "none", "aria-hidden": true }, parts),
-    element("ul", "", ordered.length ? ordered.map((worker) => workerItem(worker, hasGpu)) : element("li", "none", "Nothing is on it.")),
+    element(
+      "div",
+      "line",
+      element("h2", "", title),
+      state !== "running" && pill(state),
+      element("small", "far", about),
+    ),
+    hasGpu &&
+      shape("svg", { class: "memory", viewBox: "0 0 1 1", preserveAspectRatio: "none", "aria-hidden": true }, parts),
+    element(
+      "ul",
+      "",
+      ordered.length ? ordered.map((worker) => workerItem(worker, hasGpu)) : element("li", "none", "Nothing is on it."),
+    ),
   );
 }
 
@@ -45,15 +56,39 @@ function showGpus() {
   const states = Map.groupBy(models, stateOf);
   const order = [...WORKER_ORDER, "stopped"].filter((state) => states.has(state));
   const tally = order.map((state) => `${states.get(state).length} ${state}`).join(", ");
-  show(byId("gpu-summary"), `${counted(sum(hosts.map((host) => host.gpu_ids.length)), "GPU")}, ${counted(models.length, "model")}: ${tally}`);
-  show(byId("hosts"), hosts.filter((host) => wanted("") || host.workers.some((worker) => wanted(worker.model))).map(hostPanel));
-  showList("swaps", events.filter((event) => SWAPS[event.kind] && wanted(event.model ?? "")).map(eventEntry).reverse(), "None yet.");
-  const rows = order.flatMap((state) =>
-    states.get(state).filter((model) => wanted(model.name)).map(({ name, running, queued, tokens_per_second }) => [
-      name, modelLink(name), pill(state), whole(running), whole(queued), whole(tokens_per_second),
-    ]),
+  show(
+    byId("gpu-summary"),
+    `${counted(sum(hosts.map((host) => host.gpu_ids.length)), "GPU")}, ${counted(models.length, "model")}: ${tally}`,
   );
-  show(byId("all-models"), table(["Model", "State", "#Running", "#Queued", "#Tokens/s"], rows, "No model has such a name."));
+  show(
+    byId("hosts"),
+    hosts.filter((host) => wanted("") || host.workers.some((worker) => wanted(worker.model))).map(hostPanel),
+  );
+  showList(
+    "swaps",
+    events
+      .filter((event) => SWAPS[event.kind] && wanted(event.model ?? ""))
+      .map(eventEntry)
+      .reverse(),
+    "None yet.",
+  );
+  const rows = order.flatMap((state) =>
+    states
+      .get(state)
+      .filter((model) => wanted(model.name))
+      .map(({ name, running, queued, tokens_per_second }) => [
+        name,
+        modelLink(name),
+        pill(state),
+        whole(running),
+        whole(queued),
+        whole(tokens_per_second),
+      ]),
+  );
+  show(
+    byId("all-models"),
+    table(["Model", "State", "#Running", "#Queued", "#Tokens/s"], rows, "No model has such a name."),
+  );
 }
 
 on("gpu-filter", "input", showGpus);

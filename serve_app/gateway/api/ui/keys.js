@@ -13,7 +13,14 @@ const LIMITS = {
   weight: "Weight",
   priority: "Priority",
 };
-const LABELS = { ...BUDGETS, ...LIMITS, models: "Models", role: "Role", expires_at: "Expires", cache_group: "Cache group" };
+const LABELS = {
+  ...BUDGETS,
+  ...LIMITS,
+  models: "Models",
+  role: "Role",
+  expires_at: "Expires",
+  cache_group: "Cache group",
+};
 const SOURCES = { environment: "The environment", file: "The keys file", store: "The store" };
 const CHANGES = { create: "created", update: "changed", rotate: "replaced the secret of", revoke: "revoked" };
 
@@ -24,7 +31,14 @@ let edited = null; // the key in the form, which is null for a new one, and the 
 
 function setting(name, value) {
   if (name === "expires_at" && value) return `Expires: ${dateTime(value)}`;
-  return `${LABELS[name] ?? name}: ${value === null ? "removed" : [value].flat().map((each) => each.toLocaleString("en")).join(", ") || "none"}`;
+  return `${LABELS[name] ?? name}: ${
+    value === null
+      ? "removed"
+      : [value]
+          .flat()
+          .map((each) => each.toLocaleString("en"))
+          .join(", ") || "none"
+  }`;
 }
 
 function spending({ limits, spent }) {
@@ -35,7 +49,11 @@ function spending({ limits, spent }) {
     const [format, unit] = isCost(name) ? [money, visit.keys.currency.toUpperCase()] : [whole, "tokens"];
     const text = `${format(spent[name])} of ${format(limits[name])} ${unit} ${name.endsWith("day") ? "today" : "this month"}`;
     const isOut = spent[name] >= limits[name];
-    return element("div", isOut ? "red" : "", meter(isOut ? 1 : spent[name] / limits[name], 1, isOut ? `${text}: used up` : text));
+    return element(
+      "div",
+      isOut ? "red" : "",
+      meter(isOut ? 1 : spent[name] / limits[name], 1, isOut ? `${text}: used up` : text),
+    );
   });
 }
 
@@ -50,7 +68,9 @@ function keyActions({ name, source, status }) {
 function keyRow(key) {
   const { name, source, status, role, limits, hint, expires_at, created_by, revoked_at } = key;
   const small = (text) => text && element("small", "", text);
-  const until = revoked_at ? `since ${dateTime(revoked_at)}` : expires_at && `${status === "expired" ? "since" : "until"} ${dateTime(expires_at)}`;
+  const until = revoked_at
+    ? `since ${dateTime(revoked_at)}`
+    : expires_at && `${status === "expired" ? "since" : "until"} ${dateTime(expires_at)}`;
   const others = Object.entries(limits).filter(([each]) => !BUDGETS[each]);
   return [
     `${source} ${name}`,
@@ -68,10 +88,20 @@ function showKeys() {
   const isOperator = visit.role === "operator";
   const found = keys?.filter((key) => matches(key.name, "key-filter"));
   const titles = ["Key", "Status", "Source", "Spent", "Limits", ...(isOperator ? ["Actions"] : [])];
-  const none = keys?.length ? "No key has such a name." : "Keys are off. To turn them on, start the server with FOREBAY_API_KEYS=operator:SECRET.";
+  const none = keys?.length
+    ? "No key has such a name."
+    : "Keys are off. To turn them on, start the server with FOREBAY_API_KEYS=operator:SECRET.";
   show(byId("key-list"), keys && table(titles, found.slice(0, MAX_ROWS).map(keyRow), none));
-  const count = found?.length > MAX_ROWS ? `The first ${MAX_ROWS} of ${whole(found.length)} keys` : counted(found?.length ?? 0, "key");
-  show(byId("keys-note"), keys?.length > 0 && (isOperator ? count : "This is your key. Only an operator can change it."));
+  const count =
+    found?.length > MAX_ROWS
+      ? `The first ${MAX_ROWS} of ${whole(found.length)} keys`
+      : counted(found?.length ?? 0, "key");
+  const note = !isOperator
+    ? "This is your key. Only an operator can change it."
+    : canManageKeys()
+      ? count
+      : "This server has no store, so keys cannot be made here.";
+  show(byId("keys-note"), keys?.length > 0 && note);
   byId("new-key").hidden = byId("key-changes").parentNode.hidden = !canManageKeys();
 }
 
@@ -79,7 +109,9 @@ function showKeys() {
 const canManageKeys = () => visit.role === "operator" && Boolean(visit.keys?.data[0]?.spent);
 
 function changeEntry({ number, time, by, action, name, settings }) {
-  const what = Object.entries(settings).map((each) => setting(...each)).join("; ");
+  const what = Object.entries(settings)
+    .map((each) => setting(...each))
+    .join("; ");
   return entry(number, dateTime(time), `${by} ${CHANGES[action]} `, element("b", "", name), ".", what && ` ${what}`);
 }
 
@@ -116,7 +148,11 @@ function editKey(key) {
 function valueOf({ name, value, type }) {
   if (name === "role") return value || "client";
   if (!value.trim()) return null;
-  if (name === "models") return value.split(",").map((each) => each.trim()).filter(Boolean);
+  if (name === "models")
+    return value
+      .split(",")
+      .map((each) => each.trim())
+      .filter(Boolean);
   return type === "number" ? Number(value) : Math.floor(new Date(value) / 1000);
 }
 
@@ -153,7 +189,10 @@ async function act({ action, name }) {
   if (action === "change") return editKey(visit.keys.data.find((key) => key.source === "store" && key.name === name));
   if (action === "rotate" && confirm(`Give ${name} a new secret? Its present one stops working at once.`)) {
     showSecret(await read(`${keyPath(name)}/rotate`, { method: "POST" }));
-  } else if (action === "revoke" && confirm(`Revoke ${name}? Its requests end and its stored work is cancelled. This cannot be undone.`)) {
+  } else if (
+    action === "revoke" &&
+    confirm(`Revoke ${name}? Its requests end and its stored work is cancelled. This cannot be undone.`)
+  ) {
     await call(keyPath(name), { method: "DELETE" });
     byId("new-key").focus(); // the button that had the focus is about to go
   } else return;
@@ -169,13 +208,18 @@ function forgetKeys() {
 }
 
 for (const [id, labels] of Object.entries({ "budget-fields": BUDGETS, "limit-fields": LIMITS })) {
-  const input = (name) => element("input", { name, type: "number", step: isCost(name) || name === "weight" ? "any" : 1 });
-  show(byId(id), Object.entries(labels).map(([name, label]) => element("label", "", label, input(name))));
+  const input = (name) =>
+    element("input", { name, type: "number", step: isCost(name) || name === "weight" ? "any" : 1 });
+  show(
+    byId(id),
+    Object.entries(labels).map(([name, label]) => element("label", "", label, input(name))),
+  );
 }
 for (const button of document.querySelectorAll("dialog .close")) {
   button.addEventListener("click", () => button.closest("dialog").close());
 }
 on("key-filter", "input", showKeys);
+on("reload-keys", "click", loadKeys);
 on("new-key", "click", () => editKey(null));
 on("key-list", "click", ({ target }) => target.dataset.action && reporting("keys-error", () => act(target.dataset)));
 on("key-form", "submit", async (event) => {

@@ -12,7 +12,10 @@ function showPlayground() {
   const playground = visit.role ? PLAYGROUNDS[chosenCard()?.task] : "chat";
   for (const id of Object.values(PLAYGROUNDS)) byId(id).hidden = id !== playground;
   byId("no-playground").hidden = Boolean(playground);
-  show(byId("no-playground"), byId("model").value ? "There is no playground for this model." : "This key has no model to chat with.");
+  show(
+    byId("no-playground"),
+    byId("model").value ? "There is no playground for this model." : "This key has no model to chat with.",
+  );
   showChat();
 }
 
@@ -22,7 +25,8 @@ function refresh() {
   // A message that was sent before the list of models came went to the first of them.
   const unnamed = visit.conversations.get("");
   if (unnamed && byId("model").value) {
-    if (unnamed.turns.length) visit.conversations.set(byId("model").value, Object.assign(unnamed, { model: byId("model").value }));
+    if (unnamed.turns.length)
+      visit.conversations.set(byId("model").value, Object.assign(unnamed, { model: byId("model").value }));
     visit.conversations.delete("");
   }
   showPlayground();

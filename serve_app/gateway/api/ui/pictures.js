@@ -24,7 +24,10 @@ async function readPicture(file) {
   reader.readAsDataURL(file);
   await new Promise((resolve) => reader.addEventListener("loadend", resolve));
   const image = picture(reader.result ?? "");
-  return image.decode().then(() => reader.result, () => null);
+  return image.decode().then(
+    () => reader.result,
+    () => null,
+  );
 }
 
 function attach(files) {
@@ -34,7 +37,11 @@ function attach(files) {
     if (own !== visit) return;
     setPictures([...attached, ...urls.filter(Boolean)]);
     const refused = files.filter((_, place) => !urls[place]).map((file) => file.name);
-    show(byId("chat-error"), refused.length > 0 && `Not attached: ${refused.join(", ")}. The chat takes only pictures, as PNG, JPEG, WebP, GIF, AVIF or BMP.`);
+    show(
+      byId("chat-error"),
+      refused.length > 0 &&
+        `Not attached: ${refused.join(", ")}. The chat takes only pictures, as PNG, JPEG, WebP, GIF, AVIF or BMP.`,
+    );
   });
 }
 

@@ -45,10 +45,14 @@ async function requestReply(model, earlier, turn, signal) {
     };
     try {
       const response = await call("v1/chat/completions", { method: "POST", json, signal });
-      for (const { original, leftOut, picturesLeftOut } of history) Object.assign(original, { leftOut, picturesLeftOut });
+      for (const { original, leftOut, picturesLeftOut } of history)
+        Object.assign(original, { leftOut, picturesLeftOut });
       const [turns, pictures] = [history.length - sent().length, sent().filter((each) => each.picturesLeftOut).length];
-      turn.remark = turns ? `To fit the context, ${counted(turns, "earlier exchange")} had to be left out.`
-        : pictures ? "The oldest pictures were left out." : "";
+      turn.remark = turns
+        ? `To fit the context, ${counted(turns, "earlier exchange")} had to be left out.`
+        : pictures
+          ? "The oldest pictures were left out."
+          : "";
       return response;
     } catch (error) {
       const tooLarge = error.status === 413 || /images.* and the limit is/.test(error.message);
@@ -98,10 +102,14 @@ function whyWaiting(name, hasBegun) {
     const download = model.replicas.find((replica) => replica.download)?.download;
     if (download) return `Waiting for a replica to start. It is ${downloaded(download)}.`;
     if (inState(model, "asleep", "waking")) return "Waiting for the model to wake.";
-    return hasBegun ? "The replica has stopped answering. The reply will go on when one is ready." : "Waiting for a replica to start.";
+    return hasBegun
+      ? "The replica has stopped answering. The reply will go on when one is ready."
+      : "Waiting for a replica to start.";
   }
   if (model?.queued) return `Waiting for room on a replica, with ${counted(model.queued, "request")} in the queue.`;
   if (hasBegun) return "The reply has paused. Its replica may have frozen, and then another takes over.";
   const isAwake = model || visit.cards.find((card) => card.id === name)?.awake !== false;
-  return isAwake ? "Waiting: the model is busy, or still reading the message." : "Waiting for the model to wake or start.";
+  return isAwake
+    ? "Waiting: the model is busy, or still reading the message."
+    : "Waiting for the model to wake or start.";
 }

@@ -13,9 +13,15 @@ const newVisit = () => ({
   listed: { at: 0, names: "" },
   samples: new Map(), // by model
   conversations: new Map(), // by model
-  keys: null,
+  keys: null, // the last /keys
+  loadedAs: null, // the role with which the view was loaded
+  announcedUntil: Infinity, // the time of the last event that is not news
 });
 let visit = newVisit();
+
+function unreachable(error) {
+  throw error.name === "AbortError" ? error : Object.assign(new Error("The server cannot be reached."), { status: 0 });
+}
 
 // Paths are relative, so that the page works under a route prefix. An error's status is 0 if nothing answered.
 async function call(path, { method = "GET", json, body, signal } = {}) {
@@ -29,9 +35,7 @@ async function call(path, { method = "GET", json, body, signal } = {}) {
     body: json ? JSON.stringify(json) : body,
     signal: AbortSignal.any([visit.ended.signal, signal].filter(Boolean)),
     cache: "no-store",
-  }).catch((error) => {
-    throw error.name === "AbortError" ? error : Object.assign(new Error("The server cannot be reached."), { status: 0 });
-  });
+  }).catch(unreachable);
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({}));
   const message = error?.message ?? error ?? `The server is not answering properly (status ${response.status}).`;
@@ -39,7 +43,7 @@ async function call(path, { method = "GET", json, body, signal } = {}) {
   throw Object.assign(new Error(message), details);
 }
 
-const read = async (path, options) => (await call(path, options)).json();
+const read = async (path, options) => (await call(path, options)).json().catch(unreachable);
 
 // The server words its errors for programmers and operators. Someone in the playground may be neither.
 function plainly({ status, code, message, retryS }) {
@@ -49,7 +53,9 @@ function plainly({ status, code, message, retryS }) {
   if (code === "queue_full" || code === "queue_timeout") return "The model is too busy. Try again in a moment.";
   if (code === "rate_limit_exceeded") return `This key has reached its rate limit. Try again in ${retryS ?? 1} s.`;
   if (/is an image, but/.test(message)) return "This model does not take pictures.";
-  const sentences = message.replace(/'messages\[\S+'/g, "an attachment").replace(/, or raise [^ ]*[._]\w+|, or raise the model's \w+/, "");
+  const sentences = message
+    .replace(/'messages\[\S+'/g, "an attachment")
+    .replace(/, or raise [^ ]*[._]\w+|, or raise the model's \w+/, "");
   const [first, ...others] = sentences.split(/(?<=\.) (?=[A-Z])/);
   return [capital(first), ...others.filter((sentence) => !/[a-z][._][a-z]|'\w+: /.test(sentence))].join(" ");
 }
@@ -67,7 +73,9 @@ async function reporting(banner, work, wording = (error) => (error.status === 40
 
 async function learn(own) {
   const signal = AbortSignal.timeout(5 * POLL_MS);
-  const status = await read("status", { signal }).catch((error) => (error.status === 403 ? null : Promise.reject(error)));
+  const status = await read("status", { signal }).catch((error) =>
+    error.status === 403 ? null : Promise.reject(error),
+  );
   // Unlike /status, /v1/models counts as a request, so it is read only when it may have changed.
   const names = JSON.stringify(status && [status.models, status.adapters].map((list) => list.map((each) => each.name)));
   if (names !== own.listed.names || (!status && Date.now() - own.listed.at > LIST_MS)) {

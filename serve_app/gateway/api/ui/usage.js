@@ -35,13 +35,19 @@ const MEASURES = {
 const usageFields = byId("usage-form").elements;
 let usageLoad = new AbortController();
 
-const money = (amount) => amount.toLocaleString("en", amount && amount < 0.1 ? { maximumSignificantDigits: 2 } : { minimumFractionDigits: 2, maximumFractionDigits: 2 });
+const money = (amount) =>
+  amount.toLocaleString(
+    "en",
+    amount && amount < 0.1 ? { maximumSignificantDigits: 2 } : { minimumFractionDigits: 2, maximumFractionDigits: 2 },
+  );
 const formatOf = (measure) => (measure === "Cost" ? money : whole);
 
 function usageQuery() {
   const [bucket_width, start_time, end_time] = PERIODS[usageFields.period.value](Math.floor(Date.now() / 1000));
   const filters = { api_key_ids: usageFields.api_key_ids.value.trim(), models: usageFields.models.value.trim() };
-  return Object.fromEntries(Object.entries({ bucket_width, start_time, end_time, ...filters }).filter(([, value]) => value));
+  return Object.fromEntries(
+    Object.entries({ bucket_width, start_time, end_time, ...filters }).filter(([, value]) => value),
+  );
 }
 
 // For each group, its totals by measure and the charted measure's value in each bucket. The largest is first.
@@ -63,8 +69,12 @@ function showUsage(buckets, { unit, label }) {
   const [charted, by] = [usageFields.measure.value, usageFields.by.selectedOptions[0]];
   const format = formatOf(charted);
   const groups = groupsOf(buckets, by.value, charted);
-  const labels = buckets.map((bucket) => new Date(bucket.start_time * 1000).toLocaleString("en-GB", { ...label, timeZone: "UTC" }));
-  const series = groups.slice(0, SERIES_COLOURS.length).map((group, place) => ({ ...group, colour: SERIES_COLOURS[place] }));
+  const labels = buckets.map((bucket) =>
+    new Date(bucket.start_time * 1000).toLocaleString("en-GB", { ...label, timeZone: "UTC" }),
+  );
+  const series = groups
+    .slice(0, SERIES_COLOURS.length)
+    .map((group, place) => ({ ...group, colour: SERIES_COLOURS[place] }));
   const rest = groups.slice(series.length);
   if (rest.length) {
     const values = labels.map((_, place) => sum(rest.map((group) => group.values[place])));
@@ -86,20 +96,35 @@ function showUsage(buckets, { unit, label }) {
       "details",
       details?.open ? { open: true } : "",
       element("summary", "", "As a table"),
-      element("div", { class: "scroll", tabindex: 0 }, table([capital(unit), ...series.map(({ name }) => `#${name}`)], numbers)),
+      element(
+        "div",
+        { class: "scroll", tabindex: 0 },
+        table([capital(unit), ...series.map(({ name }) => `#${name}`)], numbers),
+      ),
     ),
   );
   const measures = Object.keys(MEASURES);
-  const rows = groups.slice(0, MAX_ROWS).map(({ id, name, totals }) => [`:${id}`, name, ...measures.map((each) => formatOf(each)(totals[each]))]);
+  const rows = groups
+    .slice(0, MAX_ROWS)
+    .map(({ id, name, totals }) => [`:${id}`, name, ...measures.map((each) => formatOf(each)(totals[each]))]);
   show(
     byId("usage-totals"),
     table([by.text, ...measures.map((each) => `#${each}`)], rows, "Nothing was used in this period."),
-    groups.length > MAX_ROWS && element("p", "muted", `These are the largest ${MAX_ROWS} of ${whole(groups.length)}. The CSV has all.`),
+    groups.length > MAX_ROWS &&
+      element("p", "muted", `These are the largest ${MAX_ROWS} of ${whole(groups.length)}. The CSV has all.`),
   );
-  if (by.value === "api_key_id" && !usageFields.api_key_ids.value) suggest("key-names", groups.map((group) => group.id));
+  if (by.value === "api_key_id" && !usageFields.api_key_ids.value)
+    suggest(
+      "key-names",
+      groups.map((group) => group.id),
+    );
 }
 
-const suggest = (id, names) => show(byId(id), names.map((value) => element("option", { value })));
+const suggest = (id, names) =>
+  show(
+    byId(id),
+    names.map((value) => element("option", { value })),
+  );
 
 function clearUsage() {
   for (const id of ["usage-chart", "usage-totals"]) show(byId(id));
@@ -108,12 +133,15 @@ function clearUsage() {
 function loadUsage() {
   usageLoad.abort();
   const { signal } = (usageLoad = new AbortController());
-  suggest("model-names", visit.cards.map((card) => card.id));
+  suggest(
+    "model-names",
+    visit.cards.map((card) => card.id),
+  );
   return reporting("usage-error", async () => {
     const query = { ...usageQuery(), group_by: usageFields.by.value, limit: 31 };
     const buckets = [];
     try {
-      for (let page = "0"; page; ) {
+      for (let page = "0"; page;) {
         const reply = await read(`v1/organization/usage?${new URLSearchParams({ ...query, page })}`, { signal });
         buckets.push(...reply.data);
         page = reply.next_page;
@@ -128,7 +156,8 @@ function loadUsage() {
 
 // A plain link could not carry the key.
 async function downloadUsage() {
-  const href = URL.createObjectURL(await (await call(`v1/organization/usage.csv?${new URLSearchParams(usageQuery())}`)).blob());
+  const response = await call(`v1/organization/usage.csv?${new URLSearchParams(usageQuery())}`);
+  const href = URL.createObjectURL(await response.blob().catch(unreachable));
   element("a", { href, download: "usage.csv" }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
