@@ -148,7 +148,9 @@ class Autoscaler:
         limit = starts if first.most_per_s * work.service_s < first.fits else holds
         # An operator who accepts a queue gets a replica only for the depth itself.
         fill, most = min(fill, 1), depth / fill if fill > 1 else math.inf
-        waiting = "A request is waiting" if demand.queued == 1 else f"{demand.queued} requests are waiting"
+        waiting = (
+            "1 request is waiting" if demand.queued == 1 else f"{demand.queued or 'No'} requests are waiting"
+        )
         if demand.queued:
             needed = self._replicas_for(min(self._for_backlog(seen, bounds), most) / fill, work.holds)
             # Noise must not cancel a start, only to order it again.
