@@ -94,7 +94,7 @@ class Cluster:
     def _begin(self, action: Action, host: Host, now_s: float) -> None:
         model, serving = self._models[action.model], self._serving[action.model]
         if action.kind == "start":
-            _, share, residue = next(fit for fit in model.fits if fit.group == host.group)
+            _, share, residue, _ = next(fit for fit in model.fits if fit.group == host.group)
             worker = Worker(
                 id=f"worker-{next(self._ids)}",
                 model=model.name,

@@ -5,7 +5,7 @@ Runs in the controller. May import `core`.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -21,6 +21,7 @@ class Fit(NamedTuple):
     group: str
     share: float = 1.0  # awake
     residue: float = 0.0  # asleep
+    rank: int = 0  # the place of its GPU type in the model's list
 
 
 @dataclass(slots=True, kw_only=True)
@@ -30,6 +31,7 @@ class Model:
     fits: Sequence[Fit]  # in order of preference
     wanted: int  # by its autoscaler
     min_replicas: int = 0  # always awake
+    min_on_demand: int = 0  # of those, how many must not be on spot nodes
     first_token_s: float = 3.0
     slots: int = 16  # the requests that a replica runs at once
     traffic: Traffic = field(default_factory=Traffic)
@@ -90,6 +92,8 @@ class Snapshot:
     groups: Mapping[str, float]  # the GPUs that a host holds; a group with none has no limit
     nodes: Mapping[str, Node]
     elastic: bool = False  # whether the cluster adds and removes nodes, so that an idle host costs money
+    spot: Collection[str] = ()  # the groups whose nodes the cloud may take back
+    short: Collection[str] = ()  # the groups whose hosts cannot be had now, as `supply` tells
 
 
 class Action(NamedTuple):

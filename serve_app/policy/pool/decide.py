@@ -1,12 +1,12 @@
 """The decision: put away what is not wanted, serve who waits, prepare for what comes, and count hosts."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from serve_app.policy.pool import Decision, Model, Snapshot
 from serve_app.policy.pool.ahead import free_ahead, gather, spread
+from serve_app.policy.pool.mix import Mix
 from serve_app.policy.pool.moves import Move, Moves
 from serve_app.policy.pool.plan import ACTIVE, DORMANT, SLACK, Plan, Replica, Room
 from serve_app.policy.pool.swaps import make, put_to_sleep
@@ -43,10 +43,10 @@ class _Deciding:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._snapshot, self._now_s = plan, plan.snapshot, plan.now_s
         self._moves = Moves(self._plan)
+        self._mix = Mix(plan, self._moves)
         self._crowded = _is_crowded(plan.snapshot)
         self._outdated: list[Model] = []
         self._hindered: list[Model] = []  # those that found each of their sleepers' GPUs taken
-        self._unmet = defaultdict[str, float](float)  # the shares that found no room, by group
 
     def decision(self) -> Decision:
         plan = self._plan
@@ -55,18 +55,21 @@ class _Deciding:
                 if each.state != "asleep" or each.outdated or not self._crowded:
                     self._put_away(each.model, replicas)
                     break
+        self._mix.fill_floors()
         needs = [need for model in self._snapshot.models for need in self._needs(model)]
         refused = set()
         for need in sorted(needs, key=_most_pressing):
             model = need.model
             if model.name in refused or not self._meet(need):
                 refused.add(model.name)
-                group, share, _ = model.fits[0]
+                group = model.fits[0].group
                 # One host is enough for all trials.
-                if need.pressure or model.wanted or not (plan.rooms[group] or self._unmet[group]):
-                    self._unmet[group] += share
+                if need.pressure or model.wanted or not (plan.rooms[group] or plan.unmet[group]):
+                    self._mix.order_host(model)
         for model in self._outdated:
+            self._mix.replace_leaving(model)
             self._roll(model)
+        self._mix.improve()
         if self._hindered:
             spread(plan, self._moves, self._hindered)
         for room in [room for rooms in plan.rooms.values() for room in rooms]:
@@ -83,14 +86,16 @@ class _Deciding:
         plan, needed = self._plan, model.needed
         keeps = self._crowded and bool(self._snapshot.groups.get(replicas[0].room.group))
         active = [each for each in replicas if each.state in ACTIVE]
+        better: list[Replica] = []  # than some that are awake, and so on their way to replace those
         if len(active) > 1:
             active.sort(key=self._keep_first)
+            better = self._mix.arrange(model, active)
         if is_rolling := any(each.outdated for each in active):
             self._outdated.append(model)
         for place, replica in enumerate(active):
             if replica.state == "starting":
                 # In a crowded pool it goes on, since a sleeper is worth the rest of its start.
-                goes_on = is_rolling or keeps or replica.company > active[0].company
+                goes_on = is_rolling or keeps or replica in better or replica.company > active[0].company
                 if replica.outdated or (place >= needed and not goes_on):
                     plan.stop(replica, f"{_why_unwanted(replica)}.")
                     continue
@@ -134,7 +139,7 @@ class _Deciding:
             yield self._first_replica(model, have)
             have = max(have, 1)
         elif not (have or model.min_replicas or model.trial) and self._moves.is_full(model):
-            self._unmet[model.fits[0].group] += model.fits[0].share
+            self._mix.order_host(model)
             return
         for nth in range(have + 1, needed + 1):
             if nth <= model.min_replicas:
@@ -175,7 +180,7 @@ class _Deciding:
             starts = []
             if displacing or not self._moves.is_full(model):
                 starts = [
-                    each for each in self._moves.starts(model, displacing) if displacing or _is_free(each)
+                    each for each in self._moves.starts(model, displacing) if displacing or each.is_free
                 ]
             if displacing and need.pressure and not starts:
                 gather(self._plan, self._moves, model)
@@ -215,7 +220,7 @@ class _Deciding:
             pause = _PAUSE_COST * (move.interrupts and not move.in_time)
             return need.pressure + traffic.rate(self._now_s) * move.ready_s > move.loss + pause
         if not active:  # a trial should be likely to end before anyone needs the GPU
-            return move.loss < 1 if model.trial else _is_free(move)
+            return move.loss < 1 if model.trial else move.is_free
         if not move.sleeper and move.loss > traffic.demand.queued + 1:
             return False
         return need.rate >= MARGIN * move.displaced
@@ -231,29 +236,16 @@ class _Deciding:
     def _roll(self, model: Model) -> None:
         """Replace outdated replicas one at a time: the new one first where there is room."""
         replicas = self._plan.replicas[model.name]
-        old = [each for each in replicas if each.outdated and each.state == "awake"]
+        old = [each for each in replicas if each.outdated and each.state == "awake" and not each.is_evicted]
         if not (old and model.may_start) or any(each.state not in ("awake", "asleep") for each in replicas):
             return
         reason = f"{model.name} " + ("must leave its host" if old[0].room.leaving else "has a new version")
-        starts = self._moves.wakes(model) or self._moves.starts(model, displacing=True)
-        quiet = (move for move in starts if not (move.blocked or move.interrupts))
-        move = min(quiet, key=lambda move: move.loss, default=None)
-        if move and move.displaced <= model.traffic.rate(self._now_s):
-            make(self._plan, move, model, reason)
-            return
-        # A host that leaves while its group is wanted takes its node along, so stopping there frees nothing.
-        shares = {fit.group: fit.share for fit in model.fits}
-        if movable := [each for each in old if not (each.room.leaving and each.room.group in shares)]:
-            self._plan.drain(
-                max(movable, key=self._keep_first), f"{reason}, and no other GPU is free for it."
-            )
-        else:
-            for each in old:
-                self._unmet[each.room.group] += shares[each.room.group]
+        if not self._mix.add_quietly(model, reason):
+            self._plan.drain(max(old, key=self._keep_first), f"{reason}, and no other GPU is free for it.")
 
     def _is_unused(self, room: Room) -> bool:
-        if not room.replicas:
-            return True
+        if room.kept or not room.replicas:
+            return not room.kept
         return self._snapshot.elastic and all(
             each.state == "asleep" and self._plan.active(each.model) >= each.model.needed
             for each in room.replicas
@@ -261,23 +253,23 @@ class _Deciding:
 
     def _count_hosts(self) -> dict[str, int]:
         """Those beyond the GPUs at hand make Serve ask for nodes."""
-        rooms, groups = self._plan.rooms, self._snapshot.groups
+        plan, groups = self._plan, self._snapshot.groups
         # A host that waits for a node would take the GPUs that were just cleared for another group's.
-        expected = {name for name, each in rooms.items() if groups.get(name) and each and not each[-1].host}
-        most = math.inf if self._snapshot.elastic else 1
-        return {
-            group: len(each) + (0 if expected - {group} else math.ceil(min(self._unmet[group] - SLACK, most)))
-            for group, each in rooms.items()
-        }
+        cleared = [
+            each[-1] for name, each in plan.rooms.items() if groups.get(name) and each and not each[-1].host
+        ]
+        most, counts = math.inf if self._snapshot.elastic else 1, {}
+        for group, rooms in plan.rooms.items():
+            would_take = any(room.group != group and plan.takes(room.node, group) for room in cleared)
+            counts[group] = len(rooms) + (
+                0 if would_take else math.ceil(min(plan.unmet[group] - SLACK, most))
+            )
+        return counts
 
 
 def _most_pressing(need: Need) -> tuple[float, ...]:
     """Of equals, the largest go first, so that the small ones fill the gaps."""
     return -need.pressure, -need.stalled_s, -need.rate, -need.model.fits[0].share
-
-
-def _is_free(move: Move) -> bool:
-    return not (move.displaced or move.slept or move.stopped)
 
 
 def _is_hindered(wake: Move) -> bool:

@@ -1,6 +1,6 @@
 """The ways to give a model one more replica, and what each costs in other models' late requests."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -32,6 +32,10 @@ class Move:
     interrupts: bool = False  # it takes a worker in the middle of its replies
     blocked: bool = False  # it must wait, as for a worker's turn to end
 
+    @property
+    def is_free(self) -> bool:
+        return not (self.displaced or self.slept or self.stopped)
+
 
 class Moves:
     def __init__(self, plan: Plan) -> None:
@@ -42,7 +46,7 @@ class Moves:
 
     def is_full(self, model: Model) -> bool:
         """A quick look, for the many models that are asleep: whether each room for it is in others' way."""
-        for group, share, residue in model.fits:
+        for group, share, residue, _ in model.fits:
             if group not in self._spare:
                 spare = max(map(_spare, self._plan.rooms[group]), default=0)
                 self._spare[group] = spare if self._free_node(group) is None else 1
@@ -58,11 +62,11 @@ class Moves:
         )
         return [move for move in moves if move]
 
-    def starts(self, model: Model, displacing: bool) -> Iterator[Move]:
-        """In the model's order of groups, and within one the tightest fit first."""
+    def starts(self, model: Model, displacing: bool, fits: Sequence[Fit] = ()) -> Iterator[Move]:
+        """In the order of `fits`, or of all the model's, and within a group the tightest fit first."""
         replicas = self._plan.replicas[model.name]
         own = {each.room for each in replicas if not each.outdated and each.state != "stopping"}
-        for fit in model.fits:
+        for fit in fits or model.fits:
             least = fit.share - SLACK
             fitting = [room for room in self._plan.rooms[fit.group] if room.free >= least and room not in own]
             if len(fitting) > 1:
@@ -160,12 +164,8 @@ class Moves:
         if not (gpus := self._plan.snapshot.groups[group]):
             return ""
         free = self._plan.free_gpus
-        nodes = (node for node, count in free.items() if count >= gpus and self._takes(node, group))
+        nodes = (node for node, count in free.items() if count >= gpus and self._plan.takes(node, group))
         return min(nodes, key=free.__getitem__, default=None)
-
-    def _takes(self, node: str, group: str) -> bool:
-        groups = self._plan.snapshot.nodes[node].groups
-        return groups is None or group in groups
 
     def _vacating(self, model: Model, fit: Fit) -> Move | None:
         """The cheapest hosts of other groups that make room for one of this. One such move a decision."""
@@ -173,7 +173,7 @@ class Moves:
             by_node: dict[str, list[Move]] = {}
             for group, rooms in self._plan.rooms.items():
                 for room in rooms if group != fit.group and self._plan.snapshot.groups.get(group) else ():
-                    if _may_vacate(room) and self._takes(room.node, fit.group):
+                    if _may_vacate(room) and self._plan.takes(room.node, fit.group):
                         stopped = [each for each in room.replicas if each.state != "stopping"]
                         self._price(part := Move(fit, room, room.node, stopped=stopped), model.start_s)
                         by_node.setdefault(room.node, []).append(part)

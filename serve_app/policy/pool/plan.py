@@ -1,5 +1,7 @@
 """The pool as it will be once the actions chosen so far are done. It keeps the books, and chooses nothing."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -21,6 +23,7 @@ class Room:
     replicas: list["Replica"] = field(default_factory=list)
     free: float = 1.0
     closed: bool = False  # released, or reserved for a model that has waited long
+    kept: bool = False  # though it is empty
 
 
 @dataclass(slots=True, eq=False)
@@ -43,6 +46,11 @@ class Replica:
     @property
     def can_sleep(self) -> bool:
         return self.model.sleeps and self.worker.residue < self.worker.share and not self.outdated
+
+    @property
+    def is_evicted(self) -> bool:
+        """A host that leaves while its group is wanted takes its node along, so a stop frees nothing."""
+        return self.room.leaving and any(fit.group == self.room.group for fit in self.model.fits)
 
     @property
     def is_busy(self) -> bool:
@@ -81,6 +89,7 @@ class Plan:
         self.snapshot, self.now_s = snapshot, snapshot.now_s
         self.actions: list[Action] = []
         self.released: list[str] = []
+        self.unmet = defaultdict[str, float](float)  # the shares that found no room, by group
         self.rooms: dict[str, list[Room]] = {group: [] for group in snapshot.groups}
         self.replicas: dict[str, list[Replica]] = {model.name: [] for model in snapshot.models}
         self.free_gpus = {name: node.free_gpus for name, node in snapshot.nodes.items()}
@@ -103,6 +112,17 @@ class Plan:
 
     def active(self, model: Model) -> int:
         return sum(each.state in ACTIVE for each in self.replicas[model.name])
+
+    def takes(self, node: str, group: str) -> bool:
+        groups = self.snapshot.nodes[node].groups
+        return groups is None or group in groups
+
+    def order_host(self, fits: Sequence[Fit]) -> None:
+        """Of the first group, and while that cannot be had, of the next too. The first to come is used."""
+        for fit in fits:
+            self.unmet[fit.group] += fit.share
+            if fit.group not in self.snapshot.short:
+                break
 
     def start(self, model: Model, fit: Fit, room: Room, reason: str) -> None:
         """Where it cannot start yet, the room is only kept for it."""
@@ -147,6 +167,10 @@ class Plan:
             self.free_gpus[node] -= gpus
         self.rooms[group].append(room := Room(None, group, node))
         return room
+
+    def keep(self, room: Room) -> None:
+        """For a start that must wait its turn. The host is not given up meanwhile."""
+        room.closed = room.kept = True
 
     def release(self, room: Room, reason: str) -> None:
         for replica in room.replicas:
