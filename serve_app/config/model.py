@@ -7,6 +7,7 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     PrivateAttr,
     create_model,
@@ -37,6 +38,7 @@ ENGINES = {
         own_process=True,
         usual_slots=256,
         takes_vllm_arguments=True,
+        cache_tiers=True,
         check_settings="vllm.validation:check_settings",
     ),
     "transformers": EngineSpec(
@@ -46,7 +48,7 @@ ENGINES = {
         preload=("serve_app.engines.transformers.preload",),
         check_memory="transformers.engine:check_memory",
     ),
-    "simulated": EngineSpec("simulated:SimulatedEngine", **_EVERYTHING, loads_weights=False),
+    "simulated": EngineSpec("simulated:SimulatedEngine", **_EVERYTHING, loads_weights=False, cache_tiers=True),
 }
 ENGINE_FOR_GPUS, ENGINE_FOR_CPUS = "vllm", "transformers"
 if TYPE_CHECKING:
@@ -69,6 +71,7 @@ SHARED_WITH_VLLM = {
     "max_loras": "max_loras",
     "max_cpu_loras": "max_cpu_loras",
     "max_lora_rank": "max_lora_rank",
+    "kv_offloading_size": "host_cache_gib",
 }
 
 
@@ -102,6 +105,8 @@ class SimulatedSettings(Section):
     """What each running request adds to a step."""
     prefill_ms_per_token: NonNegativeFloat = 0
     """What each uncached prompt token adds to a step."""
+    load_ms_per_token: NonNegativeFloat = 0
+    """What each prompt token that comes from `host_cache_gib` or `shared_cache` adds to a step."""
     adapter_load_ms: NonNegativeFloat = 0
     """How long an adapter takes to load."""
     startup_s: NonNegativeFloat = 0
@@ -180,6 +185,12 @@ class ModelSettings(Section):
     """Prompt tokens that one step takes. By default, the engine's choice."""
     spare_prefill_tokens: PositiveInt | None = None
     """Prompt tokens of batches in one step, beside live traffic. By default, `prefill_tokens` / 32."""
+    host_cache_gib: float = Field(0, ge=0, allow_inf_nan=False)
+    """Host memory in which each replica [keeps KV cache](caches.md) that its GPUs have no room for."""
+    shared_cache: str | None = Field(None, pattern="^/")
+    """The absolute path of a folder in which all replicas [keep KV cache](caches.md) for each other."""
+    shared_cache_gib: PositiveFloat = Field(100, allow_inf_nan=False)
+    """The most that this folder holds, of all models together."""
     max_logprobs: int = Field(20, ge=-1)
     """The most alternatives that a request may ask for with each token. -1 is the whole vocabulary."""
     max_images: NonNegativeInt | None = None
@@ -268,6 +279,11 @@ class ModelSettings(Section):
         return int(self.spec.uses_gpus or self.gpu is not None)
 
     @property
+    def tier_bytes(self) -> int:
+        """The size of the KV cache beyond the GPU."""
+        return int(2**30 * (self.shared_cache_gib if self.shared_cache else self.host_cache_gib))
+
+    @property
     def kept_adapters(self) -> int:
         return self.max_cpu_loras or 4 * self.max_loras
 
@@ -327,6 +343,24 @@ class ModelSettings(Section):
     def _keeps_running_adapters(self) -> Self:
         if self.kept_adapters < self.max_loras:
             raise ValueError(f"max_cpu_loras ({self.max_cpu_loras}) is below max_loras ({self.max_loras}).")
+        return self
+
+    @model_validator(mode="after")
+    def _has_one_tier(self) -> Self:
+        tiers = {
+            "host_cache_gib": self.host_cache_gib,
+            "shared_cache": self.shared_cache,
+            "vllm.kv_transfer_config": self.vllm_arguments.get("kv_transfer_config"),
+        }
+        if len(given := [name for name, value in tiers.items() if value]) > 1:
+            raise ValueError(f"'{given[0]}' and '{given[1]}' each set a cache beyond the GPU. Keep one.")
+        if given and not self.spec.cache_tiers:
+            raise ValueError(
+                f"the {self.engine} engine has only its own KV cache. Remove '{given[0]}', "
+                f"or use 'engine: {ENGINE_FOR_GPUS}'."
+            )
+        if self.tier_bytes and self.task != "generate":
+            raise ValueError(f"'{given[0]}' is for models that generate. Remove it.")
         return self
 
     @model_validator(mode="after")

@@ -40,6 +40,7 @@ class EngineSpec:
     loads_weights: bool = True
     uses_gpus: bool = False  # by default
     sleeps: bool = False  # it has `sleep` and `wake`; a worker that cannot sleep is stopped instead
+    cache_tiers: bool = False  # it obeys `host_cache_gib` and `shared_cache`
     preload: tuple[str, ...] = ()  # modules that are slow to import, and safe to fork after
     prepare: str | None = None  # a function like `engines.prepare_process`
     own_process: bool = False  # the model runs in a child process, which gets the higher CPU priority
@@ -57,6 +58,13 @@ class Capacity(Struct, frozen=True, array_like=True):
     prefill_tokens: int  # prompt tokens that one step can take
     prefix_cache: bool = False
     request_kv_tokens: int = 0  # the most that one request holds, which a sliding window caps; 0 if unknown
+    host_tokens: int = 0  # of KV cache in its host's memory, which also has a copy of what the GPU holds
+    shared_tokens: int = 0  # of KV cache that all the model's replicas can load, and that outlives them
+
+    @property
+    def remembered_tokens(self) -> int:
+        """How much of its recent prompts it need not compute again."""
+        return max(self.kv_tokens, self.host_tokens)
 
 
 class EngineStats(Struct, frozen=True, kw_only=True):
@@ -64,6 +72,10 @@ class EngineStats(Struct, frozen=True, kw_only=True):
     kv_used_tokens: int = 0
     prefix_queried_tokens: int = 0
     prefix_hit_tokens: int = 0
+    loaded_tokens: int = 0  # of those that were not hits, the ones found beyond the GPU
+    preemptions: int = 0  # its own, for lack of KV cache
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
     alive: bool = True
 
 
@@ -122,7 +134,7 @@ class Engine(ABC):
         raise NotImplementedError
 
     async def wake(self) -> None:
-        """Be as before the sleep, with the same capacity and adapters, and an empty KV cache.
+        """Be as before the sleep, with the same capacity and adapters, and no KV cache but a shared one.
 
         After any error it is fit only to be closed.
         """

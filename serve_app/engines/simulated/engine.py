@@ -6,18 +6,23 @@ from collections import deque
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from serve_app.config.model import ModelSettings
 from serve_app.core.engine import Cancel, Capacity, Engine, EngineStats, Listener
 from serve_app.core.errors import EngineDied, ForebayError, StartFailed
 from serve_app.core.events import Vector
 from serve_app.core.request import EmbedRequest, Request, Work
 from serve_app.core.simulated import CONTEXT_TOKENS
+from serve_app.engines.block_folder import BlockNames
 from serve_app.engines.checks import ASLEEP, BUSY, check_request, check_task
 from serve_app.engines.gpus import SimulatedMemory
 from serve_app.engines.simulated.cache import BLOCK_TOKENS, SimulatedCache, block_keys
+from serve_app.engines.simulated.tier import Tier, tier_of
 from serve_app.engines.simulated.writer import BUILT_IN, SimulatedReply, load_vocabulary
 
 _EMBEDDING_SIZE = 32
+_TOKEN_BYTES = 2**17  # of KV cache, as for Llama 3 8B
 
 
 class _SimulatedSequence:
@@ -30,8 +35,9 @@ class _SimulatedSequence:
         self.keys = block_keys(self.prompt_ids + request.delivered_ids, self.salt) if prefix_cache else []
         self.input_tokens = len(request.prompt_ids) + len(request.delivered_ids)
         self.private_tokens = self.input_tokens - BLOCK_TOKENS * len(self.keys)
-        self.prefill_left = self.cached_tokens = 0
+        self.prefill_left = self.cached_tokens = self.kept_blocks = 0
         self.embeds = False
+        self.names: BlockNames | None = None  # once the tier has been asked for its blocks
 
 
 class SimulatedEngine(Engine):
@@ -41,6 +47,9 @@ class SimulatedEngine(Engine):
         self._capacity = Capacity(
             model.slots or 16, settings.kv_tokens, model.prefill_tokens or 2048, settings.prefix_cache
         )
+        self._tier_tokens = model.tier_bytes // _TOKEN_BYTES
+        size = {"shared_tokens" if model.shared_cache else "host_tokens": self._tier_tokens}
+        self._capacity, self._tier = replace(self._capacity, **size), tier_of(model, self._tier_tokens)
         self._vocabulary = BUILT_IN
         self._cache = SimulatedCache(settings.kv_tokens)
         self._waiting: deque[_SimulatedSequence] = deque()
@@ -48,10 +57,12 @@ class SimulatedEngine(Engine):
         self._stepper: asyncio.Task[None] | None = None
         self._memory = SimulatedMemory()
         self._alive, self._asleep = True, False
-        self._steps = self._queried_tokens = self._hit_tokens = 0
+        self._steps = self._queried_tokens = self._hit_tokens = self._loaded_tokens = 0
 
     async def start(self) -> Capacity:
         await self._load(self._settings.startup_s, self._settings.start_error)
+        if self._tier:
+            await self._tier.check()
         if self._model.tokenizer:
             self._vocabulary = await asyncio.to_thread(load_vocabulary, self._model)
         await self.embed(EmbedRequest(model="", id="warm-up", prompt_ids=[0], method="input_mean"))
@@ -79,6 +90,7 @@ class SimulatedEngine(Engine):
             raise EngineDied(BUSY)
         if not self._asleep:
             self._asleep, self._cache = True, SimulatedCache(self._settings.kv_tokens)
+            self._tier = tier_of(self._model, self._tier_tokens)
             await asyncio.sleep(self._settings.sleep_s)
             self._memory.free()
 
@@ -96,6 +108,7 @@ class SimulatedEngine(Engine):
             kv_used_tokens=min(self._cache.used_tokens, self._cache.size_tokens),
             prefix_queried_tokens=self._queried_tokens,
             prefix_hit_tokens=self._hit_tokens,
+            loaded_tokens=self._loaded_tokens,
             alive=self._alive,
         )
 
@@ -125,6 +138,7 @@ class SimulatedEngine(Engine):
             self._admit()
             step_ms = (
                 settings.step_ms
+                + settings.load_ms_per_token * (await self._load_prompts(self._tier) if self._tier else 0)
                 + settings.step_ms_per_request * len(self._running)
                 + settings.prefill_ms_per_token * self._prefill()
             )
@@ -136,6 +150,27 @@ class SimulatedEngine(Engine):
             for sequence in batch:
                 if sequence in self._running:
                     self._decode(sequence)
+            if self._tier:
+                await self._keep_blocks(self._tier, batch)
+
+    async def _load_prompts(self, tier: Tier) -> int:
+        before = self._loaded_tokens
+        for sequence in [each for each in self._running if each.names is None]:
+            sequence.names = BlockNames(BLOCK_TOKENS, (self._model.fingerprint, sequence.salt))
+            sequence.names.follow(sequence.prompt_ids + sequence.reply.output_ids)
+            if (tokens := BLOCK_TOKENS * await tier.count(sequence.names) - sequence.cached_tokens) > 0:
+                sequence.cached_tokens += tokens
+                sequence.prefill_left -= tokens
+                self._loaded_tokens += tokens
+        return self._loaded_tokens - before
+
+    async def _keep_blocks(self, tier: Tier, batch: list[_SimulatedSequence]) -> None:
+        for sequence in batch:
+            tokens = len(sequence.prompt_ids) + len(sequence.reply.output_ids)
+            if sequence.names is not None and tokens // BLOCK_TOKENS > sequence.kept_blocks:
+                sequence.names.follow(sequence.prompt_ids + sequence.reply.output_ids)
+                await tier.keep(sequence.names, sequence.kept_blocks)
+                sequence.kept_blocks = len(sequence.names)
 
     def _admit(self) -> None:
         cache = self._cache

@@ -10,6 +10,7 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError
 from serve_app.engines.vllm.refusals import refusal_of
+from serve_app.engines.vllm.tiers import connector_of
 from serve_app.models.hub import tokenizer_revision
 
 WORKER_EXTENSION = "serve_app.engines.vllm.worker.InputEmbeddings"
@@ -72,6 +73,8 @@ def engine_arguments(model: ModelSettings) -> dict[str, Any]:
     if not model.gpus and "gpu_memory_utilization" not in given:
         defaults["kv_cache_memory_bytes"] = _CPU_KV_BYTES
     arguments = {key: value for key, value in defaults.items() if value is not None} | given
+    if connector := connector_of(model):
+        arguments["kv_transfer_config"] = connector
     return arguments | {"structured_outputs_config": _structured_outputs(model, given)}
 
 

@@ -5,15 +5,20 @@ import gc
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from inspect import signature
 from itertools import count
 from pathlib import Path
+from secrets import token_hex
 from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.engine import Cancel, Capacity, EngineStats, Listener, relay
 from serve_app.core.errors import AdapterRefused, EngineDied, ForebayError, InvalidRequest, TransientFailure
 from serve_app.core.events import Result, Vector
 from serve_app.core.request import EmbedRequest, Request, Work
+from serve_app.engines.block_folder import BlockFolder
 from serve_app.engines.checks import check_request, check_task
 from serve_app.engines.gpus import changing_memory
 from serve_app.engines.sleeping import SleepingEngine
@@ -26,6 +31,7 @@ from serve_app.engines.vllm.hooks.steps import Steps
 from serve_app.engines.vllm.hooks.trials import Trials
 from serve_app.engines.vllm.outputs import DIED
 from serve_app.engines.vllm.read_ahead import read_ahead
+from serve_app.engines.vllm.tiers import connector_of, salt_for, tier_tokens, version_of
 from serve_app.engines.warmup import warm_up
 from serve_app.models.failures import explaining_failure
 
@@ -49,9 +55,13 @@ class VllmEngine(SleepingEngine):
         self._steps: Steps | None = None
         self._numbers = count()
         self._open: set[str] = set()  # the ids of what runs through `AsyncLLM`
-        self._checksums: list[int] = []  # of each rank's weights, from the first time that they were dropped
+        self._checksums: list[int] = []  # of each rank's weights, once they are needed
+        # With a connector, it is part of every salt. The warm-up has its own, so that it computes its prompts.
+        self._version = token_hex() if connector_of(model) else None
 
     async def start(self) -> Capacity:
+        if folder := self._model.shared_cache:
+            await asyncio.to_thread(BlockFolder(folder, self._model.tier_bytes).check)
         read_ahead(self._model)
         # With no size for its cache, vLLM counts every change in the GPU's free memory as its own.
         measures = not self.grant.footprint.kv_bytes
@@ -65,6 +75,8 @@ class VllmEngine(SleepingEngine):
                 await warm_up(
                     self, self._model, self._capacity, context_tokens, constrained=True, on_gpu=on_gpu
                 )
+                if self._version:
+                    await self._join_tier()
         except BaseException:
             await self.close()
             raise
@@ -82,6 +94,8 @@ class VllmEngine(SleepingEngine):
         if isinstance(work, EmbedRequest) and work.method == "input_mean":
             self.hooks.require("vllm_input_embeddings", "input")
             return relay(self._input_mean(work), listener)
+        if self._version:
+            work = replace(work, cache_salt=salt_for(self._version, work.cache_salt))
         with self._in_our_terms():
             params = self._params(work)
             if self._steps and not work.images:
@@ -104,6 +118,10 @@ class VllmEngine(SleepingEngine):
             kv_used_tokens=round(progress.kv_share * self._capacity.kv_tokens),
             prefix_queried_tokens=progress.prefix_queried_tokens,
             prefix_hit_tokens=progress.prefix_hit_tokens,
+            loaded_tokens=progress.loaded_tokens,
+            preemptions=progress.preemptions,
+            draft_tokens=progress.draft_tokens,
+            accepted_draft_tokens=progress.accepted_draft_tokens,
             alive=self._alive,
         )
 
@@ -140,7 +158,10 @@ class VllmEngine(SleepingEngine):
             if reason := self.hooks.lost.get("vllm_reload"):
                 raise EngineDied(f"vLLM could not load its weights again. {reason}")
             self._checksums = self._checksums or await self.llm.collective_rpc("weights_checksum")
-        await self.llm.sleep(level=1 if keep_weights else 2)
+        options: dict[str, Any] = {}
+        if self._model.vllm.get("kv_transfer_config") and "reset_connector" in signature(self.llm.sleep).parameters:
+            options["reset_connector"] = False  # or it could empty a store that other replicas use
+        await self.llm.sleep(level=1 if keep_weights else 2, **options)
 
     async def _restore(self) -> None:
         if self._kept_weights:
@@ -154,6 +175,15 @@ class VllmEngine(SleepingEngine):
             raise EngineDied(f"The weights of '{self._model.name}' differ from those that it had before.")
         await self._adapters.reload(self.llm)
         await self.llm.wake_up()
+
+    async def _join_tier(self) -> None:
+        model, config = self._model, self.llm.vllm_config
+        # A folder's name says nothing of its weights. The checksum needs the same extension as that hook.
+        if "revision" not in model.commits and "vllm_input_embeddings" in self.hooks.on:
+            self._checksums = await self.llm.collective_rpc("weights_checksum")
+        self._version = await asyncio.to_thread(version_of, model, config, self._checksums)
+        size = {"shared_tokens" if model.shared_cache else "host_tokens": tier_tokens(model, config)}
+        self._capacity = replace(self._capacity, **size)
 
     async def _start_with_hooks(self) -> bool:
         await asyncio.to_thread(self._load)

@@ -18,6 +18,7 @@ class Progress:
 
     def __init__(self, context_tokens: int) -> None:
         self.steps = self.prefix_queried_tokens = self.prefix_hit_tokens = 0
+        self.loaded_tokens = self.preemptions = self.draft_tokens = self.accepted_draft_tokens = 0
         self.kv_share = 0.0
         self.stopped = False
         self._context_tokens, self._silent_steps = context_tokens, 0
@@ -33,10 +34,21 @@ class Progress:
             running = stats.num_running_reqs > 0
             moved |= running and stats.kv_cache_usage > self.kv_share
             self.kv_share = stats.kv_cache_usage
-            self.prefix_queried_tokens += stats.prefix_cache_stats.queries
-            self.prefix_hit_tokens += stats.prefix_cache_stats.hits
+            self._count(stats)
         self._silent_steps = 0 if moved else self._silent_steps + running
         self.steps += moved or (running and self._silent_steps <= self._context_tokens)
+
+    def _count(self, stats: Any) -> None:
+        prefixes = stats.prefix_cache_stats
+        self.prefix_queried_tokens += prefixes.queries
+        self.prefix_hit_tokens += prefixes.hits
+        # vLLM 0.32 tells of a preempted request only as it resumes.
+        self.preemptions += getattr(stats, "num_preempted_reqs", prefixes.preempted_requests)
+        if tier := stats.connector_prefix_cache_stats:
+            self.loaded_tokens += tier.hits
+        if drafts := stats.spec_decoding_stats:
+            self.draft_tokens += drafts.num_draft_tokens
+            self.accepted_draft_tokens += drafts.num_accepted_tokens
 
     def finish_of(self, reason: str, work: Work) -> Finish:
         if reason == "stop" or reason == "length":

@@ -42,6 +42,7 @@ REFUSED = {
         "It changes a part of vLLM's API that Forebay does not have. Remove it.",
     ),
     "enable_sleep_mode": "Forebay puts models to sleep by itself when they share GPUs. Remove it.",
+    "kv_offloading_backend": "Name LMCacheMPConnector in 'kv_transfer_config', with no size, or remove it.",
     "reasoning_parser_plugin": "Forebay parses replies itself. Remove it, and name a built-in parser.",
     "allowed_local_media_path": "Files on the server are never read. Have clients send data URLs.",
     "device_ids": "Ray gives each replica its GPUs. Choose among them with CUDA_VISIBLE_DEVICES.",
@@ -54,25 +55,24 @@ AS_IT_IS: dict[str, list[Any]] = {
     "data_parallel_backend": ["mp"],
     "data_parallel_size_local": [1],
     "distributed_executor_backend": ["mp", "uni"],
+    "kv_offloading_backend": ["native"],
     "mm_tensor_ipc": ["direct_rpc"],
     "nnodes": [1],
     "node_rank": [0],
     "scheduling_policy": ["fcfs"],
 }
 
-# These keep a replica's own KV cache in another tier. vLLM's others serve one half of a request.
+# These keep a replica's own KV cache in another tier, by keys that depend on the request's `cache_salt`.
 _OFFLOADING_CONNECTORS = (
     "OffloadingConnector",
     "SimpleCPUOffloadConnector",
-    "LMCacheConnectorV1",
     "LMCacheMPConnector",
     "MooncakeStoreConnector",
     "UMBPStoreConnector",
-    "FlexKVConnectorV1",
-    "HF3FSKVConnector",
     "HiSparseConnector",
-    "ExampleConnector",
 )
+# vLLM's code for these never reads the salt. Its others serve one half of a request.
+_UNSALTED_CONNECTORS = ("ExampleConnector", "FlexKVConnectorV1", "HF3FSKVConnector", "LMCacheConnectorV1")
 
 
 def refusal_of(name: str, value: Any) -> str | None:
@@ -88,10 +88,22 @@ def _refusal_of_connector(block: Any) -> str | None:
     whole = "A replica does both the prefill and the decoding of a request"
     if (role := block.get("kv_role")) in ("kv_producer", "kv_consumer"):
         return f"{whole}, so it cannot be a {role}. Use 'kv_both' with a connector that offloads."
-    if (name := block.get("kv_connector")) == "MultiConnector":
-        extra = block.get("kv_connector_extra_config")
-        parts = extra.get("connectors") if isinstance(extra, dict) else None
-        return next(filter(None, map(_refusal_of_connector, parts if isinstance(parts, list) else ())), None)
+    name, extra = block.get("kv_connector"), block.get("kv_connector_extra_config")
+    extra = extra if isinstance(extra, dict) else {}
+    if name == "MultiConnector":
+        return next(filter(None, map(_refusal_of_connector, _listed(extra, "connectors"))), None)
+    if name in _UNSALTED_CONNECTORS:
+        return (
+            f"{name} finds blocks without their 'cache_salt', so one key or model version could get "
+            "another's. Use 'host_cache_gib', 'shared_cache' or LMCacheMPConnector."
+        )
+    tiers = [tier.get("type") for tier in _listed(extra, "secondary_tiers") if isinstance(tier, dict)]
+    if "fs" in tiers or extra.get("spec_name") == "FSOffloadingSpec":
+        return "vLLM's folder tier grows until the disk is full. Use 'shared_cache'."
     if name is None or name in _OFFLOADING_CONNECTORS or block.get("kv_connector_module_path"):
         return None
     return f"{whole}, so {name} cannot serve it. Use one that offloads: {', '.join(_OFFLOADING_CONNECTORS)}."
+
+
+def _listed(block: dict[str, Any], key: str) -> list[Any]:
+    return found if isinstance(found := block.get(key), list) else []

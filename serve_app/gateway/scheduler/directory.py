@@ -8,13 +8,14 @@ from cachetools import LRUCache
 from serve_app.core.adapters import AdapterCapacity
 from serve_app.gateway.scheduler.placement import Placement
 from serve_app.gateway.scheduler.request_state import RequestState
-from serve_app.policy.prefixes import PrefixIndex
+from serve_app.policy.prefixes import PrefixIndex, PrefixMemory
 from serve_app.policy.ranking import Ranking
 from serve_app.policy.sessions import Sessions
 from serve_app.protocol.messages import Report
 
 _ROOM_STEPS = 4  # for each doubling of free KV cache, so that few reports change a replica's rank
 _IMAGES = 16_384
+_MOST_SHARED_TOKENS = 2**25  # that the gateway keeps track of, in about 30 MB
 _NO_ADAPTERS = AdapterCapacity(frozenset(), frozenset(), 0, 0)
 
 
@@ -101,6 +102,7 @@ class Directory:
         self.offered: dict[str, Placement] = {}  # those that may be given work
         self.image_homes: LRUCache[str, str] = LRUCache(_IMAGES)  # by digest, the replica that last got it
         self.prefixes = PrefixIndex()
+        self._shared: PrefixMemory | None = None  # the shared cache's prefixes, which outlive any replica
         self.sessions = Sessions()
         self.adapters = AdapterIndex()
         self._by_number: dict[int, Placement] = {}  # by the position of its bit
@@ -112,9 +114,11 @@ class Directory:
     def add(self, report: Report) -> Placement:
         bit = ~self._bits & (self._bits + 1)  # the lowest that is free
         self._bits |= bit
-        placement = Placement(report, bit, self.prefixes)
+        if (shared_tokens := min(report.capacity.shared_tokens, _MOST_SHARED_TOKENS)) and not self._shared:
+            self._shared = PrefixMemory(PrefixIndex(), 1, shared_tokens)
+        placement = Placement(report, bit, self.prefixes, self._shared if shared_tokens else None)
         self.placements[placement.id] = self._by_number[bit.bit_length() - 1] = placement
-        self.sessions.add_replica(placement.id, placement.capacity.kv_tokens)
+        self.sessions.add_replica(placement.id, placement.capacity.remembered_tokens)
         return placement
 
     def forget(self, replica_id: str) -> None:

@@ -10,6 +10,8 @@ from serve_app.policy.prefixes import PrefixIndex, PrefixMemory, SharedPrefixes,
 from serve_app.policy.routing import Candidate
 from serve_app.protocol.messages import Report, Turn
 
+_LOAD_SAVING = 0.75  # of a prompt's prefill, when it comes from the shared cache instead
+
 
 @dataclass(slots=True, eq=False)
 class Attempt:
@@ -24,12 +26,13 @@ class Attempt:
 class Placement:
     """Only its `Dispatcher` writes it."""
 
-    def __init__(self, report: Report, bit: int, prefixes: PrefixIndex) -> None:
+    def __init__(self, report: Report, bit: int, prefixes: PrefixIndex, shared: PrefixMemory | None) -> None:
         self.id, self.capacity = report.replica_id, report.capacity
         self.bit = bit  # stands for it in sets of replicas
         self.attempts: dict[int, Attempt] = {}
         self.unanswered = 0  # attempts that it has neither accepted nor refused yet
-        self.cached = PrefixMemory(prefixes, bit, self.capacity.kv_tokens)
+        self.cached = PrefixMemory(prefixes, bit, self.capacity.remembered_tokens)
+        self._shared = shared  # what it can load, whichever replica computed it
         self._held = SharedPrefixes()  # of the attempts that run
         # The replica's time is split equally among the requests on it. This is one's part since the start.
         self._each_s, self._split_at_s, self._of_other_gateways = 0.0, 0.0, 0
@@ -44,7 +47,7 @@ class Placement:
             self._of_other_gateways = others
         for turn in report.turns:
             if isinstance(turn, Turn):
-                self.cached.remember(turn.prefix_keys)
+                self._remember(turn.prefix_keys)
         if not self.unanswered:
             return
         # The report cannot know of attempts that are still on their way.
@@ -55,7 +58,10 @@ class Placement:
     def need_of(self, request: RequestState) -> Need:
         keys = request.prefix_keys
         cached_tokens = tokens_in(self.cached.keys, keys)
-        return request.need(cached_tokens, cached_tokens and tokens_in(self._held.keys, keys), self.capacity)
+        need = request.need(cached_tokens, cached_tokens and tokens_in(self._held.keys, keys), self.capacity)
+        if self._shared and (loaded_tokens := tokens_in(self._shared.keys, keys) - cached_tokens) > 0:
+            return need._replace(prefill_tokens=need.prefill_tokens - int(_LOAD_SAVING * loaded_tokens))
+        return need
 
     def candidate(self, request: RequestState) -> Candidate | None:
         free = self.free
@@ -83,7 +89,7 @@ class Placement:
         attempt.accepted_s = unix_s
         self.unanswered -= 1
         if self.capacity.prefix_cache and (keys := attempt.request.prefix_keys):
-            self.cached.remember(keys)
+            self._remember(keys)
             self._held.count(keys, 1)
 
     def remember_reply(self, request: RequestState) -> None:
@@ -91,7 +97,7 @@ class Placement:
         if self.capacity.prefix_cache:
             keys = keys_with_reply(request.work, request.prefix_keys, request.output_ids)
             if len(keys) > len(request.prefix_keys):
-                self.cached.remember(keys)
+                self._remember(keys)
 
     def pop(self, number: int) -> Attempt:
         each_s, attempt = self._split_time(), self.attempts.pop(number)
@@ -102,6 +108,11 @@ class Placement:
         elif self.capacity.prefix_cache:
             self._held.count(attempt.request.prefix_keys, -1)
         return attempt
+
+    def _remember(self, keys: list[int]) -> None:
+        self.cached.remember(keys)
+        if self._shared:
+            self._shared.remember(keys)
 
     def _split_time(self) -> float:
         """Call it before the number of requests changes."""

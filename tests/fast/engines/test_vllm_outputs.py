@@ -14,9 +14,10 @@ CONTEXT_TOKENS = 100
 
 def steps_counted(progress, kv_shares, *, running):
     """Of steps that gave no output."""
-    before, cache = progress.steps, SimpleNamespace(queries=0, hits=0)
+    before, cache = progress.steps, SimpleNamespace(queries=0, hits=0, preempted_requests=0)
     for share in kv_shares:
         stats = SimpleNamespace(num_running_reqs=running, kv_cache_usage=share, prefix_cache_stats=cache)
+        stats.connector_prefix_cache_stats = stats.spec_decoding_stats = None
         progress.record(stats, has_output=False)
     return progress.steps - before
 

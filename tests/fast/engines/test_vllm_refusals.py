@@ -11,6 +11,10 @@ def connector(name, role="kv_both", **more):
     return {"kv_connector": name, "kv_role": role, **more}
 
 
+def offloading(**extra):
+    return connector("OffloadingConnector", kv_connector_extra_config=extra)
+
+
 def several(*connectors):
     return connector("MultiConnector", kv_connector_extra_config={"connectors": list(connectors)})
 
@@ -34,6 +38,11 @@ def several(*connectors):
         {"kv_transfer_config": connector("Own", "kv_consumer", kv_connector_module_path="own")},
         {"kv_transfer_config": several(connector("OffloadingConnector"), connector("NixlConnector"))},
         {"kv_transfer_config": "NixlConnector"},
+        {"kv_transfer_config": connector("ExampleConnector")},
+        {"kv_transfer_config": several(connector("OffloadingConnector"), connector("LMCacheConnectorV1"))},
+        {"kv_transfer_config": offloading(secondary_tiers=[{"type": "fs", "root_dir": "/kv"}])},
+        {"kv_transfer_config": offloading(spec_name="FSOffloadingSpec")},
+        {"kv_offloading_backend": "lmcache"},
     ],
 )
 def test_an_argument_that_cannot_work_is_refused_by_name(block):
@@ -45,9 +54,11 @@ def test_an_argument_that_cannot_work_is_refused_by_name(block):
     "block",
     [
         {"nnodes": 1, "distributed_executor_backend": "mp", "enable_elastic_ep": False},
-        {"kv_transfer_config": several(connector("OffloadingConnector"), connector("LMCacheConnectorV1"))},
+        {"kv_transfer_config": several(connector("OffloadingConnector"), connector("LMCacheMPConnector"))},
         {"kv_transfer_config": connector("Own", kv_connector_module_path="own")},
     ],
 )
 def test_one_machine_and_a_cache_that_is_offloaded_reach_vllm(block):
-    assert block.items() <= engine_arguments(ModelSettings(model="m", vllm=block)).items()
+    arguments = engine_arguments(ModelSettings(model="m", vllm=block))
+    assert arguments.get("kv_transfer_config", {}).pop("kv_load_failure_policy", "recompute") == "recompute"
+    assert block.items() <= arguments.items()

@@ -9,6 +9,7 @@ from collections.abc import Coroutine
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import count
+from secrets import token_hex
 from typing import Any
 
 from serve_app.core.engine import Cancel, Listener
@@ -35,7 +36,8 @@ class Steps:
         self._progress = progress
         self._open: dict[str, _Open] = {}
         self._sending: set[asyncio.Task[None]] = set()
-        self._ids = map(str, count())
+        # A connector's store may know a request by its id, and serve several replicas.
+        self._ids = map(f"{token_hex(6)}-{{}}".format, count())
         # vLLM asks the tokenizer again for each request, which is a sixth of the request's cost here.
         llm.renderer.get_eos_token_id = cache(llm.renderer.get_eos_token_id)
         self._next_step, self._core.get_output_async = self._core.get_output_async, self._step_for_vllm

@@ -1,0 +1,72 @@
+"""KV cache beyond the GPU: which connector vLLM gets, and whose blocks it may find there.
+
+Importing this module does not import vLLM.
+"""
+
+import json
+from hashlib import sha256
+from typing import Any
+
+from serve_app.config.model import ModelSettings
+from serve_app.core.errors import ConfigError
+
+_FOLDER = {
+    "kv_connector": "FolderConnector",
+    "kv_connector_module_path": f"{__package__}.hooks.folder_connector",
+}
+# These change no block, and an operator may well tune them.
+_SIZES = ("gpu_memory_utilization", "kv_cache_memory_bytes", "kv_transfer_config", "num_gpu_blocks_override")
+
+
+def connector_of(model: ModelSettings) -> dict[str, Any] | None:
+    """vLLM's `kv_transfer_config`. The settings allow at most one of the three."""
+    block = model.vllm.get("kv_transfer_config")
+    if model.host_cache_gib:
+        if not model.gpus:
+            raise ConfigError(
+                f"'{model.name}' runs on the CPU, so its KV cache is in host memory already. "
+                "Remove 'host_cache_gib', and raise 'vllm.kv_cache_memory_bytes'."
+            )
+        extra: dict[str, Any] = {"cpu_bytes_to_use": model.tier_bytes}
+        block = {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": extra}
+    elif model.shared_cache:
+        if any(model.vllm.get(f"{phase}_context_parallel_size") not in (None, 1) for phase in ("decode", "prefill")):
+            raise ConfigError(f"'shared_cache' of '{model.name}' cannot go with context parallelism.")
+        extra = {"folder": model.shared_cache, "limit_bytes": model.tier_bytes}
+        block = _FOLDER | {"kv_connector_extra_config": extra}
+    # By default, vLLM fails a request whose block has gone since it was looked up.
+    return {"kv_role": "kv_both", "kv_load_failure_policy": "recompute", **block} if block else None
+
+
+def tier_tokens(model: ModelSettings, config: Any) -> int:
+    """About how many tokens the tier holds, as if every layer kept them all. `config` is vLLM's."""
+    if not model.tier_bytes:
+        return 0
+    shape, parallel = config.model_config, config.parallel_config
+    numbers = shape.get_num_layers(parallel) * shape.get_num_kv_heads(parallel) * shape.get_head_size()
+    size_bytes = 1 if config.cache_config.cache_dtype.startswith("fp8") else shape.dtype.itemsize
+    token_bytes = numbers * (1 if shape.use_mla else 2) * size_bytes * parallel.world_size
+    return int(model.tier_bytes // max(token_bytes, 1))
+
+
+def version_of(model: ModelSettings, config: Any, checksums: list[int]) -> str:
+    """Equal for two replicas only if each can use the other's blocks. vLLM's own keys hold just a name."""
+    import torch
+    import vllm
+
+    arguments = {key: value for key, value in model.vllm.items() if key not in _SIZES}
+    shape = config.model_config.hf_config.to_dict() | {"_name_or_path": ""}
+    # Kernels lay a block out as suits the processor.
+    processor = (
+        vllm.platforms.current_platform.get_device_name()
+        if model.gpus
+        else torch.backends.cpu.get_cpu_capability()
+    )
+    files = model.as_configured.model, model.revision, model.commits, model.folder_stamps, checksums
+    settings = arguments, model.image_processor, model.gpus, config.model_config.max_model_len
+    whole = files, shape, settings, vllm.__version__, processor, config.cache_config.block_size
+    return sha256(json.dumps(whole, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def salt_for(version: str, salt: str | None) -> str:
+    return sha256(repr((version, salt)).encode()).hexdigest()[:32]
