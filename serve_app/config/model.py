@@ -48,7 +48,9 @@ ENGINES = {
         preload=("serve_app.engines.transformers.preload",),
         check_memory="transformers.engine:check_memory",
     ),
-    "simulated": EngineSpec("simulated:SimulatedEngine", **_EVERYTHING, loads_weights=False, cache_tiers=True),
+    "simulated": EngineSpec(
+        "simulated:SimulatedEngine", **_EVERYTHING, loads_weights=False, cache_tiers=True
+    ),
 }
 ENGINE_FOR_GPUS, ENGINE_FOR_CPUS = "vllm", "transformers"
 if TYPE_CHECKING:

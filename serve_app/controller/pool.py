@@ -130,6 +130,8 @@ class Pool:
             fits.append(Fit(group.name, footprint.share, footprint.asleep_share))
         failure, workers = self._fleet.failures.get(model.version), self._fleet.workers[model.name].values()
         took_s, footprint = self._fleet.took_s[model.name], self._footprints[model.name, fits[0].group]
+        # A sleeper keeps it too. Ranks share it, so no process counts it as its own.
+        host_cache_bytes = int(model.settings.host_cache_gib * 2**30) * model.settings.spec.loads_weights
         view = Model(
             name=model.name,
             version=model.version,
@@ -143,7 +145,7 @@ class Pool:
             may_start=is_measured and (failure is None or now_s >= failure.retry_s),
             sleeps=footprint.sleeps,
             weights_bytes=footprint.weight_bytes,
-            process_bytes=max((each.process_bytes for each in workers), default=0),
+            process_bytes=max([host_cache_bytes, *(each.process_bytes for each in workers)]),
         )
         view.start_s, view.sleep_s = took_s.get("start", view.start_s), took_s.get("sleep", view.sleep_s)
         view.wake_s = took_s.get("wake", view.wake_s)

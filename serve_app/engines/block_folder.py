@@ -54,9 +54,9 @@ class BlockFolder:
 
     def count(self, names: Sequence[str]) -> int:
         """How many leading blocks it probably has. It looks at few, since a prefix outlives its tail."""
-        if not names or not os.path.exists(self._path(names[0])):
+        if not names or self._lacks(names[0]):
             return 0
-        return bisect_left(names, True, 1, key=lambda name: not os.path.exists(self._path(name)))
+        return bisect_left(names, True, 1, key=self._lacks)
 
     def touch(self, names: Sequence[str]) -> None:
         for name in reversed(names):
@@ -74,7 +74,7 @@ class BlockFolder:
 
     def write(self, blocks: Mapping[str, memoryview | bytes]) -> None:
         """Raises `OSError`."""
-        new = {name: block for name, block in blocks.items() if not self._path(name).exists()}
+        new = {name: block for name, block in blocks.items() if self._lacks(name)}
         if not new or not self._reserve(sum(CHECKSUM_BYTES + len(block) for block in new.values())):
             return
         for name, block in new.items():
@@ -86,13 +86,16 @@ class BlockFolder:
     def _path(self, name: str) -> Path:
         return self._root / name[:2] / f"{name}-{self._rank}"
 
+    def _lacks(self, name: str) -> bool:
+        return not os.access(self._path(name), os.R_OK)
+
     def _checksum(self, name: str, block: memoryview | bytes) -> bytes:
         return zlib.crc32(block, zlib.crc32(f"{name} {self._layout}".encode())).to_bytes(CHECKSUM_BYTES)
 
     def _reserve(self, size_bytes: int) -> bool:
         """All writers keep one count, which each sweep corrects."""
         self._root.mkdir(0o700, parents=True, exist_ok=True)  # a prompt can be recovered from its blocks
-        with open(os.open(self._root / "used", os.O_RDWR | os.O_CREAT), "r+b") as count:
+        with os.fdopen(os.open(self._root / "used", os.O_RDWR | os.O_CREAT), "r+b") as count:
             fcntl.flock(count, fcntl.LOCK_EX)
             used = int.from_bytes(count.read())
             limit = min(self._limit_bytes, _OF_DISK * (used + shutil.disk_usage(self._root).free))

@@ -41,6 +41,10 @@ _OF_REPLICAS: list[tuple[str, str, Callable[[ReplicaStatus], float]]] = [
     ("kv_cache_usage_ratio", "KV cache in use.", lambda r: r.kv_used_tokens / max(r.kv_tokens, 1)),
     ("prefix_cache_hit_tokens_total", "Prompt tokens found.", lambda r: r.prefix_hit_tokens),
     ("prefix_cache_queried_tokens_total", "Prompt tokens looked up.", lambda r: r.prefix_queried_tokens),
+    ("prefix_cache_loaded_tokens_total", "Prompt tokens loaded.", lambda r: r.prefix_loaded_tokens),
+    ("engine_preemptions_total", "Requests paused for lack of KV cache.", lambda r: r.engine_preemptions),
+    ("draft_tokens_total", "Tokens that speculative decoding proposed.", lambda r: r.draft_tokens),
+    ("accepted_draft_tokens_total", "Proposed tokens that were kept.", lambda r: r.accepted_draft_tokens),
     ("adapter_loads_total", "Adapters read from disk.", lambda r: r.adapter_loads),
 ]
 

@@ -37,6 +37,7 @@ class Need(NamedTuple):
     insistent: bool = False  # it has made way so often that it no longer does (if preemptible, for prefill)
     patience_tokens: int = 0  # the pending prefill that it would sooner wait for than lose its cached prefix
     priority: int = 0  # its key's; live work of a lower one makes way for it
+    spared_tokens: int = 0  # what a shared cache has taken off `prefill_tokens`
 
     @property
     def kv_tokens(self) -> int:

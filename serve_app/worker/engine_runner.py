@@ -143,8 +143,10 @@ class EngineRunner:
         self._occupancy.use_headroom()
         self._occupancy.make_way()  # replies may have outgrown their headroom
         self._rate.observe(self._generated_tokens, now_s)
-        self._saved_tokens = self._saved_tokens * _WORTH_KEPT + stats.prefix_hit_tokens - self._hit_tokens
-        self._hit_tokens = stats.prefix_hit_tokens
+        # What is in a shared cache is not lost with this replica.
+        hit_tokens = stats.prefix_hit_tokens + stats.loaded_tokens * bool(self._capacity.host_tokens)
+        self._saved_tokens = self._saved_tokens * _WORTH_KEPT + hit_tokens - self._hit_tokens
+        self._hit_tokens = hit_tokens
         self._flush(everyone=True)
 
     def describe(self, status: ReplicaStatus) -> None:
@@ -154,7 +156,9 @@ class EngineRunner:
         status.kv_used_tokens = stats.kv_used_tokens if self._occupancy.running else 0
         status.tokens_per_second = self._rate.per_second
         status.prefix_queried_tokens = stats.prefix_queried_tokens
-        status.prefix_hit_tokens = stats.prefix_hit_tokens
+        status.prefix_hit_tokens, status.prefix_loaded_tokens = stats.prefix_hit_tokens, stats.loaded_tokens
+        status.engine_preemptions = stats.preemptions
+        status.draft_tokens, status.accepted_draft_tokens = stats.draft_tokens, stats.accepted_draft_tokens
         status.cache_worth = int(self._saved_tokens // self._capacity.prefill_tokens)
         status.lost_hooks = lost_hooks()
         if self._adapters:

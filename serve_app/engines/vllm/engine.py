@@ -56,7 +56,7 @@ class VllmEngine(SleepingEngine):
         self._numbers = count()
         self._open: set[str] = set()  # the ids of what runs through `AsyncLLM`
         self._checksums: list[int] = []  # of each rank's weights, once they are needed
-        # With a connector, it is part of every salt. The warm-up has its own, so that it computes its prompts.
+        # With a connector, it is part of every salt. The warm-up has its own, so that it loads nothing.
         self._version = token_hex() if connector_of(model) else None
 
     async def start(self) -> Capacity:
@@ -159,7 +159,10 @@ class VllmEngine(SleepingEngine):
                 raise EngineDied(f"vLLM could not load its weights again. {reason}")
             self._checksums = self._checksums or await self.llm.collective_rpc("weights_checksum")
         options: dict[str, Any] = {}
-        if self._model.vllm.get("kv_transfer_config") and "reset_connector" in signature(self.llm.sleep).parameters:
+        if (
+            self._model.vllm.get("kv_transfer_config")
+            and "reset_connector" in signature(self.llm.sleep).parameters
+        ):
             options["reset_connector"] = False  # or it could empty a store that other replicas use
         await self.llm.sleep(level=1 if keep_weights else 2, **options)
 

@@ -30,7 +30,10 @@ def connector_of(model: ModelSettings) -> dict[str, Any] | None:
         extra: dict[str, Any] = {"cpu_bytes_to_use": model.tier_bytes}
         block = {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": extra}
     elif model.shared_cache:
-        if any(model.vllm.get(f"{phase}_context_parallel_size") not in (None, 1) for phase in ("decode", "prefill")):
+        if any(
+            model.vllm.get(f"{phase}_context_parallel_size") not in (None, 1)
+            for phase in ("decode", "prefill")
+        ):
             raise ConfigError(f"'shared_cache' of '{model.name}' cannot go with context parallelism.")
         extra = {"folder": model.shared_cache, "limit_bytes": model.tier_bytes}
         block = _FOLDER | {"kv_connector_extra_config": extra}

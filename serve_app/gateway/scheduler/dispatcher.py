@@ -348,7 +348,7 @@ class Dispatcher:
         request.lane.charge(len(result.token_ids))
         if not attempt.prefilled:
             attempt.prefilled = True
-            missed_tokens = attempt.need.prefill_tokens
+            missed_tokens = attempt.need.prefill_tokens + attempt.need.spared_tokens
             if not request.timed and tip_of(request.prefix_keys) and 2 * missed_tokens > request.tokens:
                 self._sessions.computed(missed_tokens, self._clock() - request.started_s)
             if not request.timed:

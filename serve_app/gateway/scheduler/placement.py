@@ -60,7 +60,10 @@ class Placement:
         cached_tokens = tokens_in(self.cached.keys, keys)
         need = request.need(cached_tokens, cached_tokens and tokens_in(self._held.keys, keys), self.capacity)
         if self._shared and (loaded_tokens := tokens_in(self._shared.keys, keys) - cached_tokens) > 0:
-            return need._replace(prefill_tokens=need.prefill_tokens - int(_LOAD_SAVING * loaded_tokens))
+            spared_tokens = int(_LOAD_SAVING * loaded_tokens)
+            return need._replace(
+                prefill_tokens=need.prefill_tokens - spared_tokens, spared_tokens=spared_tokens
+            )
         return need
 
     def candidate(self, request: RequestState) -> Candidate | None:

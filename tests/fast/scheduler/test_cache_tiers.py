@@ -31,7 +31,7 @@ def bytes_in(folder):
 
 
 async def cached_tokens(generate, request):
-    return [event async for event in generate(request)][0].cached_tokens
+    return sum([event.cached_tokens async for event in generate(request)])
 
 
 async def test_a_migration_loads_its_prompt_and_the_gateway_expects_that(tmp_path):
@@ -102,7 +102,10 @@ def test_writers_together_keep_to_the_limit_and_delete_only_blocks(tmp_path):
 
 
 def test_the_blocks_that_were_used_last_stay(tmp_path):
-    folder, (used, stale, new) = BlockFolder(str(tmp_path), 1000), (names_of(range(16), each) for each in "abc")
+    folder, (used, stale, new) = (
+        BlockFolder(str(tmp_path), 1000),
+        (names_of(range(16), each) for each in "abc"),
+    )
     folder.write(dict.fromkeys(used + stale, bytes(96)))
     for path in tmp_path.glob("*/??/*"):
         os.utime(path, (0, 0))

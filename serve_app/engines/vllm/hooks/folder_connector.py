@@ -70,7 +70,9 @@ class FolderConnector(KVConnectorBase_V1):  # type: ignore[misc]
                 "or a recurrent state. Use 'host_cache_gib' instead."
             )
         self._block_tokens: int = spec.block_size
-        block_bytes = spec.page_size_bytes * vllm_config.model_config.get_num_layers(vllm_config.parallel_config)
+        block_bytes = spec.page_size_bytes * vllm_config.model_config.get_num_layers(
+            vllm_config.parallel_config
+        )
         self._piece_blocks: int = max(PIECE_BYTES // block_bytes, 1)
         self._folder, self._threads = self._open_folder(), ThreadPoolExecutor(_THREADS)
         self._toucher, self._places = ThreadPoolExecutor(1), Semaphore(_MOST_LOOKUPS)
@@ -91,7 +93,10 @@ class FolderConnector(KVConnectorBase_V1):  # type: ignore[misc]
             wait([followed.lookup], _QUICK_S)
         if not followed.lookup.done():
             return (None if time.monotonic() < followed.asked_s + _LOOKUP_S else 0), False
-        followed.held, followed.load_from = followed.lookup.result(), num_computed_tokens // self._block_tokens
+        followed.held, followed.load_from = (
+            followed.lookup.result(),
+            num_computed_tokens // self._block_tokens,
+        )
         # The last token must be computed, for its logits.
         blocks = min(followed.held, (request.num_tokens - 1) // self._block_tokens) - followed.load_from
         if blocks <= 0 or request.skip_reading_prefix_cache:
