@@ -25,6 +25,10 @@ class _Group(msgspec.Struct, frozen=True):
         return (self.sliding_window or 0) if self.kind.startswith("sliding_window") else 0
 
 
+def groups_of(groups: Sequence[Any]) -> list[_Group]:
+    return msgspec.convert(groups, list[_Group], from_attributes=True)
+
+
 def capacity_of(config: Any, groups: Sequence[Any]) -> Capacity:
     """`groups` is the engine core's `get_kv_cache_group_metadata`.
 
@@ -34,7 +38,7 @@ def capacity_of(config: Any, groups: Sequence[Any]) -> Capacity:
     """
     cache, slots = config.cache_config, config.scheduler_config.max_num_seqs
     context_tokens = config.model_config.max_model_len
-    described = msgspec.convert(groups, list[_Group], from_attributes=True)
+    described = groups_of(groups)
     # vLLM has no name for a ring buffer, which is one block for a request's whole life.
     rings = [group for group in described if group.kind == "unknown"]
     states = [group for group in described if group.kind == "mamba"]

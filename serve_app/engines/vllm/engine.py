@@ -31,7 +31,7 @@ from serve_app.engines.vllm.hooks.steps import Steps
 from serve_app.engines.vllm.hooks.trials import Trials
 from serve_app.engines.vllm.outputs import DIED
 from serve_app.engines.vllm.read_ahead import read_ahead
-from serve_app.engines.vllm.tiers import connector_of, salt_for, tier_tokens, version_of
+from serve_app.engines.vllm.tiers import check_layers, connector_of, salt_for, token_bytes, version_of
 from serve_app.engines.warmup import warm_up
 from serve_app.models.failures import explaining_failure
 
@@ -70,7 +70,9 @@ class VllmEngine(SleepingEngine):
                 async with changing_memory(self.grant.gpus, alone=measures):
                     while not await self._start_with_hooks():  # each turn has one hook fewer
                         await self._stop()
-                self._capacity = capacity_of(self.llm.vllm_config, await self.vllm.cache_groups(self.hooks))
+                config, groups = self.llm.vllm_config, await self.vllm.cache_groups(self.hooks)
+                check_layers(self._model, config, groups)
+                self._capacity = capacity_of(config, groups)
                 context_tokens, on_gpu = self.llm.model_config.max_model_len, bool(self._model.gpus)
                 await warm_up(
                     self, self._model, self._capacity, context_tokens, constrained=True, on_gpu=on_gpu
@@ -185,7 +187,8 @@ class VllmEngine(SleepingEngine):
         if "revision" not in model.commits and "vllm_input_embeddings" in self.hooks.on:
             self._checksums = await self.llm.collective_rpc("weights_checksum")
         self._version = await asyncio.to_thread(version_of, model, config, self._checksums)
-        size = {"shared_tokens" if model.shared_cache else "host_tokens": tier_tokens(model, config)}
+        tokens = model.tier_bytes // (token_bytes(config) * config.parallel_config.world_size)
+        size = {"shared_tokens" if model.shared_cache else "host_tokens": tokens}
         self._capacity = replace(self._capacity, **size)
 
     async def _start_with_hooks(self) -> bool:

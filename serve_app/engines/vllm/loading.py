@@ -25,6 +25,7 @@ from serve_app.engines.vllm.hooks import CPU_WORKER, Hooks, cache_groups, head_s
 from serve_app.engines.vllm.hooks.scheduler import install_scheduler
 from serve_app.engines.vllm.hooks.start_log import raising_root_cause
 from serve_app.engines.vllm.outputs import Progress
+from serve_app.engines.vllm.tiers import check_layers
 
 _EXIT_S = 30
 _ALONE = Footprint()
@@ -90,6 +91,7 @@ def start_llm(model: ModelSettings, hooks: Hooks, footprint: Footprint) -> Start
 def build_config(model: ModelSettings, hooks: Hooks | None = None, footprint: Footprint = _ALONE) -> Any:
     """vLLM's whole configuration. The hooks go in last: which apply depends on what vLLM chose."""
     config = _engine_config(model, footprint)
+    check_layers(model, config)
     if (
         model.task == "generate"
         and _picks_flashinfer_where_triton_can_serve(config)

@@ -4,11 +4,13 @@ Importing this module does not import vLLM.
 """
 
 import json
+from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError
+from serve_app.engines.vllm.capacity import groups_of
 
 _FOLDER = {
     "kv_connector": "FolderConnector",
@@ -41,15 +43,26 @@ def connector_of(model: ModelSettings) -> dict[str, Any] | None:
     return {"kv_role": "kv_both", "kv_load_failure_policy": "recompute", **block} if block else None
 
 
-def tier_tokens(model: ModelSettings, config: Any) -> int:
-    """About how many tokens the tier holds, as if every layer kept them all. `config` is vLLM's."""
-    if not model.tier_bytes:
-        return 0
+def check_layers(model: ModelSettings, config: Any, groups: Sequence[Any] | None = None) -> None:
+    """After a failed load, vLLM goes on from the last good block, and so needs all those before it.
+
+    `config` is vLLM's, and `groups` is what its engine core says of its KV cache once it has started.
+    """
+    kinds = [group.kind for group in groups_of(groups or [])]
+    is_full = groups is None or kinds in (["full_attention"], ["mla_attention"])
+    if model.shared_cache and (config.model_config.is_hybrid or not is_full):
+        raise ConfigError(
+            f"'shared_cache' needs full attention, and '{model.name}' has a recurrent state or only windows. "
+            "Use 'host_cache_gib' instead."
+        )
+
+
+def token_bytes(config: Any) -> int:
+    """About how much KV cache a token takes on each rank, as if every layer kept it."""
     shape, parallel = config.model_config, config.parallel_config
     numbers = shape.get_num_layers(parallel) * shape.get_num_kv_heads(parallel) * shape.get_head_size()
     size_bytes = 1 if config.cache_config.cache_dtype.startswith("fp8") else shape.dtype.itemsize
-    token_bytes = numbers * (1 if shape.use_mla else 2) * size_bytes * parallel.world_size
-    return int(model.tier_bytes // max(token_bytes, 1))
+    return max(int(numbers * (1 if shape.use_mla else 2) * size_bytes), 1)
 
 
 def version_of(model: ModelSettings, config: Any, checksums: list[int]) -> str:

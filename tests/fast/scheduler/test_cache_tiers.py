@@ -70,7 +70,8 @@ async def test_a_prompt_goes_to_the_replica_whose_host_memory_has_it_until_that_
     for number in range(3):
         assert await cached_tokens(bench.gateway.generate, make_request(prompt(number), 1)) == PROMPT_TOKENS
 
-    assert (engine := bench.engines["first"]).stats().loaded_tokens > 2 * PROMPT_TOKENS
+    engine = bench.engines["first"]
+    assert engine.stats().loaded_tokens > 2 * PROMPT_TOKENS
     await engine.sleep(keep_weights=True)
     await engine.wake()
     assert await cached_tokens(engine.generate, make_request(prompt(0), 1)) == 0

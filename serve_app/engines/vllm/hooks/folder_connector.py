@@ -20,10 +20,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorRole,
     KVConnectorWorkerMetadata,
 )
-from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 from serve_app.engines.block_folder import BlockFolder, BlockNames
 from serve_app.engines.vllm.block_mover import PIECE_BYTES, PIECES, BlockMover, Piece
+from serve_app.engines.vllm.tiers import token_bytes
 
 _THREADS, _MOST_LOOKUPS = 4, 1024
 _QUICK_S, _LOOKUP_S = 0.002, 1
@@ -62,18 +62,8 @@ class FolderConnector(KVConnectorBase_V1):  # type: ignore[misc]
         self._open_folder = partial(BlockFolder, **self._kv_transfer_config.kv_connector_extra_config)
         if role != KVConnectorRole.SCHEDULER:
             return
-        group, *others = kv_cache_config.kv_cache_groups
-        # After a failed load, vLLM goes on from the last good block, and needs all those before it.
-        if others or not isinstance(spec := group.kv_cache_spec, FullAttentionSpec):
-            raise ValueError(
-                "'shared_cache' needs a model with full attention, and this one has only a sliding window, "
-                "or a recurrent state. Use 'host_cache_gib' instead."
-            )
-        self._block_tokens: int = spec.block_size
-        block_bytes = spec.page_size_bytes * vllm_config.model_config.get_num_layers(
-            vllm_config.parallel_config
-        )
-        self._piece_blocks: int = max(PIECE_BYTES // block_bytes, 1)
+        self._block_tokens: int = vllm_config.cache_config.block_size
+        self._piece_blocks = max(PIECE_BYTES // (self._block_tokens * token_bytes(vllm_config)), 1)
         self._folder, self._threads = self._open_folder(), ThreadPoolExecutor(_THREADS)
         self._toucher, self._places = ThreadPoolExecutor(1), Semaphore(_MOST_LOOKUPS)
         self._followed: dict[str, _Followed] = {}
