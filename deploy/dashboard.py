@@ -60,6 +60,15 @@ _PANELS: list[tuple[str, str, dict[str, str]]] = [
         },
     ),
     (
+        "Draft tokens accepted",
+        "percentunit",
+        {
+            "{{model}}": _rate("replica_accepted_draft_tokens_total")
+            + f" / {_rate('replica_draft_tokens_total')}"
+        },
+    ),
+    ("Preemptions in the engine", "short", {"{{model}}": _rate("replica_engine_preemptions_total")}),
+    (
         "GPU memory, by model",
         "percentunit",
         {"{{host}} {{model}} {{state}}": _now("replica_gpu_memory_ratio", "host, model, state")},

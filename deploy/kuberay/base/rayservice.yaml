@@ -315,4 +315,3 @@ spec:
           - name: shm
             emptyDir:
               medium: Memory
-              sizeLimit: 8Gi

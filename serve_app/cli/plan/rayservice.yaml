@@ -347,7 +347,6 @@ service:
             - name: shm
               emptyDir:
                 medium: Memory
-                sizeLimit: 8Gi
       - groupName: l4
         replicas: 1
         minReplicas: 0

@@ -122,7 +122,8 @@ spec:
       {{- else }}
       emptyDir: {}
       {{- end }}
-    - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ ternary "8Gi" "4Gi" (eq .role "worker") }}}}
+    {{- /* A worker's holds `host_cache_gib` too, so only the pod's memory limits it. */}}
+    - {name: shm, emptyDir: {medium: Memory{{ if ne .role "worker" }}, sizeLimit: 4Gi{{ end }}}}
     {{- if ne .role "worker" }}
     - name: api-keys
       secret:
