@@ -9,6 +9,7 @@ import pytest
 import pytest_asyncio
 from msgspec.structs import replace
 
+from serve_app.core.request import Sampling
 from tests.support.real_models import greedy_ids, reference, started
 from tests.support.tiny_model import tiny_settings
 
@@ -86,6 +87,15 @@ async def test_a_block_reaches_only_its_own_key_and_version(replicas, folder, mo
         assert (await loading(second, request))[1] == 0
     events, loaded_tokens = await loading(second, request)
     assert loaded_tokens == events[0].cached_tokens == 384
+
+
+async def test_a_prompt_that_is_scored_is_computed_whole(replicas, folder):
+    first, second = replicas
+    await saved(first, request := long_request(first, 9), folder)
+
+    events, loaded_tokens = await loading(second, replace(request, sampling=Sampling(prompt_logprobs=0)))
+
+    assert (len(events[0].prompt_logprobs), loaded_tokens) == (PROMPT_TOKENS - 1, 0)
 
 
 @pytest.mark.parametrize("damaged", [slice(1), slice(None)])

@@ -37,7 +37,8 @@ async def test_speculation_gives_the_models_own_text_in_fewer_steps(subject):
 
     ids = await subject.ids(request)
 
-    assert subject.engine.stats().steps - steps < 16
+    stats = subject.engine.stats()
+    assert stats.steps - steps < 16 and 8 < stats.accepted_draft_tokens <= stats.draft_tokens
     assert ids == greedy_ids(reference(SMOL), request.prompt_ids, 24)
 
 

@@ -31,7 +31,14 @@ from serve_app.engines.vllm.hooks.steps import Steps
 from serve_app.engines.vllm.hooks.trials import Trials
 from serve_app.engines.vllm.outputs import DIED
 from serve_app.engines.vllm.read_ahead import read_ahead
-from serve_app.engines.vllm.tiers import check_layers, connector_of, salt_for, token_bytes, version_of
+from serve_app.engines.vllm.tiers import (
+    check_layers,
+    connector_of,
+    salt_for,
+    token_bytes,
+    try_shared_cache,
+    version_of,
+)
 from serve_app.engines.warmup import warm_up
 from serve_app.models.failures import explaining_failure
 
@@ -183,6 +190,8 @@ class VllmEngine(SleepingEngine):
 
     async def _join_tier(self) -> None:
         model, config = self._model, self.llm.vllm_config
+        if model.shared_cache:
+            await try_shared_cache(self, self.llm)
         # A folder's name says nothing of its weights. The checksum needs the same extension as that hook.
         if "revision" not in model.commits and "vllm_input_embeddings" in self.hooks.on:
             self._checksums = await self.llm.collective_rpc("weights_checksum")

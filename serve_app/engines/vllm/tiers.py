@@ -3,15 +3,23 @@
 Importing this module does not import vLLM.
 """
 
+import asyncio
 import json
+import logging
+import math
 from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
 
 from serve_app.config.model import ModelSettings
-from serve_app.core.errors import ConfigError
+from serve_app.core.engine import Engine
+from serve_app.core.errors import ConfigError, StartFailed
+from serve_app.core.request import Request, Sampling
 from serve_app.engines.vllm.capacity import groups_of
 
+logger = logging.getLogger("forebay")
+
+_TRIES, _TRY_EVERY_S, _TOLERANCE = 20, 0.25, 0.03
 _FOLDER = {
     "kv_connector": "FolderConnector",
     "kv_connector_module_path": f"{__package__}.hooks.folder_connector",
@@ -55,6 +63,31 @@ def check_layers(model: ModelSettings, config: Any, groups: Sequence[Any] | None
             f"'shared_cache' needs full attention, and '{model.name}' has a recurrent state or only windows. "
             "Use 'host_cache_gib' instead."
         )
+
+
+async def try_shared_cache(engine: Engine, llm: Any) -> None:
+    """A prompt must give from the folder what it gives from the GPU. A wrong copy would answer wrongly."""
+    tokens = min(2 * llm.vllm_config.cache_config.block_size + 1, llm.model_config.max_model_len - 4)
+    # The reply is forced, since a tie could turn a greedy one.
+    sampling = Sampling(temperature=0, allowed_token_ids=(10,), ignore_eos=True, logprobs=0)
+    prompt_ids = [10 + 7 * index % 90 for index in range(tokens)]
+    request = Request(model="", id="trial", prompt_ids=prompt_ids, max_tokens=4, sampling=sampling)
+
+    async def scores() -> list[float]:
+        return [each.logprob async for event in engine.generate(request) for each in event.logprobs or ()]
+
+    await scores()
+    expected, loaded_tokens = await scores(), engine.stats().loaded_tokens
+    for _ in range(_TRIES):
+        await llm.reset_prefix_cache()
+        if not math.dist(await scores(), expected) <= _TOLERANCE * math.hypot(1, *expected):  # or NaN
+            raise StartFailed(
+                "A prompt that was loaded from 'shared_cache' gave another answer. Remove that setting."
+            )
+        if engine.stats().loaded_tokens > loaded_tokens:
+            return
+        await asyncio.sleep(_TRY_EVERY_S)
+    logger.warning("A test prompt was not found in 'shared_cache'. The folder may be too slow or too small.")
 
 
 def token_bytes(config: Any) -> int:

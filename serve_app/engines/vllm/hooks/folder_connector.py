@@ -89,7 +89,7 @@ class FolderConnector(KVConnectorBase_V1):  # type: ignore[misc]
         )
         # The last token must be computed, for its logits.
         blocks = min(followed.held, (request.num_tokens - 1) // self._block_tokens) - followed.load_from
-        if blocks <= 0 or request.skip_reading_prefix_cache:
+        if blocks <= 0 or request.sampling_params.skip_reading_prefix_cache:
             return 0, False
         return blocks * self._block_tokens, True
 
