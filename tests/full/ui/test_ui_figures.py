@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from playwright.async_api import expect
 
 from serve_app.core.fleet_events import FleetEvent
-from serve_app.core.status import Download, HostStatus, ReplicaStatus, TargetStatus, WorkerStatus
+from serve_app.core.status import Demand, Download, HostStatus, ReplicaStatus, TargetStatus, WorkerStatus
 from tests.support.browser import button, go_to, say
+from tests.support.fleet import Bench
 from tests.support.local import until
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
@@ -50,7 +51,10 @@ def crowd(status, models=200):
     )
 
 
-async def test_an_outage_leaves_a_gap_and_the_p95_stays_under_the_slowest(page, site):
+async def test_an_outage_leaves_a_gap_and_an_event_and_the_p95_stays_under_the_slowest(page, site, caplog):
+    last_words = Bench().gateway.heartbeat()
+    last_words.models = {"other": replace(last_words.models["sim"], demand=Demand(running=2))}
+    site.backend._controller.post_gateway(last_words)
     await site.open(page)
     await page.locator("#model").select_option("small")
     for wait_s in [5.1] * 40 + [5.5] * 40:
@@ -63,6 +67,8 @@ async def test_an_outage_leaves_a_gap_and_the_p95_stays_under_the_slowest(page, 
     site.wire.mend()
 
     await expect(page.locator("#fleet .green polyline")).to_have_count(2)
+    await expect(page.locator("#events")).to_contain_text(re.compile(r"Gateway lost \(.*, 2 requests\)"))
+    assert "Gateway lost" in caplog.text
 
 
 async def test_a_frozen_replica_is_explained_in_the_chat_and_its_loss_is_in_view(page, site, monkeypatch):

@@ -115,7 +115,7 @@ function eventEntry({ time, kind, message, model, replica, requests }) {
 // Swaps are routine and have a list of their own, so that they push no loss out of sight.
 function showEvents() {
   const events = visit.status?.events.filter((event) => !SWAPS[event.kind]) ?? [];
-  showList("events", events.map(eventEntry).reverse(), "Nothing has gone wrong.");
+  showList("events", events.map(eventEntry).reverse(), "None yet.");
   if (!visit.status) return;
   const news = events.findLast((event) => event.time > visit.announcedUntil && !EVENT_COLOURS[event.kind]);
   if (news) announce(eventEntry(news).lastChild.textContent);
