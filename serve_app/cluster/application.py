@@ -11,6 +11,7 @@ from ray.serve.exceptions import RayServeException
 from serve_app.cluster.controller_actor import ON_HEAD
 from serve_app.cluster.environment import inherited_environment, variables_left_out
 from serve_app.cluster.gateway import Gateway
+from serve_app.cluster.hooks.earlier_workers import earlier_workers
 from serve_app.cluster.hooks.fit import REQUIRED, require_fit
 from serve_app.cluster.hooks.rollouts import with_version
 from serve_app.cluster.host import HostReplica
@@ -43,7 +44,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     try:
         require_fit(REQUIRED)
         disabled_speed_hooks()
-        settings, (built, is_first) = parse_args(args), plan_build(args, code)
+        settings, (built, app_name, is_first) = parse_args(args), plan_build(args, code)
     except SourceUnavailable:
         raise  # for Serve to try again
     except ForebayError as error:
@@ -58,6 +59,17 @@ def build(args: dict[str, Any]) -> serve.Application:
             {model.settings.engine for model in built.models.values() if model.groups[0] == group}
         )
         others.append(host_deployment(group, built, is_first).bind(group, engines, code))
+    for name, (version, options) in earlier_workers(app_name).items() if app_name else ():
+        scaling = _following_controller(group=name, code=code, chooses=False)
+        kept: serve.Deployment = serve.deployment(
+            StoppedRollout,
+            name=name,
+            ray_actor_options=options,
+            autoscaling_config=scaling,
+            graceful_shutdown_timeout_s=DRAIN_TIMEOUT_S,
+            **_SHARED,
+        )
+        others.append(with_version(kept, version).bind("A replica of the earlier release was lost."))
     if cause := built.release.stopped:
         others.append(_notice(StoppedRollout).bind(cause))
     gateway: serve.Deployment = serve.deployment(
@@ -83,16 +95,9 @@ def host_deployment(group: Group, built: Build, is_first: bool = False) -> serve
         HostReplica,
         name=group.name,
         ray_actor_options=options,
-        # The bounds and delays are the controller's, so that they can change without touching this.
-        autoscaling_config=AutoscalingConfig(
-            min_replicas=0,
-            max_replicas=100_000,
-            initial_replicas=1 if is_first else None,  # a fleet that runs keeps its size
-            policy=AutoscalingPolicy(
-                policy_function=FollowController,
-                policy_kwargs={"group": group.name, "code": built.release.code},
-            ),
-            **_AT_ONCE,
+        # Only a first deploy names a number. A fleet that runs keeps its size.
+        autoscaling_config=_following_controller(
+            1 if is_first else None, group=group.name, code=built.release.code
         ),
         health_check_period_s=1,
         # A host that must go waits for its workers' replacements, and then for their streams.
@@ -100,6 +105,14 @@ def host_deployment(group: Group, built: Build, is_first: bool = False) -> serve
         **_SHARED,
     )
     return with_version(deployment, group.environment)
+
+
+def _following_controller(initial: int | None = None, **question: Any) -> AutoscalingConfig:
+    """The bounds and delays are the controller's, so that they can change without touching this."""
+    policy = AutoscalingPolicy(policy_function=FollowController, policy_kwargs=question)
+    return AutoscalingConfig(
+        min_replicas=0, max_replicas=100_000, initial_replicas=initial, policy=policy, **_AT_ONCE
+    )
 
 
 def _rollout_deployment(built: Build) -> serve.Deployment:

@@ -6,10 +6,12 @@ import inspect
 import logging
 import os
 import time
+from collections.abc import Collection
 from typing import Any
 
 import ray
 
+from serve_app.cluster.hooks import earlier_workers
 from serve_app.cluster.rollout.code import NAMESPACE, controller_name
 from serve_app.cluster.rollout.watch import WATCH_EVERY_S, ClusterWatch
 from serve_app.controller.controller import Controller
@@ -31,7 +33,7 @@ class ControllerActor(Controller):
         super().__init__(footprint)
         start_logging()
         self._deserted_s, self._refused = 0.0, False
-        watch = ClusterWatch(app_name, code, self)
+        self._watch = watch = ClusterWatch(app_name, code, self)
         loops = (every(POST_EVERY_S, self._keep_time), every(WATCH_EVERY_S, watch.look))
         self._loops = [asyncio.get_event_loop().create_task(loop) for loop in loops]
         gc.freeze()  # or each full collection would walk all that Ray has imported
@@ -45,6 +47,11 @@ class ControllerActor(Controller):
             self._refused = True
             logger.error("The controller speaks protocol %s, and a process of its own %s.", VERSION, version)
         return None
+
+    def hosts_wanted(self, group: str, running: Collection[str] = (), at_hand: bool = False) -> int | None:
+        if group.startswith(earlier_workers.PREFIX):
+            return 0 if self._watch.has_changed_over else None
+        return super().hosts_wanted(group, running, at_hand)
 
     def refuse_rollout(self, cause: str) -> bool:
         self.rollout.refuse(cause)

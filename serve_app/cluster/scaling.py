@@ -15,8 +15,9 @@ _LOOK_EVERY_S = 0.25
 
 
 class FollowController:
-    def __init__(self, group: str, code: str) -> None:
-        self._group, self._code = group, code
+    def __init__(self, group: str, code: str, chooses: bool = True) -> None:
+        """`chooses` is whether the controller chooses which replicas stop."""
+        self._group, self._code, self._chooses = group, code, chooses
         self._controller: Any = None
         self._answer: Any = None
         self._wanted: int | None = None
@@ -39,7 +40,8 @@ class FollowController:
                     at_hand=self._wanted is None,
                 ).future()
         # Serve would choose which host to stop. So the target falls only once the chosen one has exited.
-        return target if self._wanted is None else max(self._wanted, min(target, len(running))), {}
+        floor = min(target, len(running)) if self._chooses else 0
+        return target if self._wanted is None else max(self._wanted, floor), {}
 
     def _collect(self) -> None:
         if self._answer.done():

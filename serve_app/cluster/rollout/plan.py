@@ -1,7 +1,7 @@
 """What the builder does with a config: pin its models' files, and check those that have changed."""
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
@@ -18,15 +18,18 @@ from serve_app.models.versions import pinned, version_keys
 from serve_app.sizing.fit import check_fit
 
 
-def plan_build(args: dict[str, Any], code: str) -> tuple[Build, bool]:
-    """Also returns whether it is the application's first.
+class Plan(NamedTuple):
+    build: Build
+    app_name: str | None = None  # None if a program deploys it, with no config
+    is_first: bool = False
 
-    Raises `ConfigError` for a new config that cannot work. Nothing has stopped by then.
-    """
+
+def plan_build(args: dict[str, Any], code: str) -> Plan:
+    """Raises `ConfigError` for a new config that cannot work. Nothing has stopped by then."""
     if not ray.is_initialized() or (found := rollouts.being_built(args, code)) is None:
         release = Release({"args": args}, code)
         models = [pinned(model, {}) for model in release.settings.models]
-        return Build.of(release, models, inherited_environment(), None, time.time()), False
+        return Plan(Build.of(release, models, inherited_environment(), None, time.time()))
     app_name, release = found
     versions, working = rollouts.StoredVersions(app_name), rollouts.stored_release(app_name)
     if working is None:
@@ -47,7 +50,7 @@ def plan_build(args: dict[str, Any], code: str) -> tuple[Build, bool]:
     build = Build.of(
         release, models, inherited_environment(), history.served if history else None, time.time()
     )
-    return build, working is None and not (history and history.target)
+    return Plan(build, app_name, is_first=working is None and not (history and history.target))
 
 
 def _version_keys(release: Release) -> set[str]:

@@ -20,9 +20,14 @@ _ROUTES_SETTLE_LOOKS = 10  # proxies still send to a gateway for some seconds af
 class ClusterWatch:
     def __init__(self, app_name: str, code: str, controller: Controller) -> None:
         self._app_name, self._code, self._controller = app_name, code, controller
-        self._newest_code, self._alone, self._succeeded_looks = code, False, 0
+        self._newest_code, self._alone, self._changed_looks = code, False, 0
         controller.recover(rollouts.stored_history(app_name, code), rollouts.stored_release(app_name))
         self._stored = copy(controller.rollout.history), controller.rollout.working
+
+    @property
+    def has_changed_over(self) -> bool:
+        """Whether the gateways of the newest code take all requests."""
+        return self._changed_looks > _ROUTES_SETTLE_LOOKS
 
     async def look(self) -> None:
         controller, rollout = self._controller, self._controller.rollout
@@ -32,9 +37,9 @@ class ClusterWatch:
             return
         deployed = state.deployed(self._app_name, self._code)
         controller.superseded = await asyncio.to_thread(self._is_superseded, state)
+        self._changed_looks += bool(deployed and deployed.gateways and deployed.gateways.current)
         if controller.superseded and deployed is not None:
-            self._succeeded_looks += bool(deployed.gateways and deployed.gateways.current)
-            if self._succeeded_looks > _ROUTES_SETTLE_LOOKS:
+            if self.has_changed_over:
                 controller.release_hosts()
             return
         if deployed is None:
@@ -54,17 +59,18 @@ class ClusterWatch:
 
     def _is_superseded(self, state: rollouts.ServeState) -> bool:
         """Whether newer code has built the application. The newest controller ends the others in time."""
-        if (built_from := state.code_of(self._app_name)) is not None:
-            self._newest_code = built_from
-        if self._newest_code == self._code and built_from is not None and not self._alone:
+        if (built_from := state.code_of(self._app_name)) not in (None, self._newest_code):
+            self._newest_code, self._changed_looks = built_from or "", 0
+        if built_from == self._code and self.has_changed_over and not self._alone:
             others = find_controllers(self._app_name)
             others.pop(self._code, None)
             self._alone = not others
             for code, other in others.items():
-                if state.is_settled(self._app_name):
+                # Its processes would make it anew, so they get some time to go first.
+                if state.is_settled(self._app_name) and self._changed_looks > 2 * _ROUTES_SETTLE_LOOKS:
                     ray.kill(other)
                     rollouts.store_history(self._app_name, code, None)
-                elif not code:  # one from before hosts, whose gateways then hand their waiting requests over
+                elif not code:  # one from before hosts, whose gateways then refuse what still waits there
                     other.target.remote(model="", fingerprint="")
         return self._newest_code != self._code
 
