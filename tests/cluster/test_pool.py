@@ -6,7 +6,7 @@ import pytest
 from tests.support.server import forebay_up, gone, load_config, named, wait_for
 from tests.support.streams import finish, start_streams
 
-BUSY = ("coder", "writer")
+PLAIN = {"chat", "coder", "writer", "translator", "summariser"}
 
 
 @pytest.fixture(scope="module")
@@ -37,25 +37,30 @@ def events(server, kind, model):
     return [each for each in server.status()["events"] if (each["kind"], each["model"]) == (kind, model)]
 
 
-def long_streams(server):
-    return [stream for name in BUSY for stream in start_streams(server, 2, model=name, max_tokens=250)]
+@pytest.fixture(scope="module")
+def busy(server):
+    """One model on each GPU."""
+    return [min(PLAIN & {it["model"] for it in host["workers"]}) for host in server.status()["hosts"]]
+
+
+def long_streams(server, names):
+    return [stream for name in names for stream in start_streams(server, 2, model=name, max_tokens=400)]
 
 
 @pytest.fixture(scope="module")
-def undisturbed(server):
-    return finish(long_streams(server))
+def undisturbed(server, busy):
+    return finish(long_streams(server, busy))
 
 
-def test_a_sleeper_takes_a_busy_gpu_and_the_streams_there_go_on_unchanged(server, undisturbed):
-    sleepers, streams = replicas(server, "translator", "asleep"), long_streams(server)
-    ask(server, "translator")
+def test_a_sleeper_takes_a_busy_gpu_and_the_streams_there_go_on_unchanged(server, busy, undisturbed):
+    guest = min(PLAIN.difference(busy))
+    sleepers, streams = replicas(server, guest, "asleep"), long_streams(server, busy)
+    ask(server, guest)
 
     assert finish(streams) == undisturbed
     assert wait_for(lambda: server.metric("forebay_resumes_total", cause="swapped"))
-    assert events(server, "replica_woke", "translator")[-1]["replica"] in [each["id"] for each in sleepers]
-    assert "translator" in " ".join(
-        it["message"] for name in BUSY for it in events(server, "replica_slept", name)
-    )
+    assert events(server, "replica_woke", guest)[-1]["replica"] in [each["id"] for each in sleepers]
+    assert any(guest in it["message"] for name in busy for it in events(server, "replica_slept", name))
     assert not [each for each in server.status()["events"] if each["kind"] == "replica_lost"]
     assert sorted(host["gpu_ids"] for host in server.status()["hosts"]) == [["0"], ["1"]]
 
@@ -67,14 +72,16 @@ def test_small_models_answer_too_and_a_failed_wake_fails_no_request(server):
     assert "The driver has gone." in wait_for(lambda: events(server, "replica_lost", "tutor"))[0]["message"]
 
 
-def test_a_hosts_death_beside_the_controllers_loses_no_stream_and_leaves_no_process(server, undisturbed):
-    streams = long_streams(server)
-    host = psutil.Process(wait_for(lambda: replicas(server, "coder", "running"))[0]["pid"]).parent().parent()
+def test_a_hosts_death_beside_the_controllers_loses_no_stream_and_leaves_no_process(
+    server, busy, undisturbed
+):
+    streams = long_streams(server, busy)
+    host = psutil.Process(wait_for(lambda: replicas(server, busy[0], "running"))[0]["pid"]).parent().parent()
     family = host.children(recursive=True)
     named("ray::Controller", server.processes()).kill()
     host.kill()
 
-    assert ask(server, "summariser")["choices"]
+    assert ask(server, max(PLAIN.difference(busy)))["choices"]
     assert finish(streams) == undisturbed
     assert all(map(gone, family))
     assert "Out of memory" not in server.output()
