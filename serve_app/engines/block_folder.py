@@ -49,7 +49,7 @@ class BlockFolder:
         except OSError as error:
             raise StartFailed(
                 f"Cannot use '{self._root.parent}' as 'shared_cache': {error.strerror}. It must be a folder "
-                "that every replica can write and lock files in."
+                "that exists, and that every replica can write and lock files in."
             ) from None
 
     def count(self, names: Sequence[str]) -> int:
@@ -94,10 +94,10 @@ class BlockFolder:
 
     def _reserve(self, size_bytes: int) -> bool:
         """All writers keep one count, which each sweep corrects."""
-        self._root.mkdir(0o700, parents=True, exist_ok=True)  # a prompt can be recovered from its blocks
+        self._root.mkdir(0o700, exist_ok=True)  # a prompt can be recovered from its blocks
         with os.fdopen(os.open(self._root / "used", os.O_RDWR | os.O_CREAT), "r+b") as count:
             fcntl.flock(count, fcntl.LOCK_EX)
-            used = int.from_bytes(count.read())
+            used = int.from_bytes(known) if (known := count.read()) else self._sweep(self._limit_bytes)
             limit = min(self._limit_bytes, _OF_DISK * (used + shutil.disk_usage(self._root).free))
             if size_bytes > limit:
                 return False

@@ -111,6 +111,7 @@ def test_the_blocks_that_were_used_last_stay(tmp_path):
     for path in tmp_path.glob("*/??/*"):
         os.utime(path, (0, 0))
     folder.touch(used)
+    (tmp_path / "forebay-kv" / "used").unlink()  # the count of bytes is made again
 
     folder.write(dict.fromkeys(new, bytes(96)))
 
@@ -128,10 +129,10 @@ def test_a_block_of_another_layout_or_with_a_flipped_bit_is_never_read(tmp_path)
     assert not path.exists(), "so that it can be written again"
 
 
-async def test_a_folder_that_cannot_be_written_fails_the_start(tmp_path):
-    (file := tmp_path / "file").touch()
+async def test_a_folder_that_is_not_mounted_fails_the_start(tmp_path):
+    model = ModelSettings(model="m", engine="simulated", shared_cache=str(tmp_path / "missing"))
     with pytest.raises(StartFailed, match="'shared_cache'"):
-        await SimulatedEngine(ModelSettings(model="m", engine="simulated", shared_cache=str(file))).start()
+        await SimulatedEngine(model).start()
 
 
 @pytest.mark.parametrize(

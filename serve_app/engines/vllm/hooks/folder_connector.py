@@ -152,7 +152,7 @@ class FolderConnector(KVConnectorBase_V1):  # type: ignore[misc]
             answer = threads.submit(job, names[:])
             answer.add_done_callback(lambda _: self._places.release())
         else:  # the folder hangs
-            (answer := Future()).set_result(0)
+            (answer := Future[int]()).set_result(0)
         return answer
 
     def _pieces(self, blocks: list[tuple[str, int]]) -> list[Piece]:
