@@ -24,6 +24,8 @@ _MOST_YIELDS, _MOST_YIELDS_WITH_CACHE = 3, 64  # a prefix cache keeps what was c
 _BURST_S = 0.05  # how much unused time the coalescer may save up
 _FRAMES_OF_A_REQUEST = 40  # taking a request in costs as much as sending so many frames
 _LONGEST_YIELD_S = 0.1
+# Beyond this share of its limit, a gateway spaces each stream's frames, but by no more than a usual step.
+_EAGER_SHARE, _SPACING_S = 0.25, 0.025
 
 State = Literal["queued", "sent", "running", "over"]
 """A replica's acceptance makes `sent` into `running`. A refusal or a migration leads back to `queued`."""
@@ -164,13 +166,13 @@ class RequestState:
 class Coalescer:
     """A limit on how often a gateway hands tokens to its streams. A frame costs ten times what a token does.
 
-    Below the limit nothing waits. Above it, a stream's tokens gather and share a frame.
+    Well below the limit nothing waits. Nearer to it or above it, a stream's tokens gather and share a frame.
     """
 
     def __init__(self, per_second: Callable[[], int | None]) -> None:
         self._per_second = per_second
         self._due: list[RequestState] = []
-        self._free_at_s = 0.0
+        self._free_at_s = self._spaced_until_s = 0.0
 
     def count_request(self) -> None:
         """In a burst of requests the streams make way, so that first tokens come sooner."""
@@ -182,12 +184,14 @@ class Coalescer:
     def add(self, request: RequestState) -> None:
         if not self._due:
             loop = asyncio.get_running_loop()
-            loop.call_later(max(self._free_at_s - loop.time(), 0), self._hand_over, loop, context=Context())
+            wait_s = max(self._free_at_s, self._spaced_until_s) - loop.time()
+            loop.call_later(max(wait_s, 0), self._hand_over, loop, context=Context())
         self._due.append(request)
 
     def _hand_over(self, loop: asyncio.AbstractEventLoop) -> None:
         due, self._due = self._due, []
         if limit := self._per_second():
             self._free_at_s = max(self._free_at_s, loop.time() - _BURST_S) + len(due) / limit
+            self._spaced_until_s = loop.time() + min(len(due) / (_EAGER_SHARE * limit), _SPACING_S)
         for request in due:
             request.hand_over()
