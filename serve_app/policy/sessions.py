@@ -156,6 +156,10 @@ class Sessions:
     def miss_s(self, tokens: int) -> float:
         return tokens * self._token_s.value
 
+    def is_cheap(self, tokens: int, running: int) -> bool:
+        """Whether a miss stalls the running replies for less than the rest of the evicted one's pause."""
+        return running * self.miss_s(tokens) <= self._pause_s.value / 2
+
     def turn_every_s(self, tokens: int, waiting: int, replicas: int, limit_s: float) -> float:
         """How often this gateway lets a session in at another's cost, so that none waits for `limit_s`."""
         affordable_s = self.miss_s(tokens) / (ROTATION_SHARE * replicas * (self._own.value or 1))

@@ -6,6 +6,8 @@ import re
 
 import jsonschema
 import pytest
+from llguidance import LLMatcher
+from msgspec.structs import replace
 
 from serve_app.config.live import LiveSettings
 from serve_app.config.settings import Settings
@@ -13,6 +15,9 @@ from serve_app.core.prompt import Chat, JsonSchema, Regex
 from serve_app.core.request import Sampling
 from serve_app.gateway.frontend.task import Task
 from serve_app.local import local_service
+from tests.support.engine_contract import STORY
+from tests.support.fleet import Bench, make_request
+from tests.support.local import until
 
 
 def record(**properties):
@@ -90,8 +95,8 @@ REGEXES = {
 class _Borrowed:
     """An engine that is running already, and that outlives the service."""
 
-    def __init__(self, subject):
-        self._capacity = subject.capacity
+    def __init__(self, subject, **capacity):
+        self._capacity, self.can_resume = replace(subject.capacity, **capacity), subject.engine.can_resume
         self.submit, self.stats = subject.engine.submit, subject.engine.stats
 
     async def start(self):
@@ -134,6 +139,24 @@ class ConstraintContract:
         for topic, text in finished.items():
             jsonschema.validate(json.loads(text), SCHEMAS[topic], format_checker=jsonschema.FormatChecker())
         assert len(finished) >= 0.9 * len(SCHEMAS)
+
+    async def test_replies_that_a_higher_priority_displaces_come_out_unchanged(self, subject):
+        bench = Bench({"shares": {"urgent": {"priority": 1}}})
+        await bench.add("a", engine_class=lambda _: _Borrowed(subject, slots=2))
+        seeded = Sampling(seed=5, frequency_penalty=1.0, repetition_penalty=1.2, ignore_eos=True)
+        prompt, digits = subject.encode(STORY), LLMatcher.grammar_from_regex(r"(\d[a-f] ){40}")
+        requests = [
+            make_request(prompt, 20, sampling=seeded),
+            make_request(prompt, 20, sampling=Sampling(temperature=0), grammar=digits),
+        ]
+        undisturbed = await subject.all_ids(*requests)
+
+        replies = [bench.start(request) for request in requests]
+        await until(lambda: all(len(ids) > 1 for _, ids in replies))
+        await asyncio.gather(*(bench.start(make_request(prompt, 2, "urgent"))[0] for _ in range(2)))
+
+        assert [await task for task, _ in replies] == undisturbed
+        assert bench.resumes("preempted") == 2
 
     async def test_regexes_finish_and_match(self, subject, model):
         finished = await _finished_replies(subject, model, {k: Regex(v) for k, v in REGEXES.items()})

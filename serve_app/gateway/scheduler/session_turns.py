@@ -107,9 +107,12 @@ class SessionTurns:
         self._queue.unpark(request, now_s)
 
     def _roomiest(self, request: RequestState, least_room: float) -> list[Placement]:
+        """Those with that room, and those with so little to do that making it wait would gain nothing."""
         offered = self._directory.offered.values()
         rooms = {each: self._sessions.room_after(each.id, request.prefix_keys) for each in offered}
-        return sorted((each for each in rooms if rooms[each] >= least_room), key=lambda each: -rooms[each])
+        cheap = {each for each in offered if self._sessions.is_cheap(request.tokens, each.free.running)}
+        able = (each for each in offered if rooms[each] >= least_room or each in cheap)
+        return sorted(able, key=lambda each: -rooms[each])
 
     def _warm_with_room(self, request: RequestState) -> Placement | None:
         """After a long pause no room is kept, but the blocks may still be there."""
