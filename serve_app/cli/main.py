@@ -26,8 +26,8 @@ app = typer.Typer(
 app.command(context_settings=CONTEXT)(serve)
 for command in (up, check, plan, runpod_worker):
     app.command()(command)
-for command in (status, events, keys, usage, chat, apply):
-    app.command(rich_help_panel="For a running server")(command)
+for remote in (status, events, keys, usage, chat, apply):
+    app.command(rich_help_panel="For a running server")(remote)
 
 
 def main() -> None:

@@ -39,7 +39,7 @@ class Server:
         try:
             scheme, host = (parts := urlsplit(self.url)).scheme, parts.hostname
         except ValueError:
-            scheme = host = None
+            scheme, host = "", None
         if scheme not in ("http", "https") or not host:
             raise ForebayError(f"'{url}' is not an address. Give one like {LOCAL_URL}.")
         proxies = urllib.request.ProxyHandler({} if is_loopback(host) else None)
