@@ -26,8 +26,10 @@ def check(config: Annotated[Path, typer.Argument(help="A Ray Serve config file."
     check_serve_keys(file.document)
     for model in file.settings.models:
         try:
-            skipped = check_fit(model, download=False)
-            skipped += check_settings(model, GPU_TYPES[model.gpu or "H100"])  # an H100 runs every format
+            skipped: list[str] = []
+            for each in model.variants:
+                skipped += check_fit(each, download=False)
+                skipped += check_settings(each, GPU_TYPES[each.gpu_type or "H100"])  # it runs every format
             family = _family(model, skipped)
         except ConfigError as error:
             raise ConfigError(f"{config}, model '{model.name}': {error}") from None
@@ -35,7 +37,10 @@ def check(config: Annotated[Path, typer.Argument(help="A Ray Serve config file."
         print(f"{model.name}: {model.engine}, {scaling.min_replicas} to {scaling.max_replicas} replicas")
         if family and family.warning:
             print(f"  warning: {family.warning}")
-        for name in skipped:
+        if len({each.precision() for each in model.variants}) > 1:
+            found = ", ".join(f"{each.precision()} on the {each.gpu}" for each in model.variants)
+            print(f"  warning: a stream cannot move between types whose precision differs: {found}.")
+        for name in dict.fromkeys(skipped):
             print(f"  skipped: {name}")
         for name, adapter in file.live.adapters.items():
             if adapter.model in model.names:

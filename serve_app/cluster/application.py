@@ -25,7 +25,7 @@ from serve_app.core.errors import ForebayError
 from serve_app.core.hooks import disabled_speed_hooks
 from serve_app.core.logs import start_logging
 from serve_app.models.failures import SourceUnavailable
-from serve_app.protocol.hosts import Group
+from serve_app.protocol.hosts import SPOT, SPOT_LABEL, Group
 
 logger = logging.getLogger("forebay")
 
@@ -55,10 +55,9 @@ def build(args: dict[str, Any]) -> serve.Application:
         logger.warning("runtime_env.env_vars.%s does not reach replicas. Set it before Ray starts.", name)
     others = [_rollout_deployment(built).bind(built)]
     for group in built.environments:
-        engines = sorted(
-            {model.settings.engine for model in built.models.values() if model.groups[0] == group}
-        )
-        others.append(host_deployment(group, built, is_first).bind(group, engines, code))
+        engines = sorted({model.settings.engine for model in built.models.values() if group in model.groups})
+        is_preferred = any(model.groups[0] == group for model in built.models.values())
+        others.append(host_deployment(group, built, is_first and is_preferred).bind(group, engines, code))
     for name, (version, options) in earlier_workers(app_name).items() if app_name else ():
         scaling = _following_controller(group=name, code=code, chooses=False)
         kept: serve.Deployment = serve.deployment(
@@ -91,6 +90,8 @@ def host_deployment(group: Group, built: Build, is_first: bool = False) -> serve
     options = {"num_gpus": group.gpus, "num_cpus": group.cpus, "runtime_env": built.environments[group]}
     if group.gpu:
         options["accelerator_type"] = group.gpu
+    if group.spot is not None:
+        options["label_selector"] = {SPOT_LABEL: SPOT if group.spot else f"!{SPOT}"}
     deployment: serve.Deployment = serve.deployment(
         HostReplica,
         name=group.name,

@@ -13,7 +13,7 @@ import ray
 
 from serve_app.cluster.hooks import earlier_workers
 from serve_app.cluster.rollout.code import NAMESPACE, controller_name
-from serve_app.cluster.rollout.watch import WATCH_EVERY_S, ClusterWatch
+from serve_app.cluster.rollout.watch import NOTICES_EVERY_S, WATCH_EVERY_S, ClusterWatch
 from serve_app.controller.controller import Controller
 from serve_app.core.background import every
 from serve_app.core.fleet_events import take_events
@@ -34,7 +34,11 @@ class ControllerActor(Controller):
         start_logging()
         self._deserted_s, self._refused = 0.0, False
         self._watch = watch = ClusterWatch(app_name, code, self)
-        loops = (every(POST_EVERY_S, self._keep_time), every(WATCH_EVERY_S, watch.look))
+        loops = (
+            every(POST_EVERY_S, self._keep_time),
+            every(WATCH_EVERY_S, watch.look),
+            every(NOTICES_EVERY_S, watch.look_for_notices),
+        )
         self._loops = [asyncio.get_event_loop().create_task(loop) for loop in loops]
         gc.freeze()  # or each full collection would walk all that Ray has imported
 

@@ -131,6 +131,11 @@ def parse_live(user_config: Any, settings: Settings) -> LiveSettings:
     for name in live.scaling:
         if name not in names:
             raise ConfigError(f"user_config.scaling: no model is named '{name}'. {suggest(name, names)}")
+    for model in settings.models:
+        if live.scaling_of(model.name).min_on_demand and not model.spot:
+            raise ConfigError(
+                f"user_config.scaling.{model.name}: min_on_demand needs 'spot: true' on the model."
+            )
     _check_adapters(live, settings)
     known = [*(name for model in settings.models for name in model.names), *live.adapters]
     for key_name, share in live.shares.items():

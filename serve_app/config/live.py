@@ -36,6 +36,8 @@ class Scaling(Section):
     """0 lets the model rest with no replica."""
     max_replicas: int = Field(1, ge=1)
     """By default, `min_replicas` or 1."""
+    min_on_demand: int = Field(0, ge=0)
+    """For a model with `spot`: how many of its `min_replicas` are never on a [spot node](spot.md)."""
     target_queue_depth: PositiveFloat | None = None
     """Requests, queued plus running, to aim at for each replica. By default, what one can hold."""
     reserve: bool = True
@@ -59,6 +61,10 @@ class Scaling(Section):
         if self.min_replicas > self.max_replicas:
             raise ValueError(
                 f"min_replicas ({self.min_replicas}) is above max_replicas ({self.max_replicas})."
+            )
+        if self.min_on_demand > self.min_replicas:
+            raise ValueError(
+                f"min_on_demand ({self.min_on_demand}) is above min_replicas ({self.min_replicas})."
             )
         return self
 

@@ -10,6 +10,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
+    ValidationError,
     create_model,
     field_validator,
     model_validator,
@@ -75,6 +76,12 @@ SHARED_WITH_VLLM = {
     "max_lora_rank": "max_lora_rank",
     "kv_offloading_size": "host_cache_gib",
 }
+
+# What may differ between a model's GPU types. The rest is promised to clients, whichever replica answers.
+_BLOCKS = ("vllm", "transformers", "simulated")
+_OF_A_TYPE = ["gpus_per_replica", "slots", "prefill_tokens", "spare_prefill_tokens", "host_cache_gib"]
+_OF_A_TYPE += ["max_loras", "max_cpu_loras", *_BLOCKS]
+_DTYPE_NAMES = {"half": "float16", "float": "float32"}
 
 
 _SAMPLING_FIELDS: dict[str, Any] = {
@@ -159,8 +166,11 @@ class ModelSettings(Section):
     """Only this engine's block below applies, so changing engines is one line."""
     task: Annotated[Literal["generate", "embed", "rerank"], any_case] = "generate"
     """`embed` for an embedding model, `rerank` for a cross-encoder."""
-    gpu: str | None = None
-    """The GPU type that replicas must run on, such as `T4`. By default, any."""
+    gpu: str | list[str | dict[str, Any]] | None = None
+    """The GPU type that replicas must run on, such as `T4`, or [several](spot.md#several-gpu-types) in order
+    of preference. By default, any."""
+    spot: bool = False
+    """Run on [spot nodes](spot.md) while there are any, and on others meanwhile."""
     gpus_per_replica: int | None = Field(None, ge=0)
     """By default 1 for `vllm` or with `gpu`, else 0. More spreads a replica over one node's GPUs."""
     revision: str | None = None
@@ -275,7 +285,19 @@ class ModelSettings(Section):
         return not (self.spec.loads_weights or self.tokenizer)
 
     @property
+    def variants(self) -> "list[ModelSettings]":
+        """The settings on each of its GPU types, the preferred first. None of them has a list in `gpu`."""
+        return [self._on_type(entry) for entry in self.gpu] if isinstance(self.gpu, list) else [self]
+
+    @property
+    def gpu_type(self) -> str | None:
+        """The preferred one."""
+        return self.variants[0].gpu_type if isinstance(self.gpu, list) else self.gpu
+
+    @property
     def gpus(self) -> int:
+        if isinstance(self.gpu, list):
+            return self.variants[0].gpus
         if self.gpus_per_replica is not None:
             return self.gpus_per_replica
         return int(self.spec.uses_gpus or self.gpu is not None)
@@ -300,6 +322,42 @@ class ModelSettings(Section):
         identity = (not self.spec.loads_weights, self.model, self.revision, self.tokenizer, self.task)
         tokenizer = (self.tokenizer_revision,) if self.tokenizer_revision else ()
         return hashlib.sha256(repr(identity + tokenizer).encode()).hexdigest()[:12]
+
+    def precision(self, gpu_type: str | None = None) -> str:
+        """How a replica holds the weights. A stream moves only between replicas for which it is equal."""
+        if self.engine == ENGINE_FOR_CPUS:
+            return self.transformers.dtype
+        dtype, gpu = str(self.vllm.get("dtype") or "auto"), GPU_TYPES.get(self.gpu_type or gpu_type or "")
+        if dtype == "auto" and self.spec.takes_vllm_arguments and gpu and not gpu.has_bfloat16:
+            dtype = "float16"
+        # Marlin is a kernel for the same weights.
+        quantization = str(self.vllm.get("quantization") or "").removesuffix("_marlin")
+        return f"{_DTYPE_NAMES.get(dtype, dtype)} {quantization}".strip()
+
+    def _on_type(self, entry: str | dict[str, Any]) -> "ModelSettings":
+        own = {"type": entry} if isinstance(entry, str) else dict(entry)
+        if not isinstance(gpu := own.pop("type", None), str):
+            raise ValueError("each entry of 'gpu' is a GPU type, or a block that names one in 'type'.")
+        data = {name: getattr(self, name) for name in self.model_fields_set} | own | {"gpu": gpu}
+        for name in _BLOCKS:
+            if isinstance(block := own.get(name), dict):
+                data[name] = self.model_dump(include={name}, exclude_unset=True).get(name, {}) | block
+        for key in own["vllm"] if isinstance(own.get("vllm"), dict) else ():
+            if (ours := SHARED_WITH_VLLM.get(str(key).replace("-", "_"), "")) not in own:
+                data.pop(ours, None)
+        try:
+            checked = ModelSettings.model_validate(data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = "".join(f"{part}: " for part in first["loc"] if part != "gpu")
+            raise ValueError(f"gpu {gpu}: {where}{first['msg'].removeprefix('Value error, ')}") from None
+        changed = {name: value for name, value in checked if value != getattr(self, name)}
+        if shared := sorted(changed.keys() - {"gpu", *_OF_A_TYPE}):
+            raise ValueError(
+                f"gpu {gpu}: '{shared[0]}' must be the same on every type, so that any replica can take any "
+                f"request. Set it on the model. A type takes: {', '.join(_OF_A_TYPE)}."
+            )
+        return self.model_copy(update=changed)
 
     @classmethod
     def explain_unknown(cls, key: str) -> str:
@@ -332,10 +390,16 @@ class ModelSettings(Section):
             data["max_loras"] = data["max_cpu_loras"]
         return data
 
-    @field_validator("gpu")
+    @field_validator("gpu", mode="before")
     @classmethod
-    def _known_gpu_type(cls, gpu: str | None) -> str | None:
-        if gpu is not None and (gpu := gpu.strip().upper()) not in GPU_TYPES:
+    def _known_gpu_type(cls, gpu: Any) -> Any:
+        if not all(isinstance(each, str | dict) for each in (gpu if isinstance(gpu, list) else [gpu])):
+            raise ValueError("this takes a GPU type, such as T4, or a list of them.")
+        if isinstance(gpu, dict):
+            return [gpu]
+        if gpu == []:
+            return None
+        if isinstance(gpu, str) and (gpu := gpu.strip().upper()) not in GPU_TYPES:
             raise ValueError(
                 f"unknown GPU type '{gpu}'. {suggest(gpu, list(GPU_TYPES))} Leave it out for any GPU."
             )
@@ -376,6 +440,11 @@ class ModelSettings(Section):
             raise ValueError(
                 f"the {self.engine} engine runs on one GPU at most. Lower 'gpus_per_replica', or {other}."
             )
+        types = [each.gpu for each in self.variants]
+        if twice := [gpu for gpu in types if types.count(gpu) > 1]:
+            raise ValueError(f"'gpu' names the {twice[0]} twice. Keep one.")
+        if self.spot and not self.gpus:
+            raise ValueError("'spot' is for models on GPUs. Remove it, or set 'gpu'.")
         if self.gpu and not self.gpus:
             raise ValueError(f"'gpu: {self.gpu}' needs a 'gpus_per_replica' of at least 1.")
         return self

@@ -6,7 +6,7 @@ No token passes through it. While it is away, requests flow and only scaling, sw
 import asyncio
 import hashlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -44,11 +44,12 @@ _REMOVED = Bounds(**Scaling(min_replicas=0).model_dump())
 class Controller:
     def __init__(self, measure: Measure = lambda *_: Footprint()) -> None:
         self.gateways, self.fleet, self.nodes = Gateways(), Fleet(), Nodes()
-        self._pool = Pool(self.fleet, self.nodes, measure)
-        self.rollout = Rollout(self.fleet, self._pool.has_room)
+        self.pool = Pool(self.fleet, self.nodes, measure)
+        self.rollout = Rollout(self.fleet, self.pool.has_room)
         self.scalers, self._keys = Scalers(self.gateways), KeyLedger()
         self._traffic: defaultdict[str, Traffic] = defaultdict(Traffic)
         self._heard: dict[str, ModelHeartbeat] = {}  # from the gateway with the newest settings
+        self._found: dict[str, int] = {}  # each model's replicas when this controller began
         self._catalog: dict[str, ModelVersion] = {}
         self._generation = ""
         self._published: tuple[Build | None, bool] = None, False
@@ -88,7 +89,15 @@ class Controller:
         """Serve asks, and says which of the group's hosts are alive."""
         self._unasked_ticks = 0
         self.fleet.list_hosts(group, running)
-        return self._pool.hosts_wanted(group, at_hand=at_hand)
+        return self.pool.hosts_wanted(group, at_hand=at_hand)
+
+    def give_notice(self, deadlines: Mapping[str, float | None]) -> None:
+        """The nodes that are leaving, each with its deadline in Unix time, if it has one."""
+        self.nodes.leaving = deadlines
+        self.fleet.give_notice(deadlines)
+        if deadlines and self.fleet.moved:
+            self._act()
+            self._publish()
 
     def post_build(self, build: Build) -> None:
         self.rollout.propose(build)
@@ -165,7 +174,8 @@ class Controller:
             sleeps = any(each.state in ("sleeping", "asleep", "waking") for each in workers)
             wake_s = self.fleet.took_s[name].get("wake") if sleeps else None
             starts_s = {each.id: each.took_s.get("start", 0) for each in workers}
-            self.scalers.decide(name, starts_s, wake_s, self.now_s)
+            gpus = list(self._catalog[name].variants) if name in self._catalog else []
+            self.scalers.decide(name, starts_s, wake_s, gpus, self.now_s)
             if (heartbeats := self.gateways.about(name)) and (scaler := self.scalers.get(name)):
                 *_, self._heard[name] = heartbeats.values()
                 if not self._listen_ticks and name not in self.rollout.untried:
@@ -178,7 +188,7 @@ class Controller:
         rollout, gateways = self.rollout, self.gateways
         if (target := rollout.history.target) is None or self._listen_ticks or not self.nodes.totals:
             return
-        self._pool.survey(target.environments)
+        self.pool.survey(target.environments)
         if not self.superseded:
             follow = gateways.all_serve(self._generation)
             rollout.step(follow, gateways.refusal(self._generation), self.now_s)
@@ -186,7 +196,7 @@ class Controller:
         assert rollout.build is not None
         models = rollout.history.retiring | rollout.history.catalog | rollout.build.models
         wants = {name: self._want(model, rollout.build) for name, model in models.items()}
-        self._pool.decide(wants, self.now_s)
+        self.pool.decide(wants, self.now_s)
         self.fleet.moved = False
 
     def _follow_catalog(self, history: History) -> None:
@@ -199,7 +209,7 @@ class Controller:
             in_use = {name for name, _ in self.gateways.retired()}
             for name in history.retiring.keys() - in_use - self._catalog.keys():
                 self.scalers.forget(name)
-                for table in (self._heard, self._traffic, self.fleet.took_s):
+                for table in (self._heard, self._found, self._traffic, self.fleet.took_s):
                     table.pop(name, None)
             if (kept := history.retiring.keys() & in_use - self._catalog.keys()) != history.retiring.keys():
                 history.retiring = {name: history.retiring[name] for name in kept}
@@ -211,7 +221,9 @@ class Controller:
         if scaler and scaler.target is not None:
             replicas = scaler.target
         else:  # until a gateway has told of its traffic, nothing that runs is put away
-            replicas = sum(each.state == "awake" for each in self.fleet.workers[name].values())
+            awake = sum(each.state == "awake" for each in self.fleet.workers[name].values())
+            # A replacement runs beside the replica that it replaces, and must not count as one more.
+            replicas = min(awake, max(self._found.setdefault(name, awake), bounds.max_replicas))
         if configured is None:  # it serves until the gateways have dropped it, and its streams have ended
             least = 0
             if name not in self._catalog:  # nothing would wake it again, so it must not sleep
@@ -247,5 +259,6 @@ class Controller:
                 failure=failure.cause if failure else None,
                 fingerprint=REMOVED if self.superseded else model.fingerprint if model else None,
                 context_tokens=model.settings.context_tokens if model else None,
+                precisions=model.precisions if model else None,
             )
             self.gateways.publish(name, summary if scaler or summary.replicas or model else None)

@@ -1,8 +1,9 @@
 """The hosts and their workers: what each host last said, and what it has been told since."""
 
 import asyncio
+import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -17,6 +18,10 @@ from serve_app.protocol.hosts import HostHeartbeat, HostReply, Order, OrderKind,
 _GONE_S = 2  # of silence, from a host that Serve does not list
 _LISTED_GONE_S = 20
 _LONGEST_BACKOFF_S = 60
+_SHUN_AFTER, _SHUN_S = (
+    2,
+    600,
+)  # failed starts in a row on one group, and for how long the others then come first
 _BEGUN: dict[OrderKind, tuple[State, EventKind | None]] = {
     "start": ("starting", "replica_started"),
     "wake": ("waking", "replica_woke"),
@@ -65,6 +70,8 @@ class Fleet:
         self.took_s: defaultdict[str, dict[Step, float]] = defaultdict(dict)  # by model
         self.touched: set[str] = set()  # the models whose workers have changed; the reader empties it
         self.moved = False  # whether a host or a worker's state has changed; the reader resets it
+        self._deadlines: Mapping[str, float | None] = {}  # of the nodes that are leaving, in Unix time
+        self._shunned_s: dict[tuple[str, str], float] = {}  # until when, by version and group
         self._listed: dict[str, Collection[str]] = {}  # by group
 
     def post(self, beat: HostHeartbeat, now_s: float) -> None:
@@ -91,6 +98,11 @@ class Fleet:
             count = earlier.count + 1 if (earlier := self.failures.get(failure.version)) else 1
             retry_s = now_s + min(2 ** min(count - 1, 10), _LONGEST_BACKOFF_S)
             self.failures[failure.version] = Failure(failure.cause, count, retry_s)
+            if count % _SHUN_AFTER == 0:
+                self._shunned_s = {
+                    key: until_s for key, until_s in self._shunned_s.items() if until_s > now_s
+                }
+                self._shunned_s[failure.version, beat.place.group.name] = now_s + _SHUN_S
             record_event("start_failed", failure.cause, model=failure.model, replica=failure.worker)
             self.touched.add(failure.model)
 
@@ -125,6 +137,23 @@ class Fleet:
             if record.id in worker_ids and record.state != "stopping":
                 self.order(host, "kill", replace(record, reason="It has stopped responding."), now_s)
 
+    def give_notice(self, deadlines: Mapping[str, float | None]) -> None:
+        for node, deadline in deadlines.items() - self._deadlines.items():
+            models = {record.model for host, record in self.each() if host.beat.place.node == node}
+            when = f"in {max(deadline - time.time(), 0):.0f} s" if deadline else "once it is empty"
+            for model in models:
+                record_event("node_leaving", f"Node {node[:8]} goes {when}.", model=model)
+            self.touched |= models
+            self.moved = True
+        self._deadlines = deadlines
+
+    def is_leaving(self, host: HostView) -> bool:
+        return host.beat.leaving or host.beat.place.node in self._deadlines
+
+    def shuns(self, version: str, group: str, now_s: float) -> bool:
+        """Whether that version has lately failed to start on the group's hosts."""
+        return now_s < self._shunned_s.get((version, group), now_s)
+
     def list_hosts(self, group: str, host_ids: Collection[str]) -> None:
         """Serve's word on which of a group's hosts are alive."""
         self._listed[group] = host_ids
@@ -146,10 +175,14 @@ class Fleet:
 
     def replicas(self, model: str) -> list[ReplicaStatus]:
         shown = (record for record in self.workers[model].values() if record.state in _SHOWN)
-        return [replace(record.status, state=_SHOWN[record.state]) for record in shown]
+        return [
+            replace(it.status, state=_SHOWN[it.state], deadline=self._deadlines.get(it.status.node or ""))
+            for it in shown
+        ]
 
     def statuses(self) -> list[HostStatus]:
-        return [_status_of(host) for host in self.hosts.values() if host.workers or not host.released]
+        shown = (host for host in self.hosts.values() if host.workers or not host.released)
+        return [_status_of(host, host.released or self.is_leaving(host)) for host in shown]
 
     def _put(self, host: HostView, record: WorkerRecord, now_s: float) -> None:
         if (known := host.workers.get(record.id)) is None or known.state != record.state:
@@ -164,7 +197,7 @@ class Fleet:
         self.moved = True
 
 
-def _status_of(host: HostView) -> HostStatus:
+def _status_of(host: HostView, leaving: bool) -> HostStatus:
     place = host.beat.place
     workers = [
         WorkerStatus(
@@ -181,6 +214,6 @@ def _status_of(host: HostView) -> HostStatus:
         node=place.node,
         group=place.group.name,
         gpu_ids=list(place.gpu_ids),
-        state="leaving" if host.released or host.beat.leaving else "running",
+        state="leaving" if leaving else "running",
         workers=workers,
     )

@@ -1,7 +1,7 @@
 """What the cluster's nodes have left for more hosts."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Literal, NamedTuple
 
 from serve_app.protocol.hosts import Group, Place
@@ -15,12 +15,15 @@ Growth = Literal["never", "by hand", "on demand"]
 class NodeResources(NamedTuple):
     total: Mapping[str, float]
     available: Mapping[str, float]
+    spot: bool = False
 
 
 class Nodes:
     def __init__(self) -> None:
         self.growth: Growth = "by hand"
         self.totals: dict[str, Mapping[str, float]] = {}
+        self.leaving: Collection[str] = ()
+        self._spot: set[str] = set()
         self._looks: dict[str, deque[tuple[float, float]]] = {}
         self._foreign: dict[str, tuple[float, float]] = {}  # the GPUs and CPUs that others hold
 
@@ -28,8 +31,9 @@ class Nodes:
         """A host holds its GPUs for some seconds before it posts. So only what stays held is another's."""
         self.growth, self.totals = growth, {name: node.total for name, node in nodes.items()}
         self._looks = {name: self._looks.get(name, deque(maxlen=_REMEMBERED_LOOKS)) for name in nodes}
+        self._spot = {name for name, node in nodes.items() if node.spot}
         ours = _held(hosts)
-        for name, (total, available) in nodes.items():
+        for name, (total, available, _) in nodes.items():
             gpus, cpus = (
                 max(total.get(key, 0) - available.get(key, 0) - ours[name][key], 0) for key in _KEYS
             )
@@ -56,6 +60,8 @@ class Nodes:
         }
 
     def takes(self, node: str, group: Group) -> bool:
+        if node in self.leaving or group.spot not in (None, node in self._spot):
+            return False
         return group.gpu is None or f"accelerator_type:{group.gpu}" in self.totals[node]
 
     def room_for(self, group: Group, free: Mapping[str, Mapping[str, float]]) -> float:

@@ -18,6 +18,7 @@ from serve_app.core.gpus import Footprint, neighbours_of
 from serve_app.core.status import ReplicaStatus
 from serve_app.policy.pool import Action, Fit, Host, Model, Node, Snapshot, Worker
 from serve_app.policy.pool.decide import decide
+from serve_app.policy.pool.supply import Supply
 from serve_app.policy.pool.traffic import Traffic
 from serve_app.policy.scaling import Bounds
 from serve_app.protocol.hosts import Group, WorkerRecord
@@ -25,6 +26,8 @@ from serve_app.protocol.hosts import Group, WorkerRecord
 _NEW_HOST_S = 5
 _GIB = 2**30
 _ROUNDING = 1e-6
+
+_Measured = tuple[str, str | None, int | None, int]  # a version, a GPU type, and `Measure`'s last arguments
 
 Measure = Callable[[ModelSettings, int | None, int], Footprint]
 """`sizing.footprint.footprint`, which blocks."""
@@ -45,11 +48,12 @@ class Want:
 class Pool:
     def __init__(self, fleet: Fleet, nodes: Nodes, measure: Measure) -> None:
         self._fleet, self._nodes, self._measure = fleet, nodes, measure
-        self._measured: dict[tuple[str, int | None, int], Footprint | None] = {}  # None while it is measured
+        self._measured: dict[_Measured, Footprint | None] = {}  # None while it is measured
         self._footprints: dict[tuple[str, str], Footprint] = {}  # by model and group, for the next start
         self._wanted_hosts: dict[str, int] | None = None
         self._groups: dict[str, Group] = {}
         self._room: dict[str, float] = {}  # for more hosts, by group
+        self._supply = Supply()
         self._measuring = asyncio.Lock()
 
     def hosts_wanted(self, group: str, *, at_hand: bool = False) -> int | None:
@@ -90,8 +94,11 @@ class Pool:
             groups={name: group.gpus for name, group in self._groups.items()},
             nodes=self._node_views(hosts),
             elastic=self._nodes.growth == "on demand",
+            spot={name for name, group in self._groups.items() if group.spot},
+            short=self._supply.short,
         )
         decision = decide(snapshot)
+        self._supply.observe(snapshot, decision)
         for action in decision.actions:
             self._order(action, wants, now_s)
         for host in map(self._fleet.hosts.__getitem__, decision.release):
@@ -99,16 +106,16 @@ class Pool:
             host.released = bool(host.last_order or host.workers) or now_s - host.met_s > _NEW_HOST_S
         # Serve no longer counts a host that it has told to stop.
         leaving = Counter(
-            each.beat.place.group.name for each in hosts if each.beat.leaving and not each.released
+            each.beat.place.group.name for each in hosts if self._fleet.is_leaving(each) and not each.released
         )
         self._wanted_hosts = {name: max(count - leaving[name], 0) for name, count in decision.hosts.items()}
         if decision.release:
             self.survey(list(self._groups.values()))
 
     def _models(self, wants: Mapping[str, Want], hosts: list[HostView], now_s: float) -> list[Model]:
-        on_gpus = [want for want in wants.values() if want.model.settings.gpus]
+        on_gpus = [want for want in wants.values() if want.model.groups[0].gpus]
         gpus, neighbours = max(self._nodes.gpus, 1), 0
-        if sum(want.bounds.max_replicas * want.model.settings.gpus for want in on_gpus) > gpus:
+        if sum(want.bounds.max_replicas * want.model.groups[0].gpus for want in on_gpus) > gpus:
             neighbours = neighbours_of(len(on_gpus), gpus)
         gpu_bytes: dict[str, int | None] = {}
         for host in hosts:
@@ -123,11 +130,13 @@ class Pool:
 
     def _model(self, want: Want, gpu_bytes: dict[str, int | None], neighbours: int, now_s: float) -> Model:
         model, fits, is_measured = want.model, [], True
-        for group in model.groups:
+        groups = [each for each in model.groups if not self._fleet.shuns(model.version, each.name, now_s)]
+        ranks = {gpu: rank for rank, gpu in enumerate(model.variants)}
+        for group in groups or model.groups:
             measured = self._footprint(model, group, gpu_bytes[group.name], neighbours)
             is_measured &= measured is not None
             footprint = self._footprints[model.name, group.name] = measured or Footprint()
-            fits.append(Fit(group.name, footprint.share, footprint.asleep_share))
+            fits.append(Fit(group.name, footprint.share, footprint.asleep_share, ranks.get(group.gpu, 0)))
         failure, workers = self._fleet.failures.get(model.version), self._fleet.workers[model.name].values()
         took_s, footprint = self._fleet.took_s[model.name], self._footprints[model.name, fits[0].group]
         # A sleeper keeps it too. Ranks share it, so no process counts it as its own.
@@ -138,6 +147,7 @@ class Pool:
             fits=fits,
             wanted=want.replicas,
             min_replicas=want.bounds.min_replicas,
+            min_on_demand=min(want.bounds.min_on_demand, want.bounds.min_replicas),
             first_token_s=want.bounds.first_token_s,
             traffic=want.traffic,
             slots=want.slots,
@@ -159,19 +169,20 @@ class Pool:
             # A worker has a host, and so a CPU, of its own while the cluster has one or can get one.
             alone = group.cpus and (self._room[group.name] or self._nodes.growth == "on demand")
             return Footprint(share=1.0 if alone else 0.0)
-        if (key := (model.version, gpu_bytes, neighbours)) not in self._measured:
+        settings = model.settings_on(group)
+        if (key := (model.version, settings.gpu_type, gpu_bytes, neighbours)) not in self._measured:
             self._measured[key] = None
             if model.settings.spec.loads_weights:
-                in_background(self._measure_aside(model.settings, key))
+                in_background(self._measure_aside(settings, key))
             else:
-                self._measured[key] = self._measure(model.settings, gpu_bytes, neighbours)
+                self._measured[key] = self._measure(settings, gpu_bytes, neighbours)
         return self._measured[key]
 
-    async def _measure_aside(self, model: ModelSettings, key: tuple[str, int | None, int]) -> None:
+    async def _measure_aside(self, model: ModelSettings, key: _Measured) -> None:
         footprint = Footprint()
         try:
             async with self._measuring:  # one thread at a time leaves the event loop its share of the CPU
-                footprint = await asyncio.to_thread(self._measure, model, *key[1:])
+                footprint = await asyncio.to_thread(self._measure, model, *key[2:])
         finally:
             self._measured[key] = footprint
 
@@ -196,7 +207,11 @@ class Pool:
         ]
         place = host.beat.place
         return Host(
-            id=place.id, group=place.group.name, node=place.node, workers=workers, leaving=host.beat.leaving
+            id=place.id,
+            group=place.group.name,
+            node=place.node,
+            workers=workers,
+            leaving=self._fleet.is_leaving(host),
         )
 
     def _node_views(self, hosts: list[HostView]) -> dict[str, Node]:
@@ -220,7 +235,7 @@ class Pool:
         host, settings = self._fleet.hosts[action.host], None
         if action.worker is None:
             model, place, worker_id = wants[action.model].model, host.beat.place, secrets.token_hex(4)
-            settings = model.settings
+            settings = model.settings_on(place.group)
             record = WorkerRecord(
                 id=worker_id,
                 model=model.name,
@@ -233,6 +248,8 @@ class Pool:
                     host=place.id,
                     node=place.node,
                     gpu_ids=list(place.gpu_ids),
+                    gpu=(place.group.gpu or place.gpu_type) if place.group.gpus else None,
+                    spot=bool(place.group.spot),
                 ),
             )
         elif (known := host.workers.get(action.worker)) is not None:
@@ -242,7 +259,9 @@ class Pool:
         self._fleet.order(host, action.kind, replace(record, reason=action.reason), now_s, settings)
 
     def _usable(self, group: str) -> list[HostView]:
-        hosts = (host for host in self._fleet.hosts.values() if not (host.released or host.beat.leaving))
+        hosts = (
+            host for host in self._fleet.hosts.values() if not (host.released or self._fleet.is_leaving(host))
+        )
         return [host for host in hosts if host.beat.place.group == self._groups.get(group)]
 
 

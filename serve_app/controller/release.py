@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from msgspec.structs import replace
+
 from serve_app.config.file import GATEWAY, parse_live, validate
 from serve_app.config.live import LiveSettings
 from serve_app.config.model import ModelSettings
@@ -107,6 +109,18 @@ class ModelVersion:
     groups: tuple[Group, ...]  # whose hosts can run it, in order of preference
     settings: ModelSettings = field(compare=False)
 
+    @cached_property
+    def variants(self) -> dict[str | None, ModelSettings]:
+        """By GPU type, the preferred first."""
+        return {each.gpu_type: each for each in self.settings.variants}
+
+    @cached_property
+    def precisions(self) -> tuple[str, ...]:
+        return tuple(each.precision() for each in self.variants.values())
+
+    def settings_on(self, group: Group) -> ModelSettings:
+        return self.variants.get(group.gpu, self.settings)
+
 
 @dataclass(frozen=True)
 class Build:
@@ -128,19 +142,25 @@ class Build:
     ) -> "Build":
         """It keeps the groups of the build that serves, so that going back restarts nothing."""
         stamp = digest_of(environment, release.code)
-        groups = {model.name: _group_of(model, stamp) for model in pinned}
-        environments = dict.fromkeys(groups.values(), environment)
+        has_spot = any(model.spot for model in pinned)
+        groups = {model.name: _groups_of(model, stamp, has_spot) for model in pinned}
+        environments = {group: environment for own in groups.values() for group in own}
         models = {}
         for model in pinned:
             own = groups[model.name]
             # A model that takes any GPU can use the hosts that others have asked for by type.
-            typed = [each for each in environments if each.gpu and each.gpus == own.gpus and not own.gpu]
+            usable = (
+                each
+                for group in own
+                for each in (group, *environments)
+                if each == group or replace(each, gpu=None) == group
+            )
             models[model.name] = ModelVersion(
                 model.name,
                 model.fingerprint,
-                digest_of(replica_settings(model), model.folder_stamps, stamp),
+                digest_of(replica_settings(model), model.folder_stamps, stamp, has_spot),
                 digest_of(model.model_dump(), model.folder_stamps),
-                (own, *typed),
+                tuple(dict.fromkeys(usable)),
                 model,
             )
         if served is not None:
@@ -154,5 +174,8 @@ class Build:
         return cls(plain, models, environments, bounds, release.settings.rollout_timeout_s, time_s)
 
 
-def _group_of(model: ModelSettings, stamp: str) -> Group:
-    return Group(model.gpus, model.gpu, int(model.spec.loads_weights and not model.gpus), stamp)
+def _groups_of(model: ModelSettings, stamp: str, has_spot: bool) -> list[Group]:
+    """Once a model has `spot`, the others keep off such nodes. Until then, a node's label does not count."""
+    markets = (True, False) if model.spot else (False if has_spot else None,)
+    cpus = int(model.spec.loads_weights and not model.gpus)
+    return [Group(each.gpus, each.gpu_type, cpus, stamp, spot) for spot in markets for each in model.variants]

@@ -2,13 +2,13 @@
 
 import logging
 import time
-from collections import deque
-from collections.abc import Mapping
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
 from serve_app.core.status import Demand, ScalingDecision, TargetStatus
-from serve_app.policy.scaling import Observation
+from serve_app.policy.scaling import Observation, ReplicaType
 from serve_app.policy.scaling.autoscaler import Autoscaler, Learnt
 from serve_app.protocol.heartbeats import ModelHeartbeat
 
@@ -28,6 +28,8 @@ class Scaler:
         self._ordered_s: deque[float] = deque()  # when each starting replica was ordered
         self._ready: set[str] = set()
         self._last: dict[str, Demand] = {}  # by gateway
+        self._finished = Counter[str]()  # by GPU type
+        self._last_finished: dict[tuple[str, str], int] = {}  # by gateway and GPU type
         self.demand = Demand()  # of all gateways
         self._max_replicas = 0
         self._met_cluster = False
@@ -59,8 +61,12 @@ class Scaler:
         startups_s: Mapping[str, float],
         wake_s: float | None,
         now_s: float,
+        gpus: Sequence[str | None] = (),
     ) -> None:
-        """`heartbeats` are by gateway, the newest settings last. `wake_s` is None if no replica sleeps."""
+        """`heartbeats` are by gateway, the newest settings last. `wake_s` is None if no replica sleeps.
+
+        `gpus` are the model's types, the preferred first.
+        """
         demand = self._add_up({gateway: heartbeat.demand for gateway, heartbeat in heartbeats.items()})
         *_, newest = heartbeats.values()
         self._max_replicas = newest.bounds.max_replicas
@@ -73,7 +79,9 @@ class Scaler:
                 self._policy.replica_started(startup_s)
         self._ready, self._started = ready, (self._started & startups_s.keys()) | ready
         starting = max((self.target or 0) - len(ready), 0)
-        observation = Observation(now_s, demand, newest.capacity, len(ready), starting, wake_s)
+        types = self._types(heartbeats, gpus)
+        capacity = types[0].capacity if types else newest.capacity
+        observation = Observation(now_s, demand, capacity, len(ready), starting, wake_s, types)
         decision = self._policy.decide(observation, newest.bounds)
         self.first_token = self._policy.learnt.budget.status(newest.bounds)
         if decision.replicas != self.target:
@@ -86,6 +94,21 @@ class Scaler:
         self._ordered_s.extend([now_s] * (missing - len(self._ordered_s)))
         while len(self._ordered_s) > missing:
             self._ordered_s.pop()
+
+    def _types(
+        self, heartbeats: Mapping[str, ModelHeartbeat], gpus: Sequence[str | None]
+    ) -> list[ReplicaType]:
+        """The fleet as it is. It has its last type because the others ran out, so that is the one to grow."""
+        heard = {(gateway, each.name): each for gateway, beat in heartbeats.items() for each in beat.types}
+        types: dict[str, ReplicaType] = {}
+        for (gateway, name), each in heard.items():
+            self._finished[name] += each.finished - self._last_finished.get((gateway, name), each.finished)
+            others = types.get(name, each._replace(running=0))
+            ready, running = max(each.ready, others.ready), each.running + others.running
+            types[name] = ReplicaType(name, each.capacity, ready, running, self._finished[name], ready)
+        self._last_finished = {key: each.finished for key, each in heard.items()}
+        ranked = sorted(types.values(), key=lambda each: (*gpus, each.name).index(each.name))
+        return [each for each in ranked if each.ready] or ranked[:1]
 
     def _add_up(self, demands: dict[str, Demand]) -> Demand:
         """Counters rise by each gateway's own rise, so one that goes quiet or comes back makes no jump."""

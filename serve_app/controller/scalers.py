@@ -1,7 +1,7 @@
 """Every model's autoscaler, and when each must think. An idle model's seldom does."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from serve_app.controller.gateways import Gateways
@@ -40,7 +40,14 @@ class Scalers:
         self._models.pop(model, None)
         self._gateways.publish_learnt(model, None)
 
-    def decide(self, model: str, startups_s: Mapping[str, float], wake_s: float | None, now_s: float) -> None:
+    def decide(
+        self,
+        model: str,
+        startups_s: Mapping[str, float],
+        wake_s: float | None,
+        gpus: Sequence[str | None],
+        now_s: float,
+    ) -> None:
         self._lively.discard(model)
         if not (heartbeats := self._gateways.about(model)):
             return
@@ -50,7 +57,7 @@ class Scalers:
         if watched.saved_s is None and (learnt := self._gateways.learnt(model)):
             scaler.recall(learnt)
             watched.saved_s = now_s
-        scaler.decide(heartbeats, startups_s, wake_s, now_s)
+        scaler.decide(heartbeats, startups_s, wake_s, now_s, gpus)
         if scaler.demand.queued or scaler.demand.running or scaler.demand.arrived != before.arrived:
             watched.worked_s, watched.began_s = now_s, min(watched.began_s, now_s)
         # Not at the first request, since a gateway may be about to offer what was stored.

@@ -14,6 +14,7 @@ logger = logging.getLogger("forebay")
 EventKind = Literal[
     "replica_lost",
     "gateway_lost",
+    "node_leaving",
     "requests_migrated",
     "request_quarantined",
     "start_failed",
@@ -38,7 +39,14 @@ SWAPS = {
 MAX_EVENTS = 100
 _MAX_MESSAGE_CHARS = 2000
 _REPEAT_S = 60
-_ALWAYS_NEW = ("config_applied", "rollout_started", "rollout_finished", "rollout_stopped", *SWAPS)
+_ALWAYS_NEW = (
+    "node_leaving",
+    "config_applied",
+    "rollout_started",
+    "rollout_finished",
+    "rollout_stopped",
+    *SWAPS,
+)
 
 
 class FleetEvent(Struct):

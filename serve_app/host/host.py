@@ -267,7 +267,7 @@ class Host:
         with theirs:
             child.channel = await Channel.over(ours)
             grant = Grant(self._gpus, record.footprint)
-            child.channel.send(Launch(child.model, grant, self._place.gpu_type, record.status))
+            child.channel.send(Launch(child.model, grant, record.status))
             child.channel.send(self._contacts)
             child.process = await self._fork(child.model, theirs)
         record.status, child.silent_s = replace(record.status, pid=child.process.pid), 0.0

@@ -39,7 +39,6 @@ class Launch(Struct):
 
     model: ModelSettings
     grant: Grant
-    gpu_type: str | None
     status: ReplicaStatus
 
 
@@ -143,9 +142,11 @@ class Worker:
     async def _start(self) -> EngineRunner:
         model = self._model
         await asyncio.to_thread(check_files, model)
-        await asyncio.to_thread(check_fit, model, download=True, gpu=model.gpu or self._launch.gpu_type)
+        await asyncio.to_thread(check_fit, model, download=True, gpu=self._status.gpu)
         self._engine = create_engine(await asyncio.to_thread(with_local_files, model), self._launch.grant)
-        runner = EngineRunner(self._status.id, model, self._engine, await self._engine.start())
+        runner = EngineRunner(
+            self._status.id, model, self._engine, await self._engine.start(), gpu=self._status.gpu
+        )
         if model.spec.own_process:
             give_way_to_engines()
         return runner

@@ -11,7 +11,7 @@ from serve_app.core.fleet_events import FleetEvent
 from serve_app.core.status import Demand, HostStatus, Recent, ReplicaStatus, ScalingDecision, TargetStatus
 from serve_app.metrics.recorder import Reading, Series
 from serve_app.metrics.totals import Parts
-from serve_app.policy.scaling import Bounds
+from serve_app.policy.scaling import Bounds, ReplicaType
 
 POST_EVERY_S = 0.5
 # The most entries in one message. The rest follows at once, in further heartbeats.
@@ -38,6 +38,7 @@ class ModelHeartbeat(Struct):
     silent: list[str]  # those that have not reported for `kill_after_s`
     stalled: list[str]
     kill_after_s: float = 15
+    types: list[ReplicaType] = []  # of GPU, once it has met more than one
 
 
 class GatewayHeartbeat(Struct, kw_only=True):
@@ -73,6 +74,7 @@ class ModelSummary(Struct):
     failure: str | None = None
     fingerprint: str | None = None  # of the replicas that the cluster starts now
     context_tokens: int | None = None  # of those replicas, where the config sets it
+    precisions: tuple[str, ...] | None = None  # that those may have
 
 
 class Catalog(Struct):

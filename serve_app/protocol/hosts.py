@@ -10,6 +10,9 @@ from serve_app.core.status import ReplicaStatus
 from serve_app.policy.pool import State
 from serve_app.protocol.heartbeats import Contact
 
+SPOT_LABEL, SPOT = "ray.io/market-type", "spot"
+"""Ray's own label, which a node also gets from RAY_NODE_MARKET_TYPE."""
+
 OrderKind = Literal["start", "wake", "sleep", "drain", "stop", "kill"]
 Step = Literal["start", "wake", "reload", "sleep"]
 """What takes a worker time. A reload is a wake without the weights in host memory."""
@@ -22,11 +25,13 @@ class Group(Struct, frozen=True, dict=True, cache_hash=True):
     gpu: str | None = None  # their type; None for any
     cpus: int = 0
     environment: str = ""  # a hash of the code and the `runtime_env` that its processes run
+    spot: bool | None = None  # whether its nodes have `SPOT_LABEL`; None for any
 
     @cached_property
     def name(self) -> str:
         kind = f"{self.gpus}x{self.gpu or 'GPU'}" if self.gpus else f"{self.cpus}xCPU"
-        return f"Host-{kind}-{self.environment[:6]}"
+        market = {None: "", True: "-spot", False: "-ondemand"}[self.spot]
+        return f"Host-{kind}{market}-{self.environment[:6]}"
 
 
 class Place(Struct, frozen=True, kw_only=True):

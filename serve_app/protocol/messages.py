@@ -73,3 +73,5 @@ class Report(Struct, array_like=True):
     adapters: AdapterCapacity | None = None  # None without `lora`
     turns: list[Turn | int] = []  # of other gateways, in order; a number is the `tip_of` one that has ended
     state: Readiness = "running"
+    gpu: str = ""  # its type, where that is known
+    precision: str = ""  # as `ModelSettings.precision` gives it

@@ -51,7 +51,7 @@ def check_fit(model: ModelSettings, *, download: bool, gpu: str | None = None) -
     if not (model.spec.takes_vllm_arguments and model.gpus):
         return []
     check = f"whether {model.name} fits its GPU"
-    name = (gpu or model.gpu or "").upper()
+    name = (gpu or model.gpu_type or "").upper()
     if name not in GPU_TYPES:
         return [f"{check}: " + (f"the planner does not know the {name}" if name else "it names no 'gpu'")]
     try:

@@ -110,7 +110,7 @@ def _on_gpu(model: ModelSettings, gpu_bytes: int, neighbours: int) -> Footprint:
 
 def _gpu_of(model: ModelSettings, gpu_bytes: int) -> GpuType:
     nearest = min(GPU_TYPES.values(), key=lambda gpu: abs(gpu.memory_gib * GIB - gpu_bytes))
-    return replace(GPU_TYPES.get(model.gpu or "", nearest), memory_gib=gpu_bytes / GIB)
+    return replace(GPU_TYPES.get(model.gpu_type or "", nearest), memory_gib=gpu_bytes / GIB)
 
 
 def _budget(model: ModelSettings, gpu: GpuType) -> tuple[MemoryBudget, Setup]:

@@ -92,9 +92,11 @@ class EngineRunner:
         engine: Engine,
         capacity: Capacity,
         clock: Callable[[], float] = time.monotonic,
+        gpu: str | None = None,
     ) -> None:
         self._id, self._engine, self._capacity = replica_id, engine, capacity
         self._model, self._fingerprint = model.name, model.fingerprint
+        self._gpu, self._precision = gpu or model.gpu_type or "", model.precision(gpu)
         self._context_tokens = model.context_tokens
         self._outboxes: dict[str, _Outbox] = {}
         self._unsubmitted: list[tuple[_Attempt, Work]] = []
@@ -300,6 +302,8 @@ class EngineRunner:
                 self._adapters.capacity() if self._adapters else None,
                 turns=outbox.turns,
                 state=self._state,
+                gpu=self._gpu,
+                precision=self._precision,
             )
             outbox.accepted, outbox.results, outbox.endings, outbox.turns = [], [], [], []
             outbox.send(report)

@@ -9,7 +9,6 @@ from serve_app.controller.nodes import NodeResources
 from serve_app.controller.release import Build, Release
 from serve_app.controller.rollout import Deployed, GatewayCounts
 from serve_app.core.fleet_events import take_events
-from serve_app.core.status import ReplicaStatus
 from serve_app.protocol.heartbeats import POST_EVERY_S
 from serve_app.protocol.hosts import Group, HostHeartbeat, Place, StartFailure, WorkerRecord
 from serve_app.sizing.footprint import footprint
@@ -39,7 +38,7 @@ def post_workers(controller, *statuses, silent=False):
 
 
 class ActedCluster:
-    """One node. A start takes one tick, unless its model is in `slow` or has a `start_error`."""
+    """One node, unless more `join`. A start takes one tick, unless its model is `slow` or fails."""
 
     def __init__(self, gpus):
         take_events()
@@ -47,6 +46,15 @@ class ActedCluster:
         self.hosts, self._obeyed, self._numbers = {}, {}, itertools.count(1)
         self.controller, self.deployed, self.gateways = Controller(footprint), None, SETTLED
         self.restored, self.events, self._errors = None, [], {}
+        self.more_nodes, self.growth = {}, "by hand"
+
+    def join(self, name, gpu, spot=False):
+        """A node with one GPU."""
+        self.more_nodes[name] = NodeResources({"GPU": 1, f"accelerator_type:{gpu}": 1}, {}, spot)
+
+    def lose(self, name):
+        del self.more_nodes[name]
+        self.hosts = {place: workers for place, workers in self.hosts.items() if place.node != name}
 
     @property
     def rollout(self):
@@ -76,9 +84,7 @@ class ActedCluster:
     def pass_time(self, seconds):
         for _ in range(round(seconds / POST_EVERY_S)):
             self.now_s += POST_EVERY_S
-            held = sum(place.group.gpus for place in self.hosts)
-            node = NodeResources({"GPU": self.gpus}, {"GPU": self.gpus - held})
-            self.controller.nodes.observe({"node": node}, list(self.hosts), "by hand")
+            self.controller.nodes.observe(self._nodes(), list(self.hosts), self.growth)
             if self.deployed is not None:
                 deployed = Deployed(self.deployed.release, self.gateways, None, self.deployed.applied_s)
                 self.restored = self.rollout.observe(deployed)
@@ -89,12 +95,24 @@ class ActedCluster:
             self.controller.tick(self.now_s)
         self.events += take_events()
 
+    def _nodes(self):
+        nodes = {"node": NodeResources({"GPU": self.gpus}, {}), **self.more_nodes}
+        for name, node in nodes.items():
+            held = sum(place.group.gpus for place in self.hosts if place.node == name)
+            nodes[name] = node._replace(available={"GPU": node.total["GPU"] - held})
+        return nodes
+
     def _add_hosts(self):
+        nodes = self.controller.nodes
         for group in self.rollout.history.target.environments if self.rollout.history.target else ():
             running = [place.id for place in self.hosts if place.group == group]
-            for _ in range((self.controller.hosts_wanted(group.name, running) or 0) - len(running)):
-                if sum(place.group.gpus for place in self.hosts) + group.gpus <= self.gpus:
-                    place = Place(id=f"host-{next(self._numbers)}", group=group, node="node")
+            staying = [
+                place for place in self.hosts if place.group == group and place.node not in nodes.leaving
+            ]
+            for _ in range((self.controller.hosts_wanted(group.name, running) or 0) - len(staying)):
+                free = (name for name, node in self._nodes().items() if node.available["GPU"] >= group.gpus)
+                if name := next((name for name in free if nodes.takes(name, group)), None):
+                    place = Place(id=f"host-{next(self._numbers)}", group=group, node=name)
                     self.hosts[place], self._obeyed[place] = {}, 0
 
     def _post(self, place):
@@ -107,7 +125,7 @@ class ActedCluster:
                 continue
             state = "awake" if each.state == "starting" and each.model not in self.slow else each.state
             told = "draining" if state == "draining" else "running"
-            status = ReplicaStatus(id=id, state=told, running=int(id in self.streams))
+            status = replace(each.status, state=told, running=int(id in self.streams))
             workers[id] = replace(each, state=_ENDS_IN.get(state, state), status=status)
         heartbeat = HostHeartbeat(
             place=place,

@@ -68,7 +68,7 @@ def _floors(document: dict[str, Any]) -> dict[tuple[str, int], list[int]]:
     config = parse_config(document)
     floors: dict[tuple[str, int], list[int]] = {}
     for model in config.settings.models:
-        floors.setdefault((str(model.gpu), model.gpus), []).append(
+        floors.setdefault((str(model.gpu_type), model.gpus), []).append(
             config.live.scaling_of(model.name).min_replicas
         )
     return floors

@@ -47,9 +47,10 @@ def check_gpus(config: ConfigFile, limit: int | None) -> dict[str, Any]:
     if found and (limit or 0) > len(found):
         raise StartFailed(f"--gpus is {limit}, and this machine has {len(found)}.")
     for model in real if found else ():
-        if model.gpu and model.gpu not in re.split(r"[\s-]", found[0]):
+        types = [str(each.gpu) for each in model.variants if each.gpu]
+        if types and not set(types).intersection(re.split(r"[\s-]", found[0])):
             raise StartFailed(
-                f"'{model.name}' asks for 'gpu: {model.gpu}', and this machine has: {found[0]}."
+                f"'{model.name}' asks for 'gpu: {', '.join(types)}', and this machine has: {found[0]}."
             )
     count = limit or len(found) or _LOGICAL_GPUS
     require_room(config, count, gpu_bytes(), "--gpus gives" if limit else "this machine has")
@@ -58,7 +59,7 @@ def check_gpus(config: ConfigFile, limit: int | None) -> dict[str, Any]:
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would check the logical GPUs against it
     return {
         "num_gpus": count,
-        "resources": {f"accelerator_type:{each.gpu}": 1 for each in on_gpus if each.gpu},
+        "resources": {f"accelerator_type:{each.gpu_type}": 1 for each in on_gpus if each.gpu},
     }
 
 

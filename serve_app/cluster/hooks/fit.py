@@ -10,6 +10,7 @@ from serve_app.core.errors import StartFailed
 REQUIRED: dict[str, tuple[str, ...]] = {
     "rollouts": (
         "ray._private.state:available_resources_per_node",
+        "ray._private.state:GlobalState.get_draining_nodes",
         "ray._private.state:total_resources_per_node",
         "ray.experimental.internal_kv:_internal_kv_del",
         "ray.experimental.internal_kv:_internal_kv_put",
@@ -18,6 +19,10 @@ REQUIRED: dict[str, tuple[str, ...]] = {
         "ray.serve._private.controller:ServeController.apply_config",
         "ray.serve._private.controller:ServeController.list_deployments_internal",
         "ray.serve._private.controller:ServeController.get_serve_instance_details",
+        "ray.serve._private.controller:ServeController.deployment_state_manager",
+        "ray.serve._private.deployment_state:DeploymentStateManager.autoscale",
+        "ray.serve._private.deployment_state:DeploymentStateManager.get_deployment_details",
+        "ray.serve._private.deployment_state:DeploymentStateManager.get_deployments_in_application",
         "ray.serve._private.replica:RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S",
         "ray.serve.context:ReplicaContext._deployment_config",
         "ray.serve.context:_get_global_client",

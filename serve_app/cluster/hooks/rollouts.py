@@ -9,9 +9,11 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray._private import state as ray_state
 from ray._private.state import available_resources_per_node, total_resources_per_node
 from ray.experimental import internal_kv
 from ray.serve._private import replica as replica_module
+from ray.serve._private.common import DeploymentID
 from ray.serve._private.config import DeploymentConfig
 from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 from ray.serve.schema import ServeDeploySchema
@@ -20,6 +22,7 @@ from serve_app.config.file import GATEWAY
 from serve_app.controller.nodes import NodeResources
 from serve_app.controller.release import Release
 from serve_app.controller.rollout import Deployed, GatewayCounts, History
+from serve_app.protocol.hosts import SPOT, SPOT_LABEL
 
 _KV_NAMESPACE = "forebay"
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -154,7 +157,31 @@ def being_built(args: dict[str, Any], code: str) -> tuple[str, Release] | None:
 def node_resources() -> dict[str, NodeResources]:
     free = available_resources_per_node()  # type: ignore[no-untyped-call, unused-ignore]
     totals = total_resources_per_node()  # type: ignore[no-untyped-call, unused-ignore]
-    return {node: NodeResources(total, free.get(node, {})) for node, total in totals.items()}
+    spot = {node["NodeID"] for node in ray.nodes() if node["Labels"].get(SPOT_LABEL) == SPOT}
+    return {node: NodeResources(total, free.get(node, {}), node in spot) for node, total in totals.items()}
+
+
+def draining_nodes() -> dict[str, float | None]:
+    """Each with its deadline in Unix time, if it has one."""
+    return {node: at_ms / 1000 or None for node, at_ms in ray_state.state.get_draining_nodes().items()}
+
+
+async def scale_during_build(app_name: str, wanted: dict[str, int]) -> dict[str, list[str]]:
+    """Serve asks no policy while it builds an application. Returns each deployment's running replicas."""
+
+    def in_serves_controller(controller: Any) -> dict[str, list[str]]:
+        """It travels by value, since that process may have another version of Forebay, or none."""
+        manager, running = controller.deployment_state_manager, {}
+        for name in wanted.keys() & manager.get_deployments_in_application(app_name):
+            details = manager.get_deployment_details(deployment := DeploymentID(name, app_name))
+            running[name] = [each.replica_id for each in details.replicas if each.state == "RUNNING"]
+            # As in `FollowController`.
+            kept = min(details.target_num_replicas, len(running[name]))
+            manager.autoscale(deployment, max(wanted[name], kept))
+        return running
+
+    running: dict[str, list[str]] = await _serve_controller().__ray_call__.remote(in_serves_controller)
+    return running
 
 
 def stored_release(app_name: str) -> Release | None:

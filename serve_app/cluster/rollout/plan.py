@@ -66,7 +66,8 @@ def _replicas_of(model: ModelSettings, release: Release) -> str:
 def _check(model: ModelSettings) -> None:
     try:
         load_served_model(model)
-        check_fit(model, download=True)
-        check_settings(model, GPU_TYPES.get(model.gpu or ""))
+        for each in model.variants:
+            check_fit(each, download=True)
+            check_settings(each, GPU_TYPES.get(each.gpu_type or ""))
     except ForebayError as error:
         raise ConfigError(f"The model '{model.name}' cannot be served. {error}") from None

@@ -14,6 +14,7 @@ from serve_app.controller.release import Release
 from serve_app.controller.rollout import History
 
 WATCH_EVERY_S = 1
+NOTICES_EVERY_S = 0.25  # a node may be given only a few seconds
 _ROUTES_SETTLE_LOOKS = 10  # proxies still send to a gateway for some seconds after Serve has replaced it
 
 
@@ -28,6 +29,9 @@ class ClusterWatch:
     def has_changed_over(self) -> bool:
         """Whether the gateways of the newest code take all requests."""
         return self._changed_looks > _ROUTES_SETTLE_LOOKS
+
+    async def look_for_notices(self) -> None:
+        self._controller.give_notice(await asyncio.to_thread(rollouts.draining_nodes))
 
     async def look(self) -> None:
         controller, rollout = self._controller, self._controller.rollout
@@ -44,11 +48,21 @@ class ClusterWatch:
             return
         if deployed is None:
             controller.release_hosts()
+        elif deployed.gateways is None and (target := rollout.history.target):
+            await self._scale_during_build([group.name for group in target.environments])
         restored = rollout.observe(deployed)
         await asyncio.to_thread(self._store, copy(rollout.history), rollout.working)
         if restored is not None:
             await state.redeploy(self._app_name, restored)
         await asyncio.to_thread(state.end_unplaced_replicas, self._app_name)
+
+    async def _scale_during_build(self, groups: list[str]) -> None:
+        controller = self._controller
+        wanted = {
+            group: count for group in groups if (count := controller.pool.hosts_wanted(group)) is not None
+        }
+        for group, running in (await rollouts.scale_during_build(self._app_name, wanted)).items():
+            controller.fleet.list_hosts(group, running)
 
     def _store(self, history: History, working: Release | None) -> None:
         if history != self._stored[0]:

@@ -40,6 +40,9 @@ _attempts = itertools.count()
 
 _INVALID = {"invalid": InvalidRequest, "bad_adapter": AdapterRefused}
 _FAILURES: dict[str, type[ForebayError]] = {"transient": TransientFailure, "unavailable": Unavailable}
+_STRANDED = (
+    "The replica that began this reply has gone, and no other has its precision ({}). Send the request again."
+)
 
 
 class Dispatcher:
@@ -53,7 +56,7 @@ class Dispatcher:
         capacity: Capacity,
     ) -> None:
         self._gateway_id, self._link, self._live = gateway_id, send, live
-        self._stats, self._clock = stats, clock
+        self.stats, self._clock = stats, clock
         self.capacity = capacity  # of one replica; a guess until one has reported
         self.directory = Directory(Random(gateway_id))
         self.placements, self.offered = self.directory.placements, self.directory.offered
@@ -74,7 +77,7 @@ class Dispatcher:
             self._fail_queued(*displaced)
         if self.capacity.prefix_cache or not self.placements:
             request.prefix_keys = prefix_keys(work)
-        self._stats.arrived(request)
+        self.stats.arrived(request)
         if not request.preemptible:
             self._sessions.arrived(request.prefix_keys, request.arrived_s)
         self.open[request] = None
@@ -95,8 +98,8 @@ class Dispatcher:
             self._detach(request, "cancelled")
             self._link(request.replica_id, request.attempt)
         if not request.timed:
-            self._stats.timed(request, self._clock(), self._live(), answered=False)
-        self._stats.left(request)
+            self.stats.timed(request, self._clock(), self._live(), answered=False)
+        self.stats.left(request)
         del self.open[request]
 
     def time_out(self, limit_s: float, error: ForebayError, *, swapped_too: bool) -> None:
@@ -130,6 +133,9 @@ class Dispatcher:
             # Suspects (see `quarantine`) wait apart, so one that cannot run yet holds up nobody.
             while queue.suspects and self._place(next(iter(queue.suspects)), changed, search=True):
                 pass
+            for bound in queue.bound.values():
+                while bound and self._place(next(iter(bound)), changed, search=True):
+                    pass
         if changed and changed.id in self.backlog.live.parked:
             self._turns.wake_for(changed, self._clock())
         # Nothing overtakes a head that does not fit, or long prompts would starve.
@@ -144,6 +150,11 @@ class Dispatcher:
         if was_parked:
             self.pump()
         self._claim_adapter_slot()
+        since_s = self._clock() - self._live().limits.queue_wait_s
+        for precision, bound in [each for queue in self.backlog.queues for each in queue.bound.items()]:
+            if bound and not any(each.precision == precision for each in self.offered.values()):
+                for request in [each for each in bound if each.waiting_since_s < since_s]:
+                    self._fail_queued(request, TransientFailure(_STRANDED.format(precision)))
 
     def claim_capacity(self) -> None:
         """Offer the head to a full replica, which then keeps its next capacity from the other gateways."""
@@ -165,7 +176,7 @@ class Dispatcher:
         """Deliver a report's results and endings. Those of superseded attempts are dropped."""
         if (placement := self.placements.get(report.replica_id)) is None:
             placement = self.directory.add(report)
-            self.capacity = report.capacity
+            self.capacity = self.stats.capacities[report.gpu] = report.capacity
         for turn in report.turns:
             if isinstance(turn, Turn):
                 self._sessions.started(placement.id, turn.prefix_keys, turn.key_name, own=False)
@@ -194,8 +205,19 @@ class Dispatcher:
         for attempt in leaving:
             self._migrate(attempt.request, cause)
         if leaving:
-            self._stats.evacuated(replica_id, cause, sum(bool(each.accepted_s) for each in leaving))
+            self.stats.evacuated(replica_id, cause, sum(bool(each.accepted_s) for each in leaving))
             self.pump()
+
+    def move_what_fits(self, replica_id: str) -> None:
+        """Migrate the replica's requests for as long as another has room at once, so that none waits."""
+        for attempt in list(self.placements[replica_id].attempts.values()):
+            if (choice := self._choose(request := attempt.request)) is None:
+                return
+            self._migrate(request, "drained")
+            self.stats.evacuated(replica_id, "drained", bool(attempt.accepted_s))
+            if request.state == "queued":
+                self.backlog.queue_of(request.ticket).remove(request)
+                self._send(request, choice)
 
     def recall(self, replica_id: str) -> None:
         """Take back what the replica has not answered. It has no KV cache there to lose."""
@@ -225,7 +247,7 @@ class Dispatcher:
             if each.state == "queued" and not (each.output_ids or each.preemptible)
         )
         return replace(
-            self._stats.totals,
+            self.stats.totals,
             paused=live.paused + due.paused,
             oldest_wait_s=(now_s := self._clock()) - next(unanswered, now_s),
             queued=len(live) + len(due),
@@ -239,6 +261,10 @@ class Dispatcher:
 
     def _move(self, request: RequestState, changed: Placement | None) -> bool:
         """Get the head out of the way, if it can run or others may pass it."""
+        if request.precision and any(each.precision != request.precision for each in self.offered.values()):
+            if not self._place(request, changed, search=True):
+                self.backlog.queue_of(request.ticket).bind(request, request.precision)
+            return True
         if (route := self._turns.route(request)) is None:
             placed = self._place(request, changed, search=changed is None or request is not self._blocked)
             return placed or self._preempt(request) or self._set_aside(request)
@@ -291,7 +317,9 @@ class Dispatcher:
         return self._offer(request, [self.offered[id] for id in ids])
 
     def _offer(self, request: RequestState, full: list[Placement]) -> str:
-        candidates = [each.as_candidate(request, each.need_of(request)) for each in full]
+        candidates = [
+            each.as_candidate(request, each.need_of(request)) for each in full if each.may_take(request)
+        ]
         if (choice := RULES[self._live().routing](FixedCandidates(candidates))) is None:
             return ""
         self.backlog.queue_of(request.ticket).remove(request)
@@ -337,9 +365,9 @@ class Dispatcher:
             self._claimed = ""
         if not request.started:
             request.started_s = self._clock()
-            self._stats.started(request, request.started_s - request.arrived_s)
+            self.stats.started(request, request.started_s - request.arrived_s)
             request.lane.charge(request.charged_prompt_tokens)
-        request.state = "running"
+        request.state, request.gpu = "running", placement.gpu
         request.started = request.resumes = request.ticket.begun = True
 
     def _deliver(self, placement: Placement, attempt: Attempt, result: Result) -> None:
@@ -347,12 +375,12 @@ class Dispatcher:
         request.put(result)
         request.lane.charge(len(result.token_ids))
         if not attempt.prefilled:
-            attempt.prefilled = True
+            attempt.prefilled, request.precision = True, placement.precision
             missed_tokens = attempt.need.prefill_tokens + attempt.need.spared_tokens
             if not request.timed and tip_of(request.prefix_keys) and 2 * missed_tokens > request.tokens:
                 self._sessions.computed(missed_tokens, self._clock() - request.started_s)
             if not request.timed:
-                self._stats.timed(request, self._clock(), self._live(), answered=True)
+                self.stats.timed(request, self._clock(), self._live(), answered=True)
         if finished:
             self._detach(request, "finished")
             placement.remember_reply(request)
@@ -378,7 +406,7 @@ class Dispatcher:
             request.waiting_since_s, request.made_way = self._clock(), cause in ("swapped", "preempted")
             request.preemptions += cause == "preempted"
         if why := request.suspicion.conviction:
-            self._stats.convicted(request)
+            self.stats.convicted(request)
             message = f"This request was running at {why}. It was stopped to protect the other replicas."
             request.fail(GenerationFailed(message))
         else:
@@ -396,7 +424,7 @@ class Dispatcher:
         request.state = "over"
         self.backlog.queue_of(request.ticket).fair.release(request.lane, request.promised_tokens)
         if attempt.accepted_s:
-            self._stats.ended(attempt, outcome)
+            self.stats.ended(attempt, outcome)
             self._sessions.ended(tip_of(request.prefix_keys), self._clock())
         return attempt
 

@@ -28,6 +28,8 @@ class Placement:
 
     def __init__(self, report: Report, bit: int, prefixes: PrefixIndex, shared: PrefixMemory | None) -> None:
         self.id, self.capacity = report.replica_id, report.capacity
+        self.gpu, self.precision = report.gpu, report.precision
+        self.reply_tokens: float | None = None  # that it still has time for, once its node has notice
         self.bit = bit  # stands for it in sets of replicas
         self.attempts: dict[int, Attempt] = {}
         self.unanswered = 0  # attempts that it has neither accepted nor refused yet
@@ -66,9 +68,14 @@ class Placement:
             )
         return need
 
+    def may_take(self, request: RequestState) -> bool:
+        """Whether or not it has room."""
+        in_time = self.reply_tokens is None or request.left_tokens < self.reply_tokens
+        return in_time and request.precision in (None, self.precision)
+
     def candidate(self, request: RequestState) -> Candidate | None:
         free = self.free
-        if free.slots <= 0 or not free.fits(need := self.need_of(request)):
+        if free.slots <= 0 or not self.may_take(request) or not free.fits(need := self.need_of(request)):
             return None
         if (adapter := request.work.adapter) and not (self.adapters and self.adapters.fits(adapter.digest)):
             return None

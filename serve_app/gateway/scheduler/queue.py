@@ -25,6 +25,8 @@ class RequestQueue:
     def __init__(self) -> None:
         self.fair: FairQueue[RequestState] = FairQueue()
         self.suspects: OrderedDict[RequestState, None] = OrderedDict()
+        # In a fleet of several precisions, the interrupted wait here, by the one that they need.
+        self.bound: dict[str, dict[RequestState, None]] = {}
         self._returned: Ranking[RequestState] = Ranking()  # those that have left the fair order
         # These reached the head while no replica had a slot for their adapter. Others pass them meanwhile.
         self.aside: list[RequestState] = []  # oldest first
@@ -68,6 +70,10 @@ class RequestQueue:
             insort(self.aside, request, key=attrgetter("arrival"))
         return has_place
 
+    def bind(self, request: RequestState, precision: str) -> None:
+        self._take_out(request)
+        self.bound.setdefault(precision, {})[request] = None
+
     def wake(self, capacity: AdapterCapacity) -> None:
         """Return to the head of the queue those whose adapter now has a slot on this replica."""
         for request in self.aside.copy():
@@ -107,6 +113,8 @@ class RequestQueue:
             del self.parked[replica_id][request]
             if not self.parked[replica_id]:
                 del self.parked[replica_id]
+        elif request in self.bound.get(precision := request.precision or "", ()):
+            del self.bound[precision][request]
         elif self.aside and request in self.aside:
             self.aside.remove(request)
         elif request.resumes:

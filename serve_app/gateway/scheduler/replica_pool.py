@@ -1,5 +1,6 @@
 """One version of a model's replicas, as a gateway knows them: which are usable, must go or are lost."""
 
+import time
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from serve_app.core.errors import ModelReplaced, QueueTimeout
 from serve_app.core.fleet_events import record_event
 from serve_app.core.status import ModelStatus, ReplicaState, ReplicaStatus
 from serve_app.gateway.scheduler.dispatcher import Dispatcher
+from serve_app.gateway.scheduler.notices import Notices
 from serve_app.policy.scaling import Bounds
 from serve_app.protocol.heartbeats import ModelHeartbeat, ModelSummary
 from serve_app.protocol.messages import HEARTBEAT_S, Cause, Report
@@ -44,6 +46,7 @@ class ReplicaPool:
         self.model, self.fingerprint, self.dispatcher = model, model.fingerprint, dispatcher
         self.replicas: dict[str, ReplicaView] = {}
         self.usable: dict[str, ReplicaView] = {}
+        self._notices = Notices(dispatcher)
         self.retired = False  # the gateway has changed or removed the model
         self._serving_s = self.outdated_s = 0.0
 
@@ -71,6 +74,7 @@ class ReplicaPool:
             self.dispatcher.evacuate(replica.id, "swapped")
             self.dispatcher.forget(self.replicas.pop(replica.id).id)
             return
+        self._notices.offer_room(placement)
         if report.endings:
             self.dispatcher.pump()
         self.dispatcher.pump(placement)
@@ -78,7 +82,6 @@ class ReplicaPool:
     def tick(self, live: LiveSettings, summary: ModelSummary) -> None:
         """Call every `HEARTBEAT_S`. Time is counted in ticks, so no replica is blamed for a pause here."""
         dispatcher, recovery = self.dispatcher, live.recovery
-        will_be_replaced = summary.fingerprint == self.fingerprint and not self.retired
         dispatcher.tick()
         for replica in self.replicas.values():
             replica.silent_s += HEARTBEAT_S
@@ -95,11 +98,12 @@ class ReplicaPool:
             if replica.silent_s >= recovery.heartbeat_timeout_s and dispatcher.offered:
                 dispatcher.evacuate(replica.id, "frozen")
             # The same while the model is being changed or its context cut: its streams finish here.
-            elif replica.draining_s > recovery.drain_grace_s and (self.usable or will_be_replaced):
+            elif replica.draining_s > recovery.drain_grace_s and self._has_successor(replica, summary):
                 dispatcher.evacuate(replica.id, "drained", longest=summary.context_tokens)
             long_silent = replica.silent_s > _FORGET_S + recovery.kill_after_s
             if long_silent and all(replica.id != each.id for each in summary.replicas):
                 dispatcher.forget(self.replicas.pop(replica.id).id)
+        self._notices.heed(summary.replicas, time.time())
         outdated = self.retired or summary.fingerprint not in (None, self.fingerprint)
         self.outdated_s = self.outdated_s + HEARTBEAT_S if outdated else 0.0
         self._serving_s = self._serving_s + HEARTBEAT_S if self.usable else 0.0
@@ -129,6 +133,7 @@ class ReplicaPool:
             silent=[each.id for each in faulty if each.fault == "frozen" and each.silent_s >= kill_after_s],
             stalled=[each.id for each in faulty if each.fault == "stalled"],
             kill_after_s=kill_after_s,
+            types=self.dispatcher.stats.by_type([self.dispatcher.placements[id] for id in self.usable]),
         )
 
     def status(self, scaling: Scaling, summary: ModelSummary) -> ModelStatus:
@@ -174,6 +179,15 @@ class ReplicaPool:
         if replica.id in self.usable:
             return "running"
         return None if replica.fault or replica.silent_s > _QUIET_S else "draining"
+
+    def _has_successor(self, replica: ReplicaView, summary: ModelSummary) -> bool:
+        """Whether its streams could go on elsewhere, now or soon."""
+        placements = self.dispatcher.placements
+        precision = placements[replica.id].precision
+        if self.usable:
+            return any(placements[id].precision == precision for id in self.usable)
+        is_current = summary.fingerprint == self.fingerprint and not self.retired
+        return is_current and (summary.precisions is None or precision in summary.precisions)
 
     def _review(self, replica: ReplicaView) -> None:
         if usable := not replica.draining and replica.fault is None:

@@ -47,6 +47,8 @@ class RequestState:
         self.state: State = "queued"
         self.replica_id = ""  # where it is sent or running
         self.attempt = 0  # and under which number
+        self.gpu = ""  # the type of the last replica that accepted it
+        self.precision: str | None = None  # of the replica that made its first token
         self.started = False  # some replica has accepted it
         self.timed = self.preemptible or ticket.begun  # its first token is counted, or has no target
         self.arrived_s = self.started_s = now_s
@@ -80,9 +82,12 @@ class RequestState:
         return self.started * self.charged_prompt_tokens + len(self.output_ids) - self._inherited_tokens
 
     @property
+    def left_tokens(self) -> int:
+        return self.work.max_tokens - len(self.output_ids) if isinstance(self.work, Request) else 0
+
+    @property
     def headroom_tokens(self) -> int:
-        left = self.work.max_tokens - len(self.output_ids) if isinstance(self.work, Request) else 0
-        return min(left, HEADROOM_TOKENS)
+        return min(self.left_tokens, HEADROOM_TOKENS)
 
     def need(self, cached_tokens: int, shared_tokens: int, capacity: Capacity) -> Need:
         """Cached tokens take no prefill. Only those that a running request shares take no KV cache."""

@@ -1,15 +1,19 @@
 """What one model's traffic adds to the autoscaler's totals, the metrics, the events and each trail."""
 
 import time
+from collections import Counter
+from collections.abc import Collection
 from typing import get_args
 
 from serve_app.config.live import LiveSettings
+from serve_app.core.engine import Capacity
 from serve_app.core.fleet_events import record_event
 from serve_app.core.status import Demand
 from serve_app.core.trail import AttemptRecord
-from serve_app.gateway.scheduler.placement import Attempt
+from serve_app.gateway.scheduler.placement import Attempt, Placement
 from serve_app.gateway.scheduler.request_state import RequestState
 from serve_app.metrics.recorder import Recorder
+from serve_app.policy.scaling import ReplicaType
 from serve_app.protocol.messages import Cause
 
 
@@ -17,6 +21,8 @@ class TrafficStats:
     def __init__(self, model: str, recorder: Recorder) -> None:
         self._model = model
         self.totals = Demand()
+        self.capacities: dict[str, Capacity] = {}  # of the last replica on each type of GPU
+        self._finished = Counter[str]()  # by that type
         self._queue_wait = recorder.queue_wait.labels(model)
         # From zero, or increase() misses the first loss.
         self._migrations = {cause: recorder.resumes.labels(model, cause) for cause in get_args(Cause)}
@@ -49,6 +55,16 @@ class TrafficStats:
     def left(self, request: RequestState) -> None:
         self.totals.preemptible -= not request.is_demand
         self.totals.finished += request.is_demand and request.started
+        self._finished[request.gpu] += request.is_demand and request.started
+
+    def by_type(self, ready: Collection[Placement]) -> list[ReplicaType]:
+        """Empty while all replicas have been of one type."""
+        types = []
+        for gpu, capacity in self.capacities.items() if len(self.capacities) > 1 else ():
+            own = [each for each in ready if each.gpu == gpu]
+            running = sum(attempt.request.is_demand for each in own for attempt in each.attempts.values())
+            types.append(ReplicaType(gpu, capacity, len(own), running, self._finished[gpu]))
+        return types
 
     def evacuated(self, replica_id: str, cause: Cause, requests: int) -> None:
         if requests and cause != "swapped":  # the swap has an event of its own

@@ -22,6 +22,7 @@ class Bounds:
     idle_s: float  # silence before the last replica goes
     first_token_s: float = 3.0  # a longer wait is a miss
     miss_share: float = 0.05  # of the requests, how many may miss
+    min_on_demand: int = 0  # for the pool
 
 
 class ReplicaType(NamedTuple):

@@ -2,6 +2,7 @@
 scalingKeys:
   - min_replicas
   - max_replicas
+  - min_on_demand
   - target_queue_depth
   - reserve
   - idle_s
