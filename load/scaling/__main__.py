@@ -15,6 +15,7 @@ from typer import Argument, Option
 from load.running import exit_on_error, make_folder, write_json
 from load.scaling.comparison import Setting, grid_scores
 from load.scaling.fleet import Hardware
+from load.scaling.market import command as market
 from load.scaling.pool.cluster import Machines
 from load.scaling.pool.command import rehearse
 from load.scaling.ray_policy import RaySettings
@@ -29,6 +30,9 @@ _MOST_DAYS = 14
 _MISS_SHARE = Scaling().miss_share
 _FOR_A_POOL = ("wake_s", "sleep_s", "reload_s", "gpu_gb", "host_gb", "weights_gb", "model_gb")
 _NOT_FOR_A_POOL = ("sizes", "model", "day_hours", "runs", "seed", "grid", "tune_ray", "quick")
+_FOR_SPOT = ("spot_price", "notice_s", "min_on_demand")
+_RAY = ("ray_target", "ray_upscale_delay_s", "ray_downscale_delay_s", "ray_look_back_s")
+_NOT_FOR_A_MARKET = ("gpus", "grid", "tune_ray", "quick", *_RAY)
 
 
 def main(
@@ -90,6 +94,22 @@ def main(
         list[str] | None,
         Option(metavar="[NAME=]GB", help="The GPU memory that a model takes awake. By default, a whole GPU."),
     ] = None,
+    gpu_type: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME[:KEY=NUMBER,...]",
+            help="A GPU type, in order of preference. Its keys: price, most (that can be had), "
+            "slots, step_ms, prefill_ms_per_token, kv_tokens and startup_s.",
+        ),
+    ] = None,
+    spot: Annotated[
+        list[str] | None,
+        Option(metavar="[TYPE=]FILE", help="A trace of spot machines: milliseconds, add or remove, a name."),
+    ] = None,
+    price: Annotated[float, Option(min=0, help="An hour of an on-demand machine.")] = 1,
+    spot_price: Annotated[float, Option(min=0, max=1, help="As a share of the on-demand price.")] = 0.35,
+    notice_s: Annotated[float, Option(min=0, max=3600, help="Before a spot machine goes.")] = 30,
+    min_on_demand: Annotated[int, Option(min=0, help="Forebay's setting.")] = 0,
     grid: Annotated[bool, Option(help="Also run 48 settings of Ray's policy.")] = False,
     tune_ray: Annotated[bool, Option(help="Also find Ray's cheapest setting that meets the target.")] = False,
     quick: Annotated[bool, Option(help="Play to one queue in place of Forebay's scheduler.")] = False,
@@ -101,12 +121,22 @@ def main(
     for name, value in context.params.items():
         if isinstance(value, float) and not math.isfinite(value):
             raise typer.BadParameter(f"--{name.replace('_', '-')} must be a finite number, not {value}.")
-    for name in _NOT_FOR_A_POOL if gpus else _FOR_A_POOL:
-        if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
-            clash = "does not go with" if gpus else "needs"
-            raise typer.BadParameter(f"--{name.replace('_', '-')} {clash} --gpus.")
+    rents = bool(gpu_type or spot)
+    for mode, is_on, needs, clashes in (
+        ("--spot or --gpu-type", rents, ("price",), _NOT_FOR_A_MARKET),
+        ("--spot", spot, _FOR_SPOT, ()),
+        ("--gpus", gpus, _FOR_A_POOL, _NOT_FOR_A_POOL),
+    ):
+        for name in clashes if is_on else needs:
+            if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
+                clash = "does not go with" if is_on else "needs"
+                raise typer.BadParameter(f"--{name.replace('_', '-')} {clash} {mode}.")
     if min_replicas is None:
-        min_replicas = 0 if gpus else 1
+        min_replicas = 0 if gpus else max(min_on_demand, 1)
+    if min_on_demand > min_replicas:
+        raise typer.BadParameter(
+            f"--min-on-demand ({min_on_demand}) is above --min-replicas ({min_replicas})."
+        )
     if prefill_ms_per_token is None:  # in a pool, a migration must cost what it does
         prefill_ms_per_token = 0.05 if gpus else 0
     if min_replicas > max_replicas:
@@ -123,7 +153,9 @@ def main(
         )
     setting = Setting(
         Hardware(slots, step_ms, prefill_ms_per_token, kv_tokens, startup_s),
-        Bounds(min_replicas, max_replicas, target_queue_depth, reserve, idle_s, slo_s, miss_share),
+        Bounds(
+            min_replicas, max_replicas, target_queue_depth, reserve, idle_s, slo_s, miss_share, min_on_demand
+        ),
         slo_s,
         quick,
     )
@@ -142,6 +174,12 @@ def main(
     read = partial(_read, model=model, from_s=from_s)
     with exit_on_error():
         traces = list(_traces(traffic, sizes, range(seed, seed + runs), read, day_hours))
+        if rents:
+            terms = market.Terms(gpu_type or [], spot or [], price, spot_price, notice_s)
+            market.rehearse(
+                [(name, trace) for name, _, trace in traces], setting, terms, decisions, out, plots
+            )
+            return
         make_folder(out)
 
     comparisons = []

@@ -16,6 +16,8 @@ from serve_app.gateway.scheduler.dispatcher import Dispatcher
 from serve_app.gateway.scheduler.request_state import RequestState
 from serve_app.gateway.scheduler.stats import TrafficStats
 from serve_app.metrics.recorder import Recorder
+from serve_app.policy.scaling import Bounds
+from serve_app.protocol.heartbeats import ModelHeartbeat
 from serve_app.protocol.messages import Assignment, Cancellation, Cause
 
 __all__ = ["Fleet", "Hardware"]
@@ -55,6 +57,36 @@ class Fleet:
     def demand(self) -> Demand:
         return self._dispatcher.demand()
 
+    def heartbeat(self, bounds: Bounds, ready: list[str]) -> ModelHeartbeat:
+        dispatcher = self._dispatcher
+        types = dispatcher.stats.by_type([dispatcher.placements[id] for id in ready])
+        return ModelHeartbeat(self.demand, bounds, dispatcher.capacity, ready, [], [], types=types)
+
+    def running_on(self, replica_id: str) -> int:
+        return len(self._replicas[replica_id].runs) if replica_id in self._replicas else 0
+
+    def add(self, replica_id: str, hardware: Hardware, gpu: str = "") -> Replica:
+        replica = self._replicas[replica_id] = Replica(replica_id, hardware, gpu)
+        self._hear(replica)
+        self.offer(replica_id, True)
+        return replica
+
+    def offer(self, replica_id: str, offered: bool) -> None:
+        if replica_id in self._replicas:
+            self._dispatcher.directory.offer(replica_id, offered)
+            self._dispatcher.pump()
+            self._deliver()
+
+    def remove(self, replica_id: str) -> None:
+        """Its replies migrate."""
+        if replica := self._replicas.pop(replica_id, None):
+            self._dispatcher.directory.offer(replica_id, False)
+            replica.stop(self._now_s)
+            self._hear(replica)
+            self._dispatcher.evacuate(replica_id, "drained")
+            self._dispatcher.forget(replica_id)
+            self._deliver()
+
     def arrive(self, arrival: Arrival) -> None:
         self.run_until(arrival.at_s)
         # Only the prompt's length matters, and bytes take an eighth of a list's memory.
@@ -85,12 +117,7 @@ class Fleet:
             startups_s.append(self._now_s - self.starting.popleft())
             self._add_replica()
         while self.draining and self.draining[0][0] <= self._now_s:
-            _, replica = self.draining.popleft()
-            replica.stop(self._now_s)
-            self._hear(self._replicas.pop(replica.id))
-            self._dispatcher.evacuate(replica.id, "drained")
-            self._dispatcher.forget(replica.id)
-        self._deliver()
+            self.remove(self.draining.popleft()[1].id)
         return startups_s
 
     def resize(self, replicas: int) -> None:
@@ -105,12 +132,7 @@ class Fleet:
                 self.draining.append((self._now_s + self._hardware.drain_grace_s, self.ready.pop()))
 
     def _add_replica(self) -> None:
-        replica = Replica(str(next(self._order)), self._hardware)
-        self._replicas[replica.id] = replica
-        self.ready.append(replica)
-        self._hear(replica)
-        self._dispatcher.directory.offer(replica.id, True)
-        self._dispatcher.pump()
+        self.ready.append(self.add(str(next(self._order)), self._hardware))
 
     def _send(self, replica_id: str, message: Assignment | Cancellation) -> None:
         if isinstance(message, Assignment):  # only a replica that has stopped is told to cancel
@@ -125,7 +147,7 @@ class Fleet:
                 heapq.heappush(self._events, (replica.due_s(run), next(self._order), replica, run, request))
                 if not request.started:
                     waited_s = run.prefilled_s - request.waiting_since_s
-                    self.first_token_s.append(waited_s + self._hardware.step_ms / 1000)
+                    self.first_token_s.append(waited_s + replica.step_s)
             self._hear(replica)
 
     def _hear(self, replica: Replica) -> None:

@@ -42,10 +42,10 @@ class Run:
 class Replica:
     """It computes one prompt at a time, and meanwhile no reply. Nothing here happens for each token."""
 
-    def __init__(self, replica_id: str, hardware: Hardware) -> None:
-        self.id, self.capacity = replica_id, hardware.capacity
+    def __init__(self, replica_id: str, hardware: Hardware, gpu: str = "") -> None:
+        self.id, self.capacity, self._gpu = replica_id, hardware.capacity, gpu
         self.runs: dict[int, Run] = {}
-        self._step_s, self._prefill_s = hardware.step_ms / 1000, hardware.prefill_ms_per_token / 1000
+        self.step_s, self._prefill_s = hardware.step_ms / 1000, hardware.prefill_ms_per_token / 1000
         self._occupancy = Occupancy(cast(Engine, self), self.capacity, None)
         self._now_s = self._prefilled_s = self._stalled_s = 0.0
         self._decoding = self._prompt_tokens = 0
@@ -85,7 +85,7 @@ class Replica:
         """When its prompt or its reply will be done. A later prompt puts the reply's end off."""
         if not run.decoding:
             return run.prefilled_s
-        return run.decodes_from_s + run.output_tokens * self._step_s + self._stalled_s
+        return run.decodes_from_s + run.output_tokens * self.step_s + self._stalled_s
 
     def advance(self, run: Run, now_s: float) -> bool:
         """End its prompt or its reply if that is due, and return whether it was."""
@@ -128,6 +128,7 @@ class Replica:
             results=self._results,
             endings=self._endings,
             kv_held_tokens=occupancy.held_for(GATEWAY),
+            gpu=self._gpu,
         )
         self._accepted, self._results, self._endings = [], [], []
         return report
@@ -136,4 +137,4 @@ class Replica:
         return max(self._now_s, self._prefilled_s) - self._stalled_s
 
     def _tokens_in(self, decoded_s: float) -> int:
-        return round(decoded_s / self._step_s) if self._step_s else 0
+        return round(decoded_s / self.step_s) if self.step_s else 0
