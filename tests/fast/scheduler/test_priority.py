@@ -23,12 +23,12 @@ async def first_token_s(bench, gateway=0, prompt=(7, 7), max_tokens=5):
 
 @pytest.mark.parametrize("gateway", [0, 1])
 async def test_a_higher_priority_takes_a_slot_at_once_and_the_displaced_reply_is_unchanged(gateway):
-    bench = await Bench(SHARES, gateways=2, step_ms=20, slots=2).add("a", "b")
-    requests = [make_request([n], 100, "plain", sampling=Sampling(seed=n)) for n in range(6)]
+    bench = await Bench(SHARES, gateways=2, slots=2).add("a", "b")
+    requests = [make_request([n], 60, "plain", sampling=Sampling(seed=n)) for n in range(6)]
     replies = [bench.start(request) for request in requests]
     await until(lambda: sum(len(ids) > 5 for _, ids in replies) == 4)
     await bench.pass_time(0.25)
-    assert await first_token_s(bench, gateway) < 0.1
+    assert await first_token_s(bench, gateway) < 0.015  # a slot would come free after 0.05 s
     assert bench.resumes("preempted") == 1
     for request, (task, _) in zip(requests, replies, strict=True):
         assert await task == await bench.undisturbed(request)
