@@ -48,6 +48,7 @@ def values_schema() -> str:
         **dict.fromkeys(("tolerations", "volumes", "volumeMounts", "envFrom"), _OBJECTS),
         **dict.fromkeys(("serviceAccountName", "priorityClassName", "runtimeClassName"), _TEXT),
         "drainWaitSeconds": _at_least(1),
+        "spotNoticeSeconds": _at_least(1),
     }
     group = _block(**pod, maxPods=_at_least(1), largerGpu=_SWITCH)
     sizes = {"cpus": _at_least(1), "memoryGi": _at_least(1), "sleepGi": _at_least(0)}
@@ -68,6 +69,7 @@ def values_schema() -> str:
         gateways=_block(**pod, min_replicas=_at_least(2), max_replicas=_at_least(2)),
         workers=group,
         workerGroups=_map_of(group),
+        spotLabels=_map_of(_TEXT) | {"minProperties": 1},
         gpuTypes=_map_of(_block(**sizes, nvidia=_TEXTS, gke=_TEXTS, larger=_TEXT)),
         **{"global": _OBJECT},  # Helm adds it to a chart that is part of another
     )

@@ -61,6 +61,8 @@ def rendered_files() -> dict[str, str]:
             components=["../../components/redis"],
             patches=[_patch(_SERVICE, [{"op": "add", "path": _CONFIG, "value": config}])],
         )
+    spot = render(chart_values(yaml.safe_load((ROOT / "configs/examples/spot.yaml").read_bytes())))
+    files["spot/kustomization.yaml"] = _kustomization(resources=["../base"], patches=_patches(base, spot))
     return {f"deploy/kuberay/{name}": text for name, text in files.items()} | {
         "serve_app/cli/plan/rayservice.yaml": _dump([_for_plan()])
     }

@@ -16,7 +16,8 @@ from deploy.manifests import GPU_TYPES
 from serve_app.cli.check import check
 from serve_app.cli.plan.kuberay import ray_service
 from serve_app.config.file import parse_config
-from serve_app.controller.release import DRAIN_TIMEOUT_S
+from serve_app.controller.release import DRAIN_TIMEOUT_S, Build, Release
+from serve_app.protocol.hosts import SPOT, SPOT_LABEL
 from tests.support.architectures import QWEN3_32B, model_folder
 from tests.support.kubernetes import api_server, assert_accepted, pod_templates, service_in, with_config_read
 from tests.support.programs import ROOT, need
@@ -37,7 +38,7 @@ def kubectl(tmp_path_factory):
         yield run
 
 
-@pytest.mark.parametrize("overlay", OVERLAYS)
+@pytest.mark.parametrize("overlay", [*OVERLAYS, "spot"])
 def test_the_api_server_accepts_the_overlay_and_its_pods(kubectl, overlay):
     assert_accepted(kubectl, rendered(overlay))
 
@@ -105,6 +106,33 @@ def test_the_node_autoscaler_sees_one_group_for_replicas_and_one_for_gateways(gp
     assert groups[gpu]["max_workers"] >= config.live.scaling_of(model.name).max_replicas
     assert offering(*config.application["deployments"][0]["ray_actor_options"]["resources"]) == ["gateway"]
     assert groups["gateway"]["max_workers"] >= 2 * config.gateways  # an update starts the new ones first
+
+
+def test_each_kind_of_host_of_the_spot_example_has_one_group_whose_pods_land_on_such_nodes():
+    spec = service_in(rendered("spot"))["spec"]
+    release = Release(yaml.safe_load(spec["serveConfigV2"])["applications"][0])
+    cluster = {"metadata": {"name": "forebay", "namespace": "default"}, "spec": spec["rayClusterConfig"]}
+    types = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]
+    groups = {each["groupName"]: each for each in spec["rayClusterConfig"]["workerGroupSpecs"]}
+
+    found = []
+    for host in Build.of(release, release.settings.models, {}, None, 0).environments:
+        (name,) = [
+            name
+            for name, each in types.items()
+            if f"accelerator_type:{host.gpu}" in each["resources"]
+            and (each["labels"].get(SPOT_LABEL) == SPOT) == host.spot
+        ]
+        found.append((name, groups[name]["replicas"]))
+        pod = groups[name]["template"]
+        terms = pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+        for term in terms["nodeSelectorTerms"]:
+            assert {it["operator"] for it in term["matchExpressions"][1:]} == {"In" if host.spot else "NotIn"}
+        hook = pod["spec"]["containers"][0]["lifecycle"]["preStop"]["exec"]["command"][-1]
+        assert ("--deadline-remaining-seconds 10 " in hook) == host.spot
+        assert ("karpenter.sh/do-not-disrupt" in pod["metadata"]["annotations"]) != host.spot
+
+    assert found == [("l4-spot", 1), ("t4-spot", 0), ("l4", 1), ("t4", 0)]
 
 
 @pytest.mark.parametrize("gpu", GPU_TYPES)

@@ -1,5 +1,5 @@
 # Each entry takes a model's settings and its scaling settings (docs/configuration.md).
-# The worker groups follow from `gpu` and `gpus_per_replica`.
+# The worker groups follow from `gpu`, `gpus_per_replica` and `spot`.
 models:
   - model: Qwen/Qwen3-4B-Instruct-2507
     context_tokens: 8192
@@ -60,6 +60,7 @@ pods:
   # Also: resources, tolerations, nodeSelector, affinity, volumes, volumeMounts, envFrom, serviceAccountName,
   # priorityClassName and runtimeClassName.
   drainWaitSeconds: 600 # how long an evicted pod waits for its replacement, before 660 s for its streams
+  spotNoticeSeconds: 10 # the least time that a pod on a spot node has, from its stop hook to its end
 head:
   resources:
     requests: {cpu: "2", memory: 8Gi}
@@ -71,10 +72,17 @@ gateways:
     requests: {cpu: "2", memory: 4Gi}
     limits: {memory: 4Gi}
 workers: {}
-# By the group's name: `l4`, `h100-x8`, `gpu` for any type, or `cpu`. A group also takes:
+# By the group's name: `l4`, `h100-x8`, `l4-spot`, `gpu` for any type, or `cpu`. A group also takes:
 #   maxPods: 2        all its models share this many pods
 #   largerGpu: true   only the type's larger size, such as the 80 GB A100
 workerGroups: {}
+
+# A node with any one of these labels is a spot node. Spot pods also tolerate a taint of the same name and value.
+spotLabels:
+  cloud.google.com/gke-spot: "true"
+  eks.amazonaws.com/capacityType: SPOT
+  karpenter.sh/capacity-type: spot
+  kubernetes.azure.com/scalesetpriority: spot
 
 # What a pod takes for each GPU, and the type's names in the usual node labels. `sleepGi` is added where
 # several models share a group and one may rest. `larger` marks the names of the type's larger size.

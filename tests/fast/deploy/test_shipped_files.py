@@ -32,7 +32,7 @@ def test_no_derived_file_has_drifted_from_its_source():
 @pytest.mark.parametrize("path", GPU_CONFIGS, ids=lambda path: path.stem)
 def test_a_config_fits_its_gpu_and_its_comment_has_the_planners_figures(path):
     comment = " ".join(re.findall(r"^# (.*)", path.read_text(), re.MULTILINE))
-    for model in read_config(path).settings.models:
+    for model in [each for listed in read_config(path).settings.models for each in listed.variants]:
         sized = fit(BY_ID[model.model], setup_of(model, gpus.GPU_TYPES[model.gpu]))
 
         assert path.stem not in GPU_TYPES or model.gpu == path.stem.upper()

@@ -1,6 +1,6 @@
 {{/*
-A Ray pod's template. Takes `root`, a `role` (head, gateway or worker), its `gpus`, and two sets of the keys
-of `pods`: the chart's `own`, and those `given` for this group.
+A Ray pod's template. Takes `root`, a `role` (head, gateway or worker), its `gpus`, whether it is `spot`,
+and two sets of the keys of `pods`: the chart's `own`, and those `given` for this group.
 */}}
 {{- define "forebay.pod" }}
 {{- $values := .root.Values }}
@@ -13,6 +13,16 @@ of `pods`: the chart's `own`, and those `given` for this group.
 {{- /* Serve stops a gateway this long before its node's deadline. A host's workers serve until they are replaced. */}}
 {{- $drain := 600 }}
 {{- $deadline := add $pod.drainWaitSeconds $drain }}
+{{- $stays := dict "cluster-autoscaler.kubernetes.io/safe-to-evict" "false" "karpenter.sh/do-not-disrupt" "true" }}
+{{- $grace := add $deadline 60 }}
+{{- if .spot }}
+  {{- /* The cloud does not wait, and Karpenter would not pass its notice on to a pod that must not be disrupted. */}}
+  {{- $deadline = int $pod.spotNoticeSeconds }}
+  {{- $_ := unset $stays "karpenter.sh/do-not-disrupt" }}
+  {{- range $key, $value := $values.spotLabels }}
+    {{- $tolerations = append $tolerations (dict "key" $key "value" $value "effect" "NoSchedule") }}
+  {{- end }}
+{{- end }}
 {{- $raylet := "http://127.0.0.1:52365/api/local_raylet_healthz" -}}
 metadata:
   labels:
@@ -24,7 +34,7 @@ metadata:
     {{- with $pod.labels }}{{ toYaml . | nindent 4 }}{{ end }}
   annotations:
     # Ray's autoscaler retires these pods, after moving their work.
-    {{- dict "cluster-autoscaler.kubernetes.io/safe-to-evict" "false" "karpenter.sh/do-not-disrupt" "true" | merge (deepCopy ($pod.annotations | default dict)) | toYaml | nindent 4 }}
+    {{- $stays | merge (deepCopy ($pod.annotations | default dict)) | toYaml | nindent 4 }}
     # KubeRay overlooks a change to tolerations or to a group's bound, but not one to this.
     forebay/scheduling: {{ list $tolerations $pod.maxPods | toJson | sha256sum | trunc 16 | quote }}
 spec:
@@ -34,7 +44,7 @@ spec:
     runAsGroup: 1000
     fsGroup: 1000
     seccompProfile: {type: RuntimeDefault}
-  terminationGracePeriodSeconds: {{ add $deadline 60 }}
+  terminationGracePeriodSeconds: {{ $grace }}
   {{- with pick $pod "affinity" "nodeSelector" "serviceAccountName" "priorityClassName" "runtimeClassName" }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
