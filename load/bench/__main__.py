@@ -28,6 +28,7 @@ from load.bench.gateway import gateway, long_prompt
 from load.bench.heartbeats import heartbeats
 from load.bench.hooks import hooks
 from load.bench.ledger import ledger, ledger_writes
+from load.bench.node_loss import node_loss
 from load.bench.overload import fair_shares, overload
 from load.bench.prefix import prefix
 from load.bench.prefix_trace import prefix_trace
@@ -135,6 +136,7 @@ for each in (
     session_trace,
     heartbeats,
     swaps,
+    node_loss,
     chaos,
     background,
     batch,

@@ -93,7 +93,8 @@ async def _on_stock_ray() -> AsyncIterator[dict[str, str]]:
         "route_prefix": "/textbook",
         "import_path": "load.bench.baselines.textbook_serve:app",
     }
-    async with stock_ray([*config.document["applications"], textbook]) as (ray, url):
+    async with stock_ray([*config.document["applications"], textbook]) as cluster:
+        ray, url = cluster.head, cluster.url
 
         async def ready() -> bool:
             status = await model_status(Client(url), "sim")
