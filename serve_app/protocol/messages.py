@@ -30,7 +30,7 @@ class Assignment(Struct):
     work: Work
     claims_adapter_slot: bool = False  # if refused for lack of one, the replica frees one for this adapter
     prefix_keys: list[int] = []  # of the prompt, for the replica to pass on
-    key_name: str = ""  # the same
+    key_name: str | None = None  # the same; None for preemptible work, for which no room is kept
 
 
 Cancellation = int
@@ -52,7 +52,7 @@ class Turn(Struct, array_like=True):
     """A prompt that the replica has accepted."""
 
     prefix_keys: list[int]
-    key_name: str
+    key_name: str | None
 
 
 class Report(Struct, array_like=True):

@@ -33,7 +33,7 @@ from serve_app.gateway.scheduler.stats import TrafficStats
 from serve_app.policy.prefixes import prefix_keys
 from serve_app.policy.routing import RULES, Candidate
 from serve_app.policy.sessions import tip_of
-from serve_app.protocol.messages import FAULTS, HEARTBEAT_S, Assignment, Cause, Ending, Report, Send, Turn
+from serve_app.protocol.messages import FAULTS, HEARTBEAT_S, Assignment, Cause, Ending, Report, Send
 
 _CLAIM_LOOKS = 4  # full replicas that the routing rule chooses among for a claim
 _attempts = itertools.count()
@@ -177,11 +177,8 @@ class Dispatcher:
         if (placement := self.placements.get(report.replica_id)) is None:
             placement = self.directory.add(report)
             self.capacity = self.stats.capacities[report.gpu] = report.capacity
-        for turn in report.turns:
-            if isinstance(turn, Turn):
-                self._sessions.started(placement.id, turn.prefix_keys, turn.key_name, own=False)
-            else:
-                self._sessions.ended(turn, self._clock())
+        if report.turns:
+            self._turns.hear(report, self._clock())
         attempts = placement.attempts
         for number in report.accepted:
             if number in attempts:
@@ -351,7 +348,10 @@ class Dispatcher:
         work = request.remaining_work()
         for image in work.images:
             self.directory.image_homes[image.digest] = placement.id
-        claims, key_name = request is self._slot_claimant, request.ticket.key_name
+        claims, key_name = (
+            request is self._slot_claimant,
+            None if request.preemptible else request.ticket.key_name,
+        )
         placement.add(Attempt(request, need, len(request.output_ids)))
         self.directory.refile(placement)
         self._link(placement.id, Assignment(self._gateway_id, number, need, work, claims, keys, key_name))
@@ -359,7 +359,7 @@ class Dispatcher:
     def _accept(self, placement: Placement, attempt: Attempt) -> None:
         placement.accept(attempt, time.time())
         request = attempt.request
-        if placement.capacity.prefix_cache:
+        if placement.capacity.prefix_cache and not request.preemptible:
             self._sessions.started(placement.id, request.prefix_keys, request.ticket.key_name, own=True)
         if placement.id == self._claimed:
             self._claimed = ""
@@ -376,9 +376,7 @@ class Dispatcher:
         request.lane.charge(len(result.token_ids))
         if not attempt.prefilled:
             attempt.prefilled, request.precision = True, placement.precision
-            missed_tokens = attempt.need.prefill_tokens + attempt.need.spared_tokens
-            if not request.timed and tip_of(request.prefix_keys) and 2 * missed_tokens > request.tokens:
-                self._sessions.computed(missed_tokens, self._clock() - request.started_s)
+            self._turns.prefilled(attempt, self._clock())
             if not request.timed:
                 self.stats.timed(request, self._clock(), self._live(), answered=True)
         if finished:

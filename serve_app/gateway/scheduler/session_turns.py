@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from serve_app.config.live import LiveSettings
 from serve_app.gateway.scheduler.directory import Directory
-from serve_app.gateway.scheduler.placement import Placement
+from serve_app.gateway.scheduler.placement import Attempt, Placement
 from serve_app.gateway.scheduler.queue import RequestQueue
 from serve_app.gateway.scheduler.request_state import RequestState
 from serve_app.policy.prefixes import tokens_in
 from serve_app.policy.routing import Candidate
 from serve_app.policy.sessions import HOME_MISSES, WAIT_SHARE, tip_of
+from serve_app.protocol.messages import Report
 
 _QUEUE_SHARE = 0.75  # of the queue's limits; beyond it nothing is parked
 _NEWS_S = 1  # the end of its last turn, at another gateway, may be heard of after a turn has come
@@ -32,6 +33,18 @@ class SessionTurns:
         self._directory, self._sessions = directory, directory.sessions
         self._queue, self._live = queue, live
         self._admitted_s = -math.inf  # when a session last got room, or the wait for it began
+
+    def hear(self, report: Report, now_s: float) -> None:
+        for turn in report.turns:
+            if isinstance(turn, int):
+                self._sessions.ended(turn, now_s)
+            elif turn.key_name is not None:
+                self._sessions.started(report.replica_id, turn.prefix_keys, turn.key_name, own=False)
+
+    def prefilled(self, attempt: Attempt, now_s: float) -> None:
+        request, missed_tokens = attempt.request, attempt.need.prefill_tokens + attempt.need.spared_tokens
+        if not request.timed and tip_of(request.prefix_keys) and 2 * missed_tokens > request.tokens:
+            self._sessions.computed(missed_tokens, now_s - request.started_s)
 
     def route(self, request: RequestState) -> Route | None:
         """None leaves it to the routing rule."""
@@ -57,12 +70,11 @@ class SessionTurns:
         request.parked_s = now_s if request.parked_s is None else request.parked_s
         self._queue.park(request, home.id if home else "")
 
-    def wake_for(self, placement: Placement, now_s: float) -> bool:
+    def wake_for(self, placement: Placement, now_s: float) -> None:
         """Unpark the first that waits for this replica and now fits."""
         waiting = sorted(self._queue.parked.get(placement.id, ()), key=lambda each: -each.priority)
         if request := next((each for each in waiting if placement.candidate(each)), None):
             self._queue.unpark(request, now_s)
-        return request is not None
 
     def tick(self, now_s: float) -> None:
         self._sessions.expire(now_s)
@@ -73,7 +85,7 @@ class SessionTurns:
                 home_s = HOME_MISSES * self._sessions.miss_s(request.tokens) if home_id else math.inf
                 if waited_s >= min(turn_s, home_s) or not self._is_on():
                     self._give_turn(request, now_s)
-                elif home_id not in self._directory.offered if home_id else self._has_home(request, waited_s):
+                elif self._waits_in_vain(request, home_id, waited_s):
                     queue.unpark(request, now_s)
         if waiting := queue.parked.get("", {}):
             self._admit(list(waiting), turn_s, now_s)
@@ -123,7 +135,9 @@ class SessionTurns:
         is_warm = 2 * tokens_in(warm.cached.keys, keys) > request.tokens and not self._sessions.is_short(keys)
         return warm if is_warm and self._sessions.room_after(warm.id, keys) >= 0 else None
 
-    def _has_home(self, request: RequestState, waited_s: float) -> bool:
+    def _waits_in_vain(self, request: RequestState, home_id: str, waited_s: float) -> bool:
+        if home_id:
+            return home_id not in self._directory.offered
         return waited_s <= _NEWS_S and self._sessions.home(request.prefix_keys) is not None
 
     def _is_on(self) -> bool:
