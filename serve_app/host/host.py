@@ -198,7 +198,11 @@ class Host:
         goal = goals.get(order.kind, "stopped")
         if goal in _SLEEPS and not (child.reached and record.footprint.sleeps):
             goal = "stopped"
-        others = sum(each.share_at(each.goal) for each in self._children.values() if each is not child)
+        others = sum(
+            each.share_at(each.goal)
+            for each in self._children.values()
+            if each is not child and each.lost is None
+        )
         if others + child.share_at(goal) > 1 + _ROUNDING:
             logger.warning("A %s of %s was refused: it would overfill a GPU.", order.kind, record.model)
             return
@@ -272,6 +276,7 @@ class Host:
             child.process = await self._fork(child.model, theirs)
         record.status, child.silent_s = replace(record.status, pid=child.process.pid), 0.0
         in_background(self._listen(child, child.channel))
+        self._changed()
 
     async def _listen(self, child: _Child, channel: Channel) -> None:
         news: News | None

@@ -17,7 +17,7 @@ REQUIRED: dict[str, tuple[str, ...]] = {
         "ray.serve._private.config:DeploymentConfig.to_proto",
         "ray.serve._private.controller:ServeController._all_running_replicas",
         "ray.serve._private.controller:ServeController.apply_config",
-        "ray.serve._private.controller:ServeController.list_deployments_internal",
+        "ray.serve._private.controller:ServeController.get_deployment_info",
         "ray.serve._private.controller:ServeController.get_serve_instance_details",
         "ray.serve._private.controller:ServeController.deployment_state_manager",
         "ray.serve._private.deployment_state:DeploymentStateManager.autoscale",
