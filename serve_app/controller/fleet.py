@@ -178,6 +178,8 @@ class Fleet:
         return [
             replace(it.status, state=_SHOWN[it.state], deadline=self._deadlines.get(it.status.node or ""))
             for it in shown
+            # A gateway may hear from a new worker first, and would show it as running with no process.
+            if it.state != "starting" or it.status.pid
         ]
 
     def statuses(self) -> list[HostStatus]:
