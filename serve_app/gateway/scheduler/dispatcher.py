@@ -22,7 +22,8 @@ from serve_app.core.errors import (
 from serve_app.core.events import Result
 from serve_app.core.request import Request, Work
 from serve_app.core.status import Demand
-from serve_app.gateway.scheduler.candidates import FixedCandidates, candidates_for
+from serve_app.gateway.scheduler.candidates import candidates_for
+from serve_app.gateway.scheduler.claims import Claims
 from serve_app.gateway.scheduler.directory import Directory
 from serve_app.gateway.scheduler.placement import Attempt, Placement
 from serve_app.gateway.scheduler.quarantine import Quarantine
@@ -33,9 +34,8 @@ from serve_app.gateway.scheduler.stats import TrafficStats
 from serve_app.policy.prefixes import prefix_keys
 from serve_app.policy.routing import RULES, Candidate
 from serve_app.policy.sessions import tip_of
-from serve_app.protocol.messages import FAULTS, HEARTBEAT_S, Assignment, Cause, Ending, Report, Send
+from serve_app.protocol.messages import FAULTS, Assignment, Cause, Ending, Report, Send
 
-_CLAIM_LOOKS = 4  # full replicas that the routing rule chooses among for a claim
 _attempts = itertools.count()
 
 _INVALID = {"invalid": InvalidRequest, "bad_adapter": AdapterRefused}
@@ -63,11 +63,9 @@ class Dispatcher:
         self.backlog, self._quarantine = Backlog(), Quarantine()
         self._sessions = self.directory.sessions
         self._turns = SessionTurns(self.directory, self.backlog.live, live)
+        self.claims = Claims(self.directory, self.backlog, self._turns, self._send, live, clock)
         self._blocked: RequestState | None = None  # the head, when it last fitted nowhere
         self.open: dict[RequestState, None] = {}  # from `submit` to `withdraw`, the oldest first
-        self._claimed = ""  # the replica that is saving capacity for this gateway
-        self._slot_claimant: RequestState | None = None  # the oldest whose adapter has no slot anywhere
-        self._slot_claimed = ""  # the replica that is freeing one for it
 
     def submit(self, work: Work, ticket: Ticket, share: Share) -> RequestState:
         queue = self.backlog.queue_of(ticket)
@@ -125,7 +123,7 @@ class Dispatcher:
         """Send what fits. After one replica has `changed`, a blocked head is tried only on that one."""
         if changed is not None and changed.id not in self.offered:
             return
-        if changed is not None and changed.free.slots <= 0 and not self._may_preempt(self._blocked):
+        if changed is not None and changed.free.slots <= 0 and not self.claims.may_preempt(self._blocked):
             return
         for queue in self.backlog.queues:
             if queue.aside and changed and changed.adapters:
@@ -149,28 +147,12 @@ class Dispatcher:
         self._turns.tick(self._clock())
         if was_parked:
             self.pump()
-        self._claim_adapter_slot()
+        self.claims.adapter_slot()
         since_s = self._clock() - self._live().limits.queue_wait_s
         for precision, bound in [each for queue in self.backlog.queues for each in queue.bound.items()]:
             if bound and not any(each.precision == precision for each in self.offered.values()):
                 for request in [each for each in bound if each.waiting_since_s < since_s]:
                     self._fail_queued(request, TransientFailure(_STRANDED.format(precision)))
-
-    def claim_capacity(self) -> None:
-        """Offer the head to a full replica, which then keeps its next capacity from the other gateways."""
-        queue = self.backlog.live
-        if (request := next(iter(queue.suspects), queue.head())) is not None:
-            route = self._turns.route(request)
-            self._claimed = self._claim(request, route.home.id if route and route.home else self._claimed)
-
-    def _claim_adapter_slot(self) -> None:
-        """Offer a request that was set aside to a replica, which refuses it and then frees a slot for it."""
-        if self._slot_claimant and self._slot_claimant.state == "sent":
-            return
-        live = self.backlog.live
-        suspects = [each for each in itertools.islice(live.suspects, 1) if self._lacks_adapter_slot(each)]
-        self._slot_claimant = request = next(iter(suspects or live.aside or self.backlog.due.aside), None)
-        self._slot_claimed = self._claim(request, self._slot_claimed) if request else ""
 
     def receive(self, report: Report) -> Placement:
         """Deliver a report's results and endings. Those of superseded attempts are dropped."""
@@ -264,14 +246,14 @@ class Dispatcher:
             return True
         if (route := self._turns.route(request)) is None:
             placed = self._place(request, changed, search=changed is None or request is not self._blocked)
-            return placed or self._preempt(request) or self._set_aside(request)
+            return placed or self.claims.preempt(request) or self.claims.set_aside(request)
         if route.choice:
             self.backlog.live.remove(request)
             self._send(request, route.choice)
             return True
         # With every slot taken nobody could pass it, and it keeps its place in the fair order.
         can_pass = bool(self.directory.vacancies_for(request).bits)
-        if self._preempt(request, route.replicas if can_pass else -1) or self._set_aside(request):
+        if self.claims.preempt(request, route.replicas if can_pass else -1) or self.claims.set_aside(request):
             return True
         if can_pass:
             self._turns.park(request, route.home, self._clock())
@@ -283,59 +265,6 @@ class Dispatcher:
             self.backlog.queue_of(request.ticket).remove(request)
             self._send(request, choice)
         return bool(choice)
-
-    def _may_preempt(self, request: RequestState | None) -> bool:
-        if request is None or request.preemptible or self._clock() < request.preempts_from_s:
-            return False
-        return bool(self.directory.below(request.priority))
-
-    def _preempt(self, request: RequestState, among: int = -1) -> bool:
-        """Send it to a replica that runs a lower priority. The replica decides what must make way."""
-        if not self._may_preempt(request):
-            return False
-        lower = self.directory.below(request.priority) & among
-        if adapter := request.work.adapter:
-            lower &= self.directory.adapters.able(adapter.digest)
-        # After a refusal, the same replica must not be the choice every time.
-        looks = 1 if request.preempts_from_s > request.arrived_s else _CLAIM_LOOKS
-        request.preempts_from_s = self._clock() + HEARTBEAT_S
-        warm = self.directory.prefixes.warmest(request.prefix_keys, lower) if looks > 1 else 0
-        full = self.directory.some_of(warm, 1) + self.directory.some_of(lower, looks)
-        return bool(self._offer(request, full))
-
-    def _claim(self, request: RequestState, claimed_id: str) -> str:
-        """Send it to a replica that has no room for it, and return that replica's id.
-
-        Room takes a while to come free, so claims stay with one replica while the routing rule agrees.
-        """
-        ids = [claimed_id]
-        if claimed_id not in self.offered:
-            ids = self.directory.random.sample(list(self.offered), min(_CLAIM_LOOKS, len(self.offered)))
-        return self._offer(request, [self.offered[id] for id in ids])
-
-    def _offer(self, request: RequestState, full: list[Placement]) -> str:
-        candidates = [
-            each.as_candidate(request, each.need_of(request)) for each in full if each.may_take(request)
-        ]
-        if (choice := RULES[self._live().routing](FixedCandidates(candidates))) is None:
-            return ""
-        self.backlog.queue_of(request.ticket).remove(request)
-        self._send(request, choice)
-        return choice.id
-
-    def _set_aside(self, request: RequestState) -> bool:
-        """Let others pass it, if there are vacancies and only its adapter keeps it from them."""
-        return (
-            self._lacks_adapter_slot(request)
-            and bool(self.directory.vacancies_for(request).bits)
-            and self.backlog.queue_of(request.ticket).set_aside(request)
-        )
-
-    def _lacks_adapter_slot(self, request: RequestState) -> bool:
-        if (adapter := request.work.adapter) is None:
-            return False
-        vacant = self.directory.vacancies_for(request).bits
-        return not vacant & self.directory.adapters.able(adapter.digest)
 
     def _send(self, request: RequestState, choice: Candidate) -> None:
         placement, need, number = self.offered[choice.id], choice.need, next(_attempts)
@@ -349,7 +278,7 @@ class Dispatcher:
         for image in work.images:
             self.directory.image_homes[image.digest] = placement.id
         claims, key_name = (
-            request is self._slot_claimant,
+            request is self.claims.slot_claimant,
             None if request.preemptible else request.ticket.key_name,
         )
         placement.add(Attempt(request, need, len(request.output_ids)))
@@ -361,8 +290,7 @@ class Dispatcher:
         request = attempt.request
         if placement.capacity.prefix_cache and not request.preemptible:
             self._sessions.started(placement.id, request.prefix_keys, request.ticket.key_name, own=True)
-        if placement.id == self._claimed:
-            self._claimed = ""
+        self.claims.accepted_by(placement.id)
         if not request.started:
             request.started_s = self._clock()
             self.stats.started(request, request.started_s - request.arrived_s)
@@ -410,8 +338,8 @@ class Dispatcher:
         else:
             request.state = "queued"
             self.backlog.queue_of(request.ticket).put_back(request)
-            if request is self._slot_claimant:
-                self._set_aside(request)
+            if request is self.claims.slot_claimant:
+                self.claims.set_aside(request)
 
     def _fail_queued(self, request: RequestState, error: ForebayError) -> None:
         self.backlog.queue_of(request.ticket).remove(request)

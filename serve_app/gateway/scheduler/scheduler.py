@@ -200,7 +200,7 @@ class Scheduler:
             pool.tick(self._live, about)
             # Only where other gateways compete for the same replicas.
             if claim and about.queued_elsewhere + about.running_elsewhere:
-                pool.dispatcher.claim_capacity()
+                pool.dispatcher.claims.capacity()
             if pool.is_idle:
                 del self._active[pool]
                 self._retired.pop((name, pool.fingerprint), None)

@@ -2,8 +2,12 @@ import asyncio
 
 import pytest
 
+from load.bench.adapter_files import write_adapter
+from serve_app.core.adapters import Adapter
+from serve_app.core.backend import Ticket
 from serve_app.core.request import Sampling
 from serve_app.engines.simulated import SimulatedEngine
+from serve_app.models.adapter_files import read_adapter
 from serve_app.policy.capacity import MOST_PREEMPTIONS
 from tests.support.fleet import Bench, collect, make_request
 from tests.support.local import until
@@ -32,6 +36,20 @@ async def test_a_higher_priority_takes_a_slot_at_once_and_the_displaced_reply_is
     assert bench.resumes("preempted") == 1
     for request, (task, _) in zip(requests, replies, strict=True):
         assert await task == await bench.undisturbed(request)
+
+
+async def test_the_choices_of_one_request_with_an_adapter_continue_unchanged(tmp_path):
+    folder = write_adapter(tmp_path / "tuned", "tuned")
+    adapter = Adapter("tuned", read_adapter(folder).digest(), str(folder))
+    bench, ticket = await Bench(SHARES, slots=2, lora=True, max_loras=1).add("a"), Ticket("plain", 3)
+    choices = [make_request(max_tokens=40, adapter=adapter, sampling=Sampling(seed=n)) for n in range(2)]
+    undisturbed, events = [await bench.start(each)[0] for each in choices], ([], [])
+    runs = [bench.gateway.run(each, ticket, into.append) for each, into in zip(choices, events, strict=True)]
+    running = asyncio.gather(*runs)
+    await until(lambda: all(events))
+    await asyncio.gather(first_token_s(bench), first_token_s(bench), running)
+    assert [[token for event in each for token in event.token_ids] for each in events] == undisturbed
+    assert bench.resumes("preempted") == 2
 
 
 async def test_a_burst_displaces_one_stream_each_and_the_lowest_priority_first():

@@ -13,7 +13,9 @@ from load.sessions import Session, Turn
 from serve_app.config.live import LiveSettings
 from serve_app.core.engine import Capacity
 from serve_app.core.request import Request
+from serve_app.core.status import ReplicaStatus
 from serve_app.policy import sessions as policy
+from tests.support.fleet import Bench, make_request
 
 TOKENS = 4096
 ENDLESS = Session([Turn(0, TOKENS + 1, 25, [(0, TOKENS // 64)])] * 1000)
@@ -89,6 +91,18 @@ async def test_short_requests_pass_parked_sessions_and_the_autoscaler_sees_those
 async def test_parking_does_not_fill_the_queue():
     outcome = await play(fleet(limits={"queue_requests": 8})[1], ["a"] * 8, 10)
     assert not outcome.refused
+
+
+async def test_a_cache_is_worth_what_it_has_lately_saved():
+    bench, status = await Bench(prefill_tokens=64).add("a"), ReplicaStatus(id="a", state="running")
+    worths = []
+    for requests, pause_s in ((1, 0.25), (2, 0.25), (0, 300)):
+        for _ in range(requests):
+            await bench.start(make_request([1] * 200, 1))[0]
+        await bench.pass_time(pause_s)
+        bench.runners["a"].describe(status)
+        worths.append(status.cache_worth)
+    assert worths == [0, 6, 0]
 
 
 def test_a_prefix_that_sessions_share_takes_room_once_and_leaves_with_the_last():
