@@ -37,6 +37,7 @@ class Ticket:
     key_name: str
     prompt_tokens: int  # as `usage` counts them: each prompt once
     reply_tokens: int = 0  # the most that all its choices may make
+    audio_s: int = 0  # the length of its recording
     # Like a beam search, it comes in steps that each wait their turn in the fair queue.
     stepwise: bool = False
     fingerprint: str = ""  # of the model whose token ids it has; by default, the present one

@@ -16,7 +16,7 @@ from serve_app.core.events import Events, Result, Vector
 from serve_app.core.gpus import Grant
 from serve_app.core.request import EmbedRequest, Request, Work
 
-TASKS = ("generate", "embed", "rerank")
+TASKS = ("generate", "embed", "rerank", "transcribe")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What an engine is asked to do, in token ids and images."""
+"""What an engine is asked to do, in token ids, images and sound."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, Literal, get_args, get_type_hints
@@ -13,6 +13,9 @@ NO_SEED = -1
 # Dividing logits by less overflows 16-bit floats, and the likeliest token wins anyway.
 GREEDY_BELOW = 1e-4
 _INT32_MAX = 2**31 - 1
+SAMPLE_RATE = 16_000
+AUDIO_BYTES_PER_S = 2 * SAMPLE_RATE
+AUDIO_TOKENS_PER_S = 50  # the positions of Whisper's encoder
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,7 @@ class Request(_Work, frozen=True, kw_only=True):
     sampling: Sampling = Sampling()
     grammar: str | None = None  # a serialised llguidance grammar
     delivered_ids: list[int] = []
+    audio: bytes = b""  # for a speech model: up to 30 s of mono 16-bit samples; with none, it hears silence
     # While only such requests have prompts to compute, a step takes this many of their tokens in all.
     prefill_step_tokens: int | None = None
 

@@ -17,4 +17,5 @@ WORDS = tuple(
     """.split()  # noqa: SIM905
 )
 VOCAB_SIZE = FIRST_WORD_ID + len(WORDS)
+SPEECH_VOCAB_SIZE = VOCAB_SIZE + 2048  # a speech model also has Whisper's control and timestamp tokens
 TOKEN_BYTES = (*(bytes([byte]) for byte in range(256)), EOS_TEXT.encode(), *(word.encode() for word in WORDS))

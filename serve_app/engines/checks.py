@@ -16,7 +16,10 @@ _ROWS_AT_ONCE = 4096
 
 
 def check_task(request: Request | EmbedRequest, model: ModelSettings) -> None:
-    needed = "generate" if isinstance(request, Request) else _TASKS.get(request.method, model.task)
+    if isinstance(request, Request):
+        needed = "transcribe" if request.audio or model.task == "transcribe" else "generate"
+    else:
+        needed = _TASKS.get(request.method, model.task)
     if model.task != needed:
         raise InvalidRequest(
             f"'{model.name}' is served with 'task: {model.task}', not 'task: {needed}'.", "model"

@@ -85,7 +85,7 @@ class SleepingEngine(Engine):
 
     async def _probe(self) -> list[float]:
         """What the model makes of a fixed text, by itself and with one of its adapters."""
-        if self._model.task != "generate":
+        if not self._model.generates:
             method: Literal["score", "pooled"] = "score" if self._model.task == "rerank" else "pooled"
             return await self.embed(EmbedRequest(model="", id="probe", prompt_ids=_PROMPT_IDS, method=method))
         # The reply is forced, since a tie could turn a greedy one.

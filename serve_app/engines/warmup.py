@@ -58,7 +58,13 @@ async def warm_up(
         with suppress(InvalidRequest):
             await generate(long_prompt[:4], sampling, grammar)
 
-    if model.task != "generate":
+    if model.task == "transcribe":  # each request runs the whole encoder, however short its sound
+        usual = Sampling(temperature=0, logit_bias={1: -1.0}, logprobs=0, prompt_logprobs=0)
+        await generate(long_prompt, usual, None)
+        batch = [Sampling(temperature=0.5), Sampling(allowed_token_ids=(10, 11)), *[usual] * batch_size]
+        await asyncio.gather(*(generate(long_prompt[:4], it, None) for it in batch[: None if on_gpu else 2]))
+        return
+    if not model.generates:
         await embed(long_prompt)
         await asyncio.gather(*(embed(long_prompt[: 2 + index]) for index in range(batch_size)))
         return
@@ -71,8 +77,8 @@ async def warm_up(
         (Sampling(), LLMatcher.grammar_from_regex("[a-z]{8}") if constrained else None),
     ]
     await generate(long_prompt, Sampling(), None)
-    batch = (kinds[index % len(kinds)] for index in range(max(batch_size, len(kinds))))
-    await asyncio.gather(*(generate_unless_refused(*kind) for kind in batch))
+    mixed = (kinds[index % len(kinds)] for index in range(max(batch_size, len(kinds))))
+    await asyncio.gather(*(generate_unless_refused(*kind) for kind in mixed))
 
 
 def _prompt(tokens: int) -> list[int]:

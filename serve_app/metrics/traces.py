@@ -13,6 +13,7 @@ _OPERATIONS = {
     **dict.fromkeys(("/v1/chat/completions", "/v1/responses", "/v1/messages"), "chat"),
     **dict.fromkeys(("/v1/embeddings", "/embedding"), "embeddings"),
     **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank", "/score"), "rerank"),
+    **dict.fromkeys(("/v1/audio/transcriptions", "/v1/audio/translations"), "transcription"),
 }
 
 

@@ -69,6 +69,10 @@ def describe_model(model: ModelSettings) -> ModelDescription:
     )
 
 
+def is_speech_model(config: Config) -> bool:
+    return config.get("model_type") == "whisper"
+
+
 def overridden(config: Config, model: ModelSettings) -> dict[str, Any]:
     """With `vllm.hf_overrides`, which merge into a nested config and replace any other value."""
     given = model.vllm_arguments.get("hf_overrides")

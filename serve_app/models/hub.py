@@ -38,6 +38,7 @@ _FOR_ENGINES = {
 }
 # By task. A model would start without one of these and answer wrongly, so each must be there or known absent.
 _DECISIVE = {"generate": ["generation_config.json"], "embed": ["modules.json", *_SENTENCE_FILES]}
+_DECISIVE["transcribe"] = _DECISIVE["generate"]
 
 
 def commit_of(source: str, revision: str | None) -> str:

@@ -7,8 +7,10 @@ from typing import Protocol
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
-from serve_app.models.files import is_bucket, local_folder
-from serve_app.models.hub import commit_of, small_files, tokenizer_revision
+from serve_app.models.description import is_speech_model
+from serve_app.models.failures import SourceUnavailable
+from serve_app.models.files import is_bucket, local_folder, read_json
+from serve_app.models.hub import commit_of, model_file, small_files, tokenizer_revision
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tekken.json")
 _WEIGHTS = ("model*.safetensors", "consolidated*.safetensors", "pytorch_model*.bin")
@@ -39,7 +41,7 @@ def version_keys(model: ModelSettings, replicas: str = "") -> dict[_Source, str]
 
 
 def pinned(model: ModelSettings, versions: Versions, replicas: str = "") -> ModelSettings:
-    """The model with a commit in place of each branch or tag. Blocks while it asks the hub."""
+    """The model with a commit in place of each branch or tag, and its task. Blocks while it asks the hub."""
     commits, stamps = dict[_Source, str](), dict[str, str]()
     for (source, revision), key in version_keys(model, replicas).items():
         if folder := local_folder(source):
@@ -52,11 +54,24 @@ def pinned(model: ModelSettings, versions: Versions, replicas: str = "") -> Mode
     if model.tokenizer not in (None, model.model) or model.tokenizer_revision or not model.spec.loads_weights:
         settings["tokenizer_revision"] = _tokenizer(model)
     changes = {name: commits[source] for name, source in settings.items() if source in commits}
-    model = model.at_version(changes, stamps)
+    model = recognised(model.at_version(changes, stamps))
     if (draft := _draft(model.as_configured)) in commits:
         speculation = {**model.vllm["speculative_config"], "revision": commits[draft]}
         model = model.model_copy(update={"vllm": {**model.vllm, "speculative_config": speculation}})
     return model
+
+
+def recognised(model: ModelSettings) -> ModelSettings:
+    """With the task that its config.json leaves no choice about. Blocks while it downloads that."""
+    if model.task != "generate" or not model.spec.loads_weights:
+        return model
+    try:
+        config = read_json(path) if (path := model_file(model, "config.json")) else {}
+    except SourceUnavailable:
+        raise
+    except StartFailed:  # its start will say so
+        return model
+    return model.model_copy(update={"task": "transcribe"}) if is_speech_model(config) else model
 
 
 def check_files(model: ModelSettings, *, weights: bool = True) -> None:

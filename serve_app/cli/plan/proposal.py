@@ -11,6 +11,7 @@ from serve_app.config.file import document_of
 from serve_app.config.gpus import GPU_TYPES, GpuType
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError, StartFailed
+from serve_app.models.description import is_speech_model
 from serve_app.models.hub import model_file
 from serve_app.policy.gateways import gateways_for_traffic
 from serve_app.sizing.families import BeyondFormula
@@ -83,7 +84,9 @@ def _propose(entry: dict[str, Any], options: PlanOptions) -> Proposal:
         return replace(setup_of(ModelSettings.model_validate(entry), gpu), image_tokens=image_tokens)
 
     sized: MemoryBudget | BeyondFormula
-    if any(str(name).endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
+    if is_speech_model(config):  # its encoder takes a whole piece of sound in one step
+        entry.update(task="transcribe", prefill_tokens=None)
+    elif any(str(name).endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
         entry["task"] = "rerank"
     else:  # the file that marks an embedder, which may be a decoder
         with suppress(StartFailed):

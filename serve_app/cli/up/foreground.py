@@ -21,6 +21,7 @@ from serve_app.cluster.launch.flags import FLAGS_VARIABLE, Flags
 from serve_app.cluster.launch.local_cluster import LocalCluster, local_cluster
 from serve_app.config.file import ConfigFile, read_config
 from serve_app.core.errors import ConfigError, StartFailed
+from serve_app.models.versions import recognised
 
 _POLL_S = 0.2
 _FAILURE_EVERY_POLLS = 5  # asking Serve takes CPU from the replicas that are starting
@@ -184,12 +185,14 @@ def _healthy(url: str) -> bool:
 
 
 def _announcement(config: ConfigFile, url: str, *, needs_key: bool) -> str:
-    model = config.settings.models[0]
-    route, fields = _EXAMPLES[model.task]
-    body = {"model": model.name, **fields}
+    if (model := recognised(config.settings.models[0])).task == "transcribe":
+        route, body = "audio/transcriptions", f"-F {shlex.quote(f'model={model.name}')} -F file=@speech.mp3"
+    else:
+        route, fields = _EXAMPLES[model.task]
+        body = f"-d {shlex.quote(json.dumps({'model': model.name, **fields}))}"
     key = ' -H "Authorization: Bearer $YOUR_KEY"' if needs_key else ""
     return (
         f"\nForebay is ready at {url}\n\n"
-        f"  curl -N {url}/v1/{route}{key} -d {shlex.quote(json.dumps(body))}\n\n"
+        f"  curl -N {url}/v1/{route}{key} {body}\n\n"
         f"Charts and a playground: {url}/ui\nPress Ctrl-C to stop."
     )

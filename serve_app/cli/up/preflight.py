@@ -18,6 +18,7 @@ from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError, StartFailed
 from serve_app.engines import check_memory, require_installed
 from serve_app.gateway.text.chat.template import template_source
+from serve_app.models.description import is_speech_model
 from serve_app.models.files import read_json
 from serve_app.models.hub import download_weights, go_offline_if_unreachable, model_file, small_files
 from serve_app.sizing.fit import check_fit
@@ -66,6 +67,8 @@ def detect_task(model: ModelSettings) -> str:
     config = read_json(path) if (path := model_file(model, "config.json")) else {}
     if isinstance(overrides := model.vllm.get("hf_overrides"), dict):
         config |= overrides
+    if is_speech_model(config):
+        return "transcribe"
     if any(str(name).endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
         return "rerank"
     # The file in which sentence-transformers keeps its pooling marks an embedding model.

@@ -19,7 +19,7 @@ from serve_app.engines.checks import ASLEEP, BUSY, check_request, check_task
 from serve_app.engines.gpus import SimulatedMemory
 from serve_app.engines.simulated.cache import BLOCK_TOKENS, SimulatedCache, block_keys
 from serve_app.engines.simulated.tier import Tier, tier_of
-from serve_app.engines.simulated.writer import BUILT_IN, SimulatedReply, load_vocabulary
+from serve_app.engines.simulated.writer import BUILT_IN, BUILT_IN_SPEECH, SimulatedReply, load_vocabulary
 
 _EMBEDDING_SIZE = 32
 _TOKEN_BYTES = 2**17  # of KV cache, as for Llama 3 8B
@@ -44,13 +44,13 @@ class SimulatedEngine(Engine):
     def __init__(self, model: ModelSettings) -> None:
         self._model = model
         self._settings = settings = model.simulated
-        self._capacity = Capacity(
-            model.slots or 16, settings.kv_tokens, model.prefill_tokens or 2048, settings.prefix_cache
-        )
+        hears = model.task == "transcribe"
+        caches = settings.prefix_cache and not hears
+        self._capacity = Capacity(model.slots or 16, settings.kv_tokens, model.prefill_tokens or 2048, caches)
         self._tier_tokens = model.tier_bytes // _TOKEN_BYTES
         size = {"shared_tokens" if model.shared_cache else "host_tokens": self._tier_tokens}
         self._capacity, self._tier = replace(self._capacity, **size), tier_of(model, self._tier_tokens)
-        self._vocabulary = BUILT_IN
+        self._vocabulary = BUILT_IN_SPEECH if hears else BUILT_IN
         self._cache = SimulatedCache(settings.kv_tokens)
         self._waiting: deque[_SimulatedSequence] = deque()
         self._running: dict[_SimulatedSequence, None] = {}

@@ -1,4 +1,4 @@
-"""What the simulated engine writes: a function of the prompt, the adapter and the position.
+"""What the simulated engine writes: a function of the prompt, its sound, the adapter and the position.
 
 Settings that only reshape a real model's probabilities, such as temperature, change nothing.
 """
@@ -8,7 +8,7 @@ import zlib
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -17,9 +17,10 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import GenerationFailed, InvalidRequest, StartFailed
 from serve_app.core.events import Event, Finish, Logprob
-from serve_app.core.request import Request
-from serve_app.core.simulated import EOS_ID, FIRST_WORD_ID, TOKEN_BYTES, VOCAB_SIZE, WORDS
+from serve_app.core.request import AUDIO_BYTES_PER_S, Request
+from serve_app.core.simulated import EOS_ID, FIRST_WORD_ID, SPEECH_VOCAB_SIZE, TOKEN_BYTES, VOCAB_SIZE, WORDS
 
+_WORDS_PER_S, _TIMESTAMPS_PER_S = 3, 50
 _CLOSERS = '"}]'
 _VISIBLE = "".join(map(chr, range(33, 127)))
 
@@ -58,6 +59,7 @@ BUILT_IN = Vocabulary(
     closer_ids=_CLOSERS.encode(),
     grammar_tokenizer=_grammar_tokenizer,
 )
+BUILT_IN_SPEECH = replace(BUILT_IN, size=SPEECH_VOCAB_SIZE)
 
 
 def load_vocabulary(model: ModelSettings) -> Vocabulary:
@@ -111,7 +113,7 @@ class SimulatedReply:
 
     def __init__(self, request: Request, reply_tokens: int | None, vocabulary: Vocabulary) -> None:
         self._request, self._vocabulary, self._words = request, vocabulary, vocabulary.word_ids
-        self._seed = zlib.crc32(array("I", request.prefix_ids))
+        self._seed = zlib.crc32(array("I", request.prefix_ids), zlib.crc32(request.audio))
         if request.adapter:
             self._seed = zlib.crc32(request.adapter.digest.encode(), self._seed)
         self._reply_tokens = reply_tokens
@@ -156,6 +158,11 @@ class SimulatedReply:
         if self._matcher is not None:
             return self._choose_allowed(self._matcher, draw)
         wanted = self._words[draw % len(self._words)]
+        if self._request.audio and sampling.allowed_token_ids is None:
+            # Like Whisper, it ends with the time of the last word. Its prompt ends with the time zero.
+            heard_s = len(self._request.audio) / AUDIO_BYTES_PER_S
+            ending = self._request.prompt_ids[-1] + int(heard_s * _TIMESTAMPS_PER_S), *self._stop_ids
+            return wanted if (over := position - 1 - int(heard_s * _WORDS_PER_S)) < 0 else ending[over]
         if self._reply_tokens is not None and position + 1 >= self._reply_tokens and not sampling.ignore_eos:
             wanted = next(iter(self._vocabulary.eos_ids), wanted)
         banned = self._banned() if sampling.bad_word_ids else set()

@@ -24,6 +24,7 @@ class StepChunk:
     logit_rows: int = 1  # how many of the last tokens need logits
     # The model's other arguments, for a request with images. Such a chunk takes a pass of its own.
     image_arguments: dict[str, Any] | None = None
+    audio: bytes = b""
 
 
 Forward = Callable[[list[StepChunk]], list[Logits]]
@@ -126,6 +127,9 @@ class GenerationBatcher:
             if count:
                 rows = 1 if sequence.prompt_logprobs is None else count
                 chunk = StepChunk(sequence.token_ids[start : start + count], start, sequence.cache, rows)
+                chunk.audio = sequence.request.audio
+                if chunk.audio and not start:  # the encoder's pass is a step's worth of prefill
+                    budget = 0
                 chunk.image_arguments = images.arguments(start, start + count) if images else None
                 plan.append((sequence, chunk))
         return plan

@@ -20,6 +20,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
+    AutoModelForSpeechSeq2Seq,
     AutoTokenizer,
 )
 from transformers.utils.logging import disable_progress_bar
@@ -31,6 +32,7 @@ from serve_app.engines.transformers.embedding import EmbeddingBatcher, read_stag
 from serve_app.engines.transformers.forward import choose_forward
 from serve_app.engines.transformers.generation import GenerationBatcher
 from serve_app.engines.transformers.loop import Batcher
+from serve_app.engines.transformers.speech import SpeechForward
 from serve_app.engines.transformers.vision import ImageEncoder
 from serve_app.media.vision import describe_vision
 from serve_app.models.description import Config, ModelDescription, describe_model
@@ -42,8 +44,10 @@ _CLASSES = {
     "generate": AutoModelForCausalLM,
     "embed": AutoModel,
     "rerank": AutoModelForSequenceClassification,
+    "transcribe": AutoModelForSpeechSeq2Seq,
 }
 _SLOTS = 16
+_SPEECH_SLOTS = 4  # each keeps the keys and values of 30 s of sound, up to half a gigabyte
 # Running streams wait for each step's prompt tokens, and a CPU gains little from more at once.
 _PREFILL_TOKENS = 256
 _EMBED_STEP_TOKENS = 4096
@@ -116,6 +120,11 @@ def load(model: ModelSettings, device: str, vocabulary: Vocabulary | None = None
         .to(device)
     )
     vocabulary = vocabulary or _vocabulary(model, description, len(network.get_input_embeddings().weight))
+    if model.task == "transcribe":
+        slots = model.slots or _SPEECH_SLOTS
+        capacity = Capacity(slots, slots * context_tokens, model.prefill_tokens or _PREFILL_TOKENS)
+        speech = GenerationBatcher(SpeechForward(network), capacity, frozenset([network.config.eos_token_id]))
+        return LoadedModel(network, speech, capacity, context_tokens, vocabulary)
     slots = model.slots or _SLOTS
     if model.task == "rerank" and network.config.get_text_config().pad_token_id is None:
         slots = 1  # a decoder's head finds a text's end by its padding

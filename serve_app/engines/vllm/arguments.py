@@ -16,6 +16,7 @@ from serve_app.models.hub import tokenizer_revision
 WORKER_EXTENSION = "serve_app.engines.vllm.worker.InputEmbeddings"
 # Left to itself, the CPU build takes most of the host's memory for each replica.
 _CPU_KV_BYTES = 2 * 2**30
+_SPEECH_STEP_TOKENS = (2048, 8192)  # on a CPU and on a GPU; a piece of sound takes 1,500 of them at once
 
 # vLLM's own server acts on these and its engine does not, so each has a setting of Forebay's instead.
 _SET_ELSEWHERE = {
@@ -51,7 +52,7 @@ def engine_arguments(model: ModelSettings) -> dict[str, Any]:
         "max_num_seqs": model.slots,
         "max_num_batched_tokens": model.prefill_tokens,
         "max_logprobs": model.max_logprobs,
-        "runner": "generate" if model.task == "generate" else "pooling",
+        "runner": "generate" if model.generates else "pooling",
         "tensor_parallel_size": _tensor_parallel_size(model, given),
         # Inside a Ray actor vLLM would ask Ray for more GPUs, and the replica already holds them.
         "distributed_executor_backend": "mp" if model.gpus > 1 else None,
@@ -59,7 +60,9 @@ def engine_arguments(model: ModelSettings) -> dict[str, Any]:
         "enable_log_requests": False,
         "disable_log_stats": True,
     }
-    if model.max_images == 0 and "limit_mm_per_prompt" not in given:
+    if model.task == "transcribe":
+        defaults["max_num_batched_tokens"] = model.prefill_tokens or _SPEECH_STEP_TOKENS[bool(model.gpus)]
+    elif model.max_images == 0 and "limit_mm_per_prompt" not in given:
         defaults["language_model_only"] = True
     if model.image_processor:
         given["mm_processor_kwargs"] = given.get("mm_processor_kwargs", {}) | model.image_processor

@@ -42,9 +42,9 @@ def capacity_of(config: Any, groups: Sequence[Any]) -> Capacity:
     # vLLM has no name for a ring buffer, which is one block for a request's whole life.
     rings = [group for group in described if group.kind == "unknown"]
     states = [group for group in described if group.kind == "mamba"]
-    attending = [
-        each for each in described if each.kind not in ("unknown", "mamba", "encoder_only_attention")
-    ]
+    crossing = [group for group in described if group.kind == "cross_attention"]  # to all of Whisper's sound
+    others = ("unknown", "mamba", "encoder_only_attention", "cross_attention")
+    attending = [group for group in described if group.kind not in others]
     windows = [group for group in attending if _is_fixed(group, attending)]
     growing = [group for group in attending if group not in windows]
 
@@ -54,6 +54,10 @@ def capacity_of(config: Any, groups: Sequence[Any]) -> Capacity:
     least_blocks = (
         len(growing) + len(rings) + sum(ceil(each.window / each.block_size) + 1 for each in windows)
     )
+    if crossing:
+        heard_tokens = config.model_config.hf_config.max_source_positions
+        least_blocks += sum(ceil(heard_tokens / each.block_size) for each in crossing)
+        least_blocks += ceil(context_tokens * _blocks_a_token(growing))
     if states:
         # Beside its running state, a request has one that it leaves in the cache, and one a draft token.
         drafts = 0 if cache.use_replayssm else config.num_speculative_tokens
@@ -61,7 +65,7 @@ def capacity_of(config: Any, groups: Sequence[Any]) -> Capacity:
     if least_blocks:
         slots = max(1, min(slots, blocks // least_blocks))
     kv_tokens, request_kv_tokens = slots * context_tokens, 0
-    if growing:  # an encoder or a purely recurrent model keeps nothing for each token
+    if growing and not crossing:  # an encoder or a purely recurrent model keeps nothing for each token
         kv_tokens = int(blocks / _blocks_a_token(growing))
         request_kv_tokens = round(kv_tokens / cache.kv_cache_max_concurrency)
     return Capacity(

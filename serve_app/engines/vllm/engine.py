@@ -26,6 +26,7 @@ from serve_app.engines.vllm.adapters import VllmAdapters
 from serve_app.engines.vllm.capacity import capacity_of
 from serve_app.engines.vllm.failures import naming_remedy
 from serve_app.engines.vllm.hooks import Hooks
+from serve_app.engines.vllm.hooks.audio import audio_prompt
 from serve_app.engines.vllm.hooks.head_start import start_fork_server
 from serve_app.engines.vllm.hooks.steps import Steps
 from serve_app.engines.vllm.hooks.trials import Trials
@@ -206,7 +207,7 @@ class VllmEngine(SleepingEngine):
             self._steps = Steps(self.llm, await self.llm.get_supported_tasks(), self.vllm.progress)
         # If vLLM cannot serve at all, no hook is to blame.
         work: Work = Request(model="", id="warm-up", prompt_ids=[10], max_tokens=1)
-        if self._model.task != "generate":
+        if not self._model.generates:
             method: Any = "score" if self._model.task == "rerank" else "pooled"
             work = EmbedRequest(model="", id=work.id, prompt_ids=[10], method=method)
         async for _ in self._results(work, self._params(work)):
@@ -248,7 +249,11 @@ class VllmEngine(SleepingEngine):
         from serve_app.engines.vllm.translate import prompt_of
 
         with self._in_our_terms():
-            prompt = await self._images.prompt_of(work) if work.images else prompt_of(work)
+            if isinstance(work, Request) and self._model.task == "transcribe":
+                self.hooks.require("vllm_audio", "file")
+                prompt = await audio_prompt(self.llm.renderer, work)
+            else:
+                prompt = await self._images.prompt_of(work) if work.images else prompt_of(work)
             run = self.llm.generate if isinstance(work, Request) else self.llm.encode
             request_id, first = f"{work.id}-{next(self._numbers)}", True
             outputs = run(prompt, params, request_id, lora_request=self._adapters.request_for(work))

@@ -14,7 +14,7 @@ from serve_app.models.hub import model_file, small_files
 def with_image_defaults(arguments: dict[str, Any], model: ModelSettings) -> dict[str, Any]:
     """Blocks while it downloads."""
     # vLLM would keep memory free for the longest video, which no client can send.
-    limits = {"video": 0, "audio": 0} | arguments.get("limit_mm_per_prompt", {})
+    limits = {"video": 0, "audio": int(model.task == "transcribe")} | arguments.get("limit_mm_per_prompt", {})
     # Mistral ships a model in two formats. vLLM prefers the one whose images need Mistral's own tokenizer.
     formats = ("config_format", "load_format") if _is_pixtral(model) else ()
     chosen = {name: "hf" for name in formats if arguments.get(name, "auto") == "auto"}

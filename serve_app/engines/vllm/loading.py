@@ -92,11 +92,7 @@ def build_config(model: ModelSettings, hooks: Hooks | None = None, footprint: Fo
     """vLLM's whole configuration. The hooks go in last: which apply depends on what vLLM chose."""
     config = _engine_config(model, footprint)
     check_layers(model, config)
-    if (
-        model.task == "generate"
-        and _picks_flashinfer_where_triton_can_serve(config)
-        and not can_run_flashinfer()
-    ):
+    if model.generates and _picks_flashinfer_where_triton_can_serve(config) and not can_run_flashinfer():
         attention = config.attention_config
         attention.backend = type(attention)(backend="TRITON_ATTN").backend
     hooks = hooks or Hooks()

@@ -25,9 +25,7 @@ REFUSED = {
         "default_mm_loras enable_mixed_moe_lora_format max_lora_cls_labels",
         "An adapter serves text generation, in its model's own layout, to clients that name it. Remove it.",
     ),
-    **each(
-        "video_pruning_rate video_pruning_method", "Forebay takes images, but no audio or video. Remove it."
-    ),
+    **each("video_pruning_rate video_pruning_method", "No model is shown video. Remove it."),
     **each(
         "media_io_kwargs enable_mm_embeds interleave_mm_strings mm_tensor_ipc mm_ipc_gpu_memory_gb",
         "The gateway reads each image, and counts its tokens by the server's settings. Remove it.",

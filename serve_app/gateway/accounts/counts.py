@@ -15,6 +15,7 @@ class Counts(NamedTuple):
     input_tokens: int = 0
     cached_tokens: int = 0  # among the input
     output_tokens: int = 0
+    audio_seconds: int = 0
 
     def amount(self, price: Price | None) -> Amount:
         tokens = self.input_tokens + self.output_tokens
@@ -22,7 +23,7 @@ class Counts(NamedTuple):
             return tokens, 0
         cost = (self.input_tokens - self.cached_tokens) * price.input + self.output_tokens * price.output
         cost += self.cached_tokens * (price.input if price.cached_input is None else price.cached_input)
-        return tokens, cost / 1e6
+        return tokens, cost / 1e6 + self.audio_seconds / 60 * price.minute
 
 
 NOTHING = Counts()

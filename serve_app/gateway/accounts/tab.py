@@ -114,13 +114,15 @@ class Tab:
     async def _reserve(self, ticket: Ticket, sequences: int) -> None:
         ledger, key_name = self.ledger, self.key_name
         share, price = ledger.live().share_of(key_name), ledger.price_of(self.model, self._base_model)
+        if price and price.minute and not price.input and self.kind != "transcribe":
+            price = None  # it is only for minutes of sound
         if price is None and not (share.cost_per_day is None and share.cost_per_month is None):
             raise Forbidden(
                 f"The key '{key_name}' has a budget in money, and the model '{self.model}' has no price. "
                 "Its operator must list it under 'prices' in the Gateway's user_config."
             )
         self._release()
-        most = Counts(1, ticket.prompt_tokens, 0, ticket.reply_tokens).amount(price)
+        most = Counts(1, ticket.prompt_tokens, 0, ticket.reply_tokens, ticket.audio_s).amount(price)
         # One sequence may pass the budget, or a request with no max_tokens could never use it up.
         least = most[0] * (1 - 1 / sequences), most[1] * (1 - 1 / sequences)
         await ledger.learn_spending(key_name)

@@ -25,6 +25,7 @@ from serve_app.gateway.jobs.stored import Stored
 # Modules of this package with `router(service)`. Errors take OpenAI's form, unless the module's
 # `ERROR_FORMS` gives another for the path.
 _API_FORMATS = (
+    "openai.audio",
     "openai.chat",
     "openai.completions",
     "openai.embeddings",

@@ -28,13 +28,19 @@ from serve_app.gateway.api.http.openapi import describe
 from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.jobs.stored import Stored
 
-_KINDS = {"generate": "completions", "embed": "embeddings", "rerank": "rerank"}
+_KINDS = {
+    "generate": "completions",
+    "embed": "embeddings",
+    "rerank": "rerank",
+    "transcribe": "audio_transcriptions",
+}
 """By a model's task."""
 _NEVER_SERVED = (
-    *("audio_speeches", "audio_transcriptions", "code_interpreter_sessions", "decisions"),
+    *("audio_speeches", "code_interpreter_sessions", "decisions"),
     *("file_search_calls", "images", "moderations", "vector_stores", "web_search_calls"),
 )
 _FIGURE_NAMES = {"requests": "num_model_requests", "cached_tokens": "input_cached_tokens"}
+_FIGURE_NAMES["audio_seconds"] = "seconds"
 _FIELDS = [_FIGURE_NAMES.get(name, name) for name in FIGURES]
 _COLUMNS = [*_FIELDS[3:], *_FIELDS[:3]]  # the counts first
 
@@ -214,7 +220,7 @@ def router(service: Service, stored: Stored) -> APIRouter:
 
     @routes.get("/usage/{kind}", openapi_extra=paged)
     async def usage_of_one_kind(request: Request, kind: str) -> Response:
-        """The usage of `completions`, `embeddings` or `rerank`. OpenAI's other kinds have no results."""
+        """The usage of `completions`, `embeddings`, `rerank` or `audio_transcriptions`. Others are empty."""
         if kind not in (*_KINDS.values(), *_NEVER_SERVED):
             raise NotFound(f"There is no such kind of usage. {suggest(kind, list(_KINDS.values()))}")
         query = _read_query(request, service)

@@ -11,6 +11,7 @@ from serve_app.config.model import ModelSettings, SamplingDefaults
 from serve_app.core.errors import StartFailed
 from serve_app.gateway.frontend.input_template import InputTemplate
 from serve_app.gateway.frontend.reranking import Reranker
+from serve_app.gateway.frontend.speech.whisper import Whisper
 from serve_app.gateway.text.constraints.compiler import Constraints
 from serve_app.gateway.text.family import Family, load_family
 from serve_app.gateway.text.model import ModelText, load_model_text
@@ -29,6 +30,7 @@ class ServedModel:
     constraints: Constraints
     sampling_defaults: dict[str, Any]
     reranker: Reranker | None
+    whisper: Whisper | None = None
     embed_template: InputTemplate | None  # for an embedder that reads even a plain text as a chat
 
 
@@ -47,6 +49,7 @@ def load_served_model(settings: ModelSettings) -> ServedModel:
         context_tokens=context_tokens,
         sampling_defaults=_load_sampling_defaults(settings, text),
         reranker=Reranker(settings, text, context_tokens) if settings.task == "rerank" else None,
+        whisper=Whisper(settings, text) if settings.task == "transcribe" else None,
         embed_template=_load_embed_template(settings, text, family),
         family=family,
         vision=describe_vision(settings, text.description.folder if text.description else None),

@@ -36,6 +36,8 @@ from serve_app.gateway.frontend.plan import plan_reply
 from serve_app.gateway.frontend.prompts import encode_prompts, off_loop_if_large
 from serve_app.gateway.frontend.reranking import ScoreOptions
 from serve_app.gateway.frontend.served_model import ServedModel, load_served_model
+from serve_app.gateway.frontend.speech.recording import Recording, Recordings
+from serve_app.gateway.frontend.speech.transcription import SpeechTask, Transcription
 from serve_app.gateway.frontend.task import CheckedTask, Embeddings, Scores, Task
 from serve_app.gateway.frontend.token_cache import TokenCache
 from serve_app.gateway.frontend.usage import Series
@@ -46,6 +48,7 @@ T = TypeVar("T")
 
 _PART_TEXTS = 2048  # to embed or score at once
 _KINDS = {"generate": "text generation", "embed": "embeddings", "rerank": "reranking"}
+_KINDS["transcribe"] = "speech to text"
 
 
 class Service:
@@ -71,6 +74,7 @@ class Service:
         self.adapters = Adapters(self.names, live, recorder, self._models, versions)
         self._series = lru_cache(maxsize=1024)(partial(Series, recorder))
         self._image_limits = ImageLimits(live)
+        self.recordings = Recordings(live)
         self.token_cache = TokenCache(lambda: live().limits.token_cache_bytes)
 
     @classmethod
@@ -114,7 +118,8 @@ class Service:
         able = (model for model in self.settings.models if model.task == task)
         if name is None:
             if (first := next(able, None)) is None:
-                raise ModelNotFound(f"No model here serves {_KINDS[task]}. Add one with 'task: {task}'.")
+                wanted = "a Whisper model" if task == "transcribe" else f"one with 'task: {task}'"
+                raise ModelNotFound(f"No model here serves {_KINDS[task]}. Add {wanted}.")
             return Named(first)
         named = self.names.require(name)
         if (model := named.model).task != task:
@@ -217,6 +222,13 @@ class Service:
         logits = await self._run_all(served, key_name, pairs, encode)
         values = [reranker.activation(row[0]) if options.activated else row[0] for row in logits.vectors]
         return Scores(logits.model, values, logits.prompt_tokens, logits.truncated)
+
+    def transcription(self, task: SpeechTask, served: ServedModel, recording: Recording) -> Transcription:
+        """It refuses what it can before the recording is decoded."""
+        name, limits = served.settings.name, self.live().limits
+        self.backend.check_queue(name, task.key_name)
+        series = self._series(name, task.key_name)
+        return Transcription(task, served, recording, backend=self.backend, series=series, limits=limits)
 
     def _blank_request(self, served: ServedModel, key_name: str, salt: str | None) -> EmbedRequest:
         check_salt(salt)

@@ -43,8 +43,17 @@ def uses_v1_runner(config: Any) -> bool:
     return has_v1_runner(config) and not config.use_v2_model_runner
 
 
+def _hears(config: Any) -> bool:
+    return bool(config.model_config.is_encoder_decoder)
+
+
+def _reads(config: Any) -> bool:
+    return not _hears(config)
+
+
 def _generates(config: Any) -> bool:
-    return config.model_config.runner_type == "generate" and not config.model_config.is_diffusion
+    model = config.model_config
+    return model.runner_type == "generate" and not model.is_diffusion and _reads(config)
 
 
 def _takes_grammars(config: Any) -> bool:
@@ -115,7 +124,8 @@ HOOKS = {
             "vllm.v1.engine:EngineCoreOutput request_id new_token_ids finish_reason prefill_stats",
             "vllm.v1.engine:EngineCoreOutput new_prompt_logprobs_tensors",
         ),
-        obstacle=_front_end_option,
+        _reads,
+        _front_end_option,
     ),
     "vllm_prefill_limit": Hook(
         "A batch's long prompt can delay live requests by a whole step.",
@@ -152,11 +162,19 @@ HOOKS = {
             "vllm.multimodal.inputs:PlaceholderRange offset length is_embed",
             "vllm.multimodal.inputs:PlaceholderRange.get_num_embeds",
         ),
-        lambda config: config.model_config.is_multimodal_model,
+        lambda config: config.model_config.is_multimodal_model and _reads(config),
         _causal_attention,
     ),
+    "vllm_audio": Hook(
+        "A speech model cannot start.",
+        (
+            "vllm.renderers:BaseRenderer.render_cmpl_async prompts skip_mm_cache",
+            "vllm.inputs.engine:build_enc_dec_input",
+        ),
+        _hears,
+    ),
     "vllm_adapters": Hook("Adapters are refused.", (), lambda config: config.lora_config, _foreign_extension),
-    "vllm_input_embeddings": Hook("The mean of input embeddings is refused.", obstacle=_foreign_extension),
+    "vllm_input_embeddings": Hook("The mean of input embeddings is refused.", (), _reads, _foreign_extension),
     "vllm_reload": Hook(
         "When host memory is short, a replica is stopped instead of sleeping without its weights.",
         ("vllm.v1.worker.gpu_worker:Worker.reload_weights",),

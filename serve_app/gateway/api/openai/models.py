@@ -28,7 +28,7 @@ class ModelCard(Struct):
     object: Literal["model"]
     created: int
     owned_by: str
-    task: Literal["generate", "embed", "rerank"]
+    task: Literal["generate", "embed", "rerank", "transcribe"]
     max_model_len: int
     root: str  # the model's own name, where `id` is an alias
     parent: str | None  # an adapter's base model

@@ -7,12 +7,11 @@ from fastapi import APIRouter, Query, Request
 from msgspec import Struct
 from starlette.responses import Response, StreamingResponse
 
-from serve_app.gateway.api.http.body import body_chunks
 from serve_app.gateway.api.http.errors import OpenAIError
 from serve_app.gateway.api.http.exchange import json_reply
 from serve_app.gateway.api.http.fields import Body
+from serve_app.gateway.api.http.form import FormLimit, receive_form
 from serve_app.gateway.api.http.openapi import describe
-from serve_app.gateway.api.openai.files.upload import FORM_BYTES, receive_form, too_large
 from serve_app.gateway.api.openai.listing import ExpiresAfter, Page, check_count, keep_s, page_of
 from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.jobs.files import FileWriter, delete_file, get_file, is_listed
@@ -20,6 +19,7 @@ from serve_app.gateway.jobs.job import Job, new_id
 from serve_app.gateway.jobs.store import read_events
 from serve_app.gateway.jobs.stored import Stored
 
+_HOW = "Send multipart/form-data with 'purpose' and 'file', as in: curl -F purpose=batch -F file=@batch.jsonl"
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 _FORM = {
     "type": "object",
@@ -75,15 +75,11 @@ def router(service: Service, stored: Stored) -> APIRouter:
     async def upload_file(request: Request) -> Response:
         """Store a batch's input: JSON Lines, with one request a line."""
         files, key_name = stored.files, request.state.key_name
-        declared = request.headers.get("content-length", "")
-        if declared.isdecimal() and float(declared) > settings.file_bytes + FORM_BYTES:
-            raise too_large(declared, settings.file_bytes)
         await check_count(files, "owned", key_name, settings.files_per_key, "files", "files_per_key")
         file = FileWriter(files, new_id("file-"), key_name, await files.index.deployment.name(), bounded=True)
         try:
-            chunks = body_chunks(request, service.live().limits.body_timeout_s)
-            content_type = request.headers.get("content-type", "")
-            form = await receive_form(content_type, chunks, file, settings.file_bytes)
+            limit = FormLimit(settings.file_bytes, "jobs.file_bytes", _HOW)
+            form = await receive_form(request, file, limit, service.live().limits.body_timeout_s)
             upload = Upload.parse(form.fields)
             for_s = keep_s(upload.expires_after, files, "expires_after")
             written = await file.finish(for_s, filename=form.filename, purpose=upload.purpose)

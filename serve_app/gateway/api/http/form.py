@@ -1,23 +1,34 @@
-"""A multipart body, passed into the store as it arrives."""
+"""A multipart body, whose file is passed on as it arrives."""
 
-from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
+from starlette.requests import Request
 
 from serve_app.core.errors import BodyTooLarge, InvalidRequest
-from serve_app.gateway.jobs.files import FileWriter
+from serve_app.gateway.api.http.body import body_chunks
 
-FORM_BYTES = 2**14  # for all but the file's own bytes
-_HOW = "Send multipart/form-data with 'purpose' and 'file', as in: curl -F purpose=batch -F file=@batch.jsonl"
+_FORM_BYTES = 2**14  # for all but the file's own bytes
 
 
-def too_large(size: str, limit_bytes: int) -> BodyTooLarge:
-    return BodyTooLarge(
-        f"The upload has {size} bytes, and a file's limit is {limit_bytes}. "
-        "Split it, or raise jobs.file_bytes."
-    )
+class FormLimit(NamedTuple):
+    file_bytes: int
+    setting: str
+    how: str  # to send a right form
+
+    def exceeded(self, size: str) -> BodyTooLarge:
+        return BodyTooLarge(
+            f"The upload has {size} bytes, and a file's limit is {self.file_bytes}. "
+            f"Split it, or raise {self.setting}."
+        )
+
+
+class File(Protocol):
+    @property
+    def size_bytes(self) -> int: ...
+
+    async def write(self, data: bytes, /) -> None: ...
 
 
 class Form:
@@ -63,37 +74,42 @@ class Form:
         if self._name is not None:
             name, nested, key = self._name.removesuffix("]").partition("[")
             value, before = self._value.decode(errors="replace"), self.fields.get(name)
-            siblings = before if isinstance(before, dict) else {}
-            self.fields[name] = siblings | {key: value} if nested else value
+            if key:
+                self.fields[name] = (before if isinstance(before, dict) else {}) | {key: value}
+            elif nested:
+                self.fields[name] = [*(before if isinstance(before, list) else ()), value]
+            else:
+                self.fields[name] = value
         self._value = b""
 
     def on_end(self) -> None:
         self.ended = True
 
 
-async def receive_form(
-    content_type: str, chunks: AsyncIterator[bytes], file: FileWriter, limit_bytes: int
-) -> Form:
+async def receive_form(request: Request, file: File, limit: FormLimit, timeout_s: float) -> Form:
     """Starlette's own parser would first copy the whole file to a temporary one, with no limit."""
-    media_type, options = parse_options_header(content_type)
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and float(declared) > limit.file_bytes + _FORM_BYTES:
+        raise limit.exceeded(declared)
+    media_type, options = parse_options_header(request.headers.get("content-type", ""))
     if media_type.lower() != b"multipart/form-data" or not options.get(b"boundary"):
-        raise InvalidRequest(f"The body is not a form. {_HOW}")
+        raise InvalidRequest(f"The body is not a form. {limit.how}")
     form, received = Form(), 0
     try:
         parser = MultipartParser(options[b"boundary"], form.callbacks())
-        async for chunk in chunks:
+        async for chunk in body_chunks(request, timeout_s):
             parser.write(chunk)
             received += len(chunk)
             data, form.file_data = b"".join(form.file_data), []
-            if (size := file.size_bytes + len(data)) > limit_bytes:
-                raise too_large(f"at least {size}", limit_bytes)
-            if received - size > FORM_BYTES:
-                raise BodyTooLarge(f"The form has over {FORM_BYTES} bytes beside its file. {_HOW}")
+            if (size := file.size_bytes + len(data)) > limit.file_bytes:
+                raise limit.exceeded(f"at least {size}")
+            if received - size > _FORM_BYTES:
+                raise BodyTooLarge(f"The form has over {_FORM_BYTES} bytes beside its file. {limit.how}")
             await file.write(data)
     except FormParserError:
-        raise InvalidRequest(f"The form is malformed. {_HOW}") from None
+        raise InvalidRequest(f"The form is malformed. {limit.how}") from None
     if not form.ended:
         raise InvalidRequest("The form ends before its closing boundary. Send the file again.")
     if form.filename is None:
-        raise InvalidRequest(f"The form has no file. {_HOW}", "file")
+        raise InvalidRequest(f"The form has no file. {limit.how}", "file")
     return form
