@@ -158,7 +158,8 @@ def _check_budgets(live: LiveSettings, settings: Settings) -> None:
     for name, price in live.prices.items():
         if name not in tasks:
             raise ConfigError(f"user_config.prices: no model is named '{name}'. {suggest(name, list(tasks))}")
-        if tasks[name] == "generate" and "output" not in price.model_fields_set:
+        # A speech model may be recognised only later, by its files.
+        if tasks[name] == "generate" and not price.model_fields_set & {"output", "minute"}:
             raise ConfigError(f"user_config.prices.{name}: give 'output' too, since this model generates.")
     for name, share in live.shares.items():
         if share.has_budget and settings.jobs.store == "off":

@@ -120,6 +120,12 @@ class Limits(Section):
     """The time to fetch all of a request's images from `http.image_hosts`."""
     image_redirects: NonNegativeInt = 3
     """Redirects on the way to one image. Each must lead to a listed host."""
+    audio_bytes: PositiveInt = 512 * 2**20
+    """The file of one recording."""
+    audio_s: int = Field(4 * 3600, ge=1, le=10**6)
+    """The length of one recording."""
+    open_audio_bytes: PositiveInt = 2**31
+    """A gateway's temporary files for one key's recordings, at 32 kB a second. Any one request passes."""
     queue_requests: PositiveInt = 4096
     """Requests waiting for one model, in each gateway."""
     queue_tokens: PositiveInt = 2**24
@@ -194,12 +200,20 @@ class Share(Section):
 class Price(Section):
     """What a million tokens of one model cost, in `currency`."""
 
-    input: float = Field(ge=0, le=1e12)
-    """Prompt tokens."""
+    input: float = Field(0, ge=0, le=1e12)
+    """Prompt tokens. Only a speech model may leave it out."""
     cached_input: float | None = Field(None, ge=0, le=1e12)
     """Prompt tokens that were found in the cache. By default, the same as `input`."""
     output: float = Field(0, ge=0, le=1e12)
     """Generated tokens. A model that generates must give it."""
+    minute: float = Field(0, ge=0, le=1e12)
+    """What one minute of a recording costs, beside its tokens."""
+
+    @model_validator(mode="after")
+    def _prices_the_input(self) -> Self:
+        if not self.model_fields_set & {"input", "minute"}:
+            raise ValueError("give 'input', or for a speech model 'minute'.")
+        return self
 
 
 class Http(Section):

@@ -164,8 +164,8 @@ class ModelSettings(Section):
     """More names that clients may call it. Replies, metrics and `scaling` use `name`."""
     engine: Annotated[_EngineName, any_case] = ENGINE_FOR_GPUS
     """Only this engine's block below applies, so changing engines is one line."""
-    task: Annotated[Literal["generate", "embed", "rerank"], any_case] = "generate"
-    """`embed` for an embedding model, `rerank` for a cross-encoder."""
+    task: Annotated[Literal["generate", "embed", "rerank", "transcribe"], any_case] = "generate"
+    """`embed` for an embedding model, `rerank` for a cross-encoder. Whisper is `transcribe` by itself."""
     gpu: str | list[str | dict[str, Any]] | None = None
     """The GPU type that replicas must run on, such as `T4`, or [several](spot.md#several-gpu-types) in order
     of preference. By default, any."""
@@ -274,6 +274,11 @@ class ModelSettings(Section):
     @property
     def spec(self) -> EngineSpec:
         return ENGINES[self.engine]
+
+    @property
+    def generates(self) -> bool:
+        """Whether its engine makes tokens, and not vectors."""
+        return self.task in ("generate", "transcribe")
 
     @property
     def vllm_arguments(self) -> dict[str, Any]:

@@ -6,12 +6,14 @@ answer. It forks a child that can open nothing else, and whose memory and CPU ti
 
 import json
 import os
+import pkgutil
 import resource
 import select
 import signal
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib import import_module
 from typing import Any, BinaryIO
 
 import av
@@ -106,7 +108,7 @@ def _limit(kind: int, most: int) -> None:
 
 def _child(rate: int, most_s: float, descriptors: list[int]) -> None:
     asker = socket.socket(fileno=descriptors[2])
-    with open(descriptors[0], "rb") as upload, open(descriptors[1], "wb") as samples:
+    with os.fdopen(descriptors[0], "rb") as upload, os.fdopen(descriptors[1], "wb") as samples:
         os.nice(5)
         _limit(resource.RLIMIT_CORE, 0)
         _limit(resource.RLIMIT_NOFILE, 0)
@@ -124,6 +126,9 @@ def _child(rate: int, most_s: float, descriptors: list[int]) -> None:
 
 
 def main() -> None:
+    for module in pkgutil.walk_packages(av.__path__, "av."):  # PyAV imports some on use, which no child can
+        if module.name not in ("av.__main__", "av.datasets"):
+            import_module(module.name)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(fileno=0) as gateway:
         while (received := socket.recv_fds(gateway, 16, 3))[0]:
