@@ -152,7 +152,7 @@ class Transcription:
             is_whole = heard.finished and not heard.leaves_more
             if piece and (piece.is_steady or piece.duration_s < (_SKIPPED_S if is_whole else _SKIPPED_S / 2)):
                 break
-        return [segment for segment in segments if segment.text.strip()]
+        return [segment for segment in segments if any(map(str.isalnum, segment.text))]
 
     async def _hear(self, piece: Piece) -> Heard:
         """Greedy decoding can fall into a loop, which a little randomness breaks."""
@@ -223,5 +223,6 @@ class Transcription:
 
 
 def _is_noise(heard: Heard, piece: Piece) -> bool:
-    doubtful = piece.is_steady or heard.avg_logprob < _UNSURE_LOGPROB
-    return heard.no_speech_prob > _NO_SPEECH_PROB and doubtful
+    """No one of these signs is enough."""
+    signs = piece.is_steady, heard.avg_logprob < _UNSURE_LOGPROB, heard.no_speech_prob > _NO_SPEECH_PROB
+    return sum(signs) >= 2
