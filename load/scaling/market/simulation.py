@@ -16,7 +16,7 @@ from serve_app.policy.pool.supply import Supply
 from serve_app.policy.scaling import Bounds
 
 _LOOK_EVERY_S = 5.0  # at a fleet in which nothing has changed
-_LEAD_S = 3600.0  # before the trace, in which `min_replicas` start
+_FALLBACK_S = 120.0  # longer than the pool waits for one offer's machines
 _STATES: dict[str, State] = {"start": "starting", "wake": "awake", "drain": "draining"}
 
 
@@ -53,7 +53,8 @@ class Market:
         self._hosts: dict[str, Host] = {}
         self._deadlines_s: dict[str, float] = {}
         self._wanted_hosts: dict[str, int] = {}
-        self._look_s = self._now_s = -_LEAD_S
+        self._lead_s = sum(round(offer.hardware.startup_s) + _FALLBACK_S for offer in offers)
+        self._look_s = self._now_s = -self._lead_s  # so that `min_replicas` are ready when the trace begins
 
     def play(self, trace: Sequence[Arrival]) -> Bill:
         fleet, bill, sent = self._fleet, self._bill, 0
@@ -66,7 +67,7 @@ class Market:
             self._follow_workers()
             self._decide()
             if self._now_s < 0:
-                self._now_s += _LOOK_EVERY_S
+                self._now_s = min(self._now_s + _LOOK_EVERY_S, 0)
                 continue
             machines = Counter(host.group for host in self._hosts.values())
             machines.update({name: len(each.booting) for name, each in self._suppliers.items()})
@@ -74,7 +75,7 @@ class Market:
                 bill.machine_s.update({name: count * TICK_S for name, count in machines.items()})
                 if not bill.timeline or machines != bill.timeline[-1][1]:
                     bill.timeline.append((self._now_s, machines))
-            elif not any(machines.values()) and self._now_s > trace[-1].at_s + _LEAD_S:
+            elif not any(machines.values()) and self._now_s > trace[-1].at_s + self._lead_s:
                 raise TraceError("The machines run out before the requests do. Add a type with no limit.")
             self._now_s += TICK_S
         bill.first_token_s = fleet.first_token_s
