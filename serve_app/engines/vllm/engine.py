@@ -2,7 +2,7 @@
 
 import asyncio
 import gc
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from inspect import signature
@@ -39,6 +39,7 @@ from serve_app.engines.vllm.tiers import (
     token_bytes,
     try_shared_cache,
     version_of,
+    weights_digest,
 )
 from serve_app.engines.warmup import warm_up
 from serve_app.models.failures import explaining_failure
@@ -63,7 +64,7 @@ class VllmEngine(SleepingEngine):
         self._steps: Steps | None = None
         self._numbers = count()
         self._open: set[str] = set()  # the ids of what runs through `AsyncLLM`
-        self._checksums: list[int] = []  # of each rank's weights, once they are needed
+        self._checksums: list[int] = []  # of each rank's weights, from the first time that they were dropped
         # With a connector, it is part of every salt. The warm-up has its own, so that it loads nothing.
         self._version = token_hex() if connector_of(model) else None
 
@@ -71,6 +72,7 @@ class VllmEngine(SleepingEngine):
         if folder := self._model.shared_cache:
             await asyncio.to_thread(BlockFolder(folder, self._model.tier_bytes).check)
         read_ahead(self._model)
+        weights = self._version and asyncio.create_task(asyncio.to_thread(weights_digest, self._model))
         # With no size for its cache, vLLM counts every change in the GPU's free memory as its own.
         measures = not self.grant.footprint.kv_bytes
         try:
@@ -85,8 +87,8 @@ class VllmEngine(SleepingEngine):
                 await warm_up(
                     self, self._model, self._capacity, context_tokens, constrained=True, on_gpu=on_gpu
                 )
-                if self._version:
-                    await self._join_tier()
+                if weights:
+                    await self._join_tier(weights)
         except BaseException:
             await self.close()
             raise
@@ -189,14 +191,11 @@ class VllmEngine(SleepingEngine):
         await self._adapters.reload(self.llm)
         await self.llm.wake_up()
 
-    async def _join_tier(self) -> None:
+    async def _join_tier(self, weights: Awaitable[str]) -> None:
         model, config = self._model, self.llm.vllm_config
         if model.shared_cache:
             await try_shared_cache(self, self.llm)
-        # A folder's name says nothing of its weights. The checksum needs the same extension as that hook.
-        if "revision" not in model.commits and "vllm_input_embeddings" in self.hooks.on:
-            self._checksums = await self.llm.collective_rpc("weights_checksum")
-        self._version = await asyncio.to_thread(version_of, model, config, self._checksums)
+        self._version = version_of(model, config, await weights)
         tokens = model.tier_bytes // (token_bytes(config) * config.parallel_config.world_size)
         size = {"shared_tokens" if model.shared_cache else "host_tokens": tokens}
         self._capacity = replace(self._capacity, **size)

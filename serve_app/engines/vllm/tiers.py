@@ -8,7 +8,9 @@ import json
 import logging
 import math
 from collections.abc import Sequence
-from hashlib import sha256
+from concurrent.futures import ThreadPoolExecutor
+from hashlib import file_digest, sha256
+from pathlib import Path
 from typing import Any
 
 from serve_app.config.model import ModelSettings
@@ -16,10 +18,12 @@ from serve_app.core.engine import Engine
 from serve_app.core.errors import ConfigError, StartFailed
 from serve_app.core.request import Request, Sampling
 from serve_app.engines.vllm.capacity import groups_of
+from serve_app.models.files import local_folder
 
 logger = logging.getLogger("forebay")
 
 _TRIES, _TRY_EVERY_S, _TOLERANCE = 20, 0.25, 0.03
+_WEIGHTS, _READERS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors"), 4
 _FOLDER = {
     "kv_connector": "FolderConnector",
     "kv_connector_module_path": f"{__package__}.hooks.folder_connector",
@@ -98,7 +102,21 @@ def token_bytes(config: Any) -> int:
     return max(int(numbers * (1 if shape.use_mla else 2) * size_bytes), 1)
 
 
-def version_of(model: ModelSettings, config: Any, checksums: list[int]) -> str:
+def weights_digest(model: ModelSettings) -> str:
+    """The commit, or else all of a folder's weights: samples could miss what a fine-tune has changed."""
+    if (commit := model.commits.get("revision")) or not (folder := local_folder(model.model)):
+        return commit or ""
+
+    def digest(path: Path) -> str:
+        with path.open("rb") as file:
+            return file_digest(file, sha256).hexdigest()
+
+    files = sorted(path for path in folder.iterdir() if path.suffix in _WEIGHTS)
+    with ThreadPoolExecutor(_READERS) as threads:
+        return " ".join(threads.map(digest, files))
+
+
+def version_of(model: ModelSettings, config: Any, weights: str) -> str:
     """Equal for two replicas only if each can use the other's blocks. vLLM's own keys hold just a name."""
     import torch
     import vllm
@@ -111,7 +129,7 @@ def version_of(model: ModelSettings, config: Any, checksums: list[int]) -> str:
         if model.gpus
         else torch.backends.cpu.get_cpu_capability()
     )
-    files = model.as_configured.model, model.revision, model.commits, model.folder_stamps, checksums
+    files = model.as_configured.model, model.revision, weights
     settings = arguments, model.image_processor, model.gpus, config.model_config.max_model_len
     whole = files, shape, settings, vllm.__version__, processor, config.cache_config.block_size
     return sha256(json.dumps(whole, sort_keys=True, default=str).encode()).hexdigest()

@@ -12,6 +12,7 @@ from serve_app.core.errors import ConfigError, StartFailed
 from serve_app.engines.block_folder import BlockFolder, BlockNames
 from serve_app.engines.simulated import SimulatedEngine
 from serve_app.engines.vllm.arguments import engine_arguments
+from serve_app.engines.vllm.tiers import weights_digest
 from tests.support.fleet import Bench, collect, make_request
 
 PROMPT_TOKENS = 1024
@@ -85,6 +86,15 @@ def test_a_name_depends_on_the_owner_and_on_all_before_it():
     assert set(names).isdisjoint(names_of(tokens, "b") + names_of([9, *tokens[1:]]))
     with_images = [names_of(tokens, images=[(5, digest)]) for digest in "xy"]
     assert [len(set(each)) for each in zip(names, *with_images, strict=True)] == [1, 3, 3]
+
+
+def test_one_changed_byte_of_a_folders_weights_is_another_version(tmp_path):
+    model, digests = ModelSettings(model=str(tmp_path)), []
+    for byte in (b"a", b"b", b"a"):
+        (tmp_path / "model.safetensors").write_bytes(bytes(10**6) + byte + bytes(10**4))
+        digests.append(weights_digest(model))
+
+    assert digests[0] == digests[2] != digests[1]
 
 
 def test_writers_together_keep_to_the_limit_and_delete_only_blocks(tmp_path):
