@@ -81,6 +81,9 @@ SHARED_WITH_VLLM = {
 _BLOCKS = ("vllm", "transformers", "simulated")
 _OF_A_TYPE = ["gpus_per_replica", "slots", "prefill_tokens", "spare_prefill_tokens", "host_cache_gib"]
 _OF_A_TYPE += ["max_loras", "max_cpu_loras", *_BLOCKS]
+# These arguments of vLLM's choose the weights, or tell the gateway what a prompt may be.
+_OF_THE_MODEL = ["hf_overrides", "model_weights", "tokenizer_mode", "config_format", "disable_sliding_window"]
+_OF_THE_MODEL += ["language_model_only", "limit_mm_per_prompt", "mm_processor_kwargs"]
 _DTYPE_NAMES = {"half": "float16", "float": "float32"}
 
 
@@ -357,7 +360,8 @@ class ModelSettings(Section):
             where = "".join(f"{part}: " for part in first["loc"] if part != "gpu")
             raise ValueError(f"gpu {gpu}: {where}{first['msg'].removeprefix('Value error, ')}") from None
         changed = {name: value for name, value in checked if value != getattr(self, name)}
-        if shared := sorted(changed.keys() - {"gpu", *_OF_A_TYPE}):
+        shared = [f"vllm.{key}" for key in _OF_THE_MODEL if checked.vllm.get(key) != self.vllm.get(key)]
+        if shared := shared or sorted(changed.keys() - {"gpu", *_OF_A_TYPE}):
             raise ValueError(
                 f"gpu {gpu}: '{shared[0]}' must be the same on every type, so that any replica can take any "
                 f"request. Set it on the model. A type takes: {', '.join(_OF_A_TYPE)}."

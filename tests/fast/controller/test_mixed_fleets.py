@@ -135,6 +135,7 @@ def test_a_types_settings_go_over_the_models():
         ({"gpu": [{"type": "T4", "slot": 1}]}, {}, "Did you mean 'slots'"),
         ({"gpu": [{"type": "T4", "vllm": {"max_model_len": 9}}]}, {}, "'context_tokens' must be the same"),
         ({"gpu": [{"type": "T4", "model": "other"}]}, {}, "'model' must be the same"),
+        ({"gpu": [{"type": "T4", "vllm": {"hf_overrides": {}}}]}, {}, "'vllm.hf_overrides' must be the same"),
         ({"gpus_per_replica": 0, "spot": True}, {}, "for models on GPUs"),
         ({}, {"min_on_demand": 1}, "needs 'spot: true'"),
         ({"spot": True}, {"min_on_demand": 2}, "above min_replicas"),
