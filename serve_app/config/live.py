@@ -242,7 +242,8 @@ class Http(Section):
     keepalive_s: PositiveFloat = 15
     """How long an event stream may be silent before a comment is sent."""
     frames_per_second: PositiveInt | None = 16_000
-    """Beyond this many in a gateway, tokens share frames. A request counts as 40; first tokens never wait."""
+    """Beyond this many in a gateway, tokens share frames. Beyond a quarter of it, a token may wait 25 ms for
+    the next frame. A request counts as 40; first and last tokens never wait."""
 
 
 class AdapterSettings(Section):
