@@ -131,7 +131,7 @@ class Limits(Section):
     queue_tokens: PositiveInt = 2**24
     """Prompt tokens in that queue, at about 40 bytes each. An empty queue takes any one request."""
     queue_wait_s: PositiveFloat = 300
-    """How long a request may wait while the model has a replica."""
+    """How long a request may wait while the model has a replica, besides [as a session](agents.md)."""
     startup_wait_s: PositiveFloat = 1800
     """How long a request may wait while the model's first replica starts."""
     slow_reader_s: PositiveFloat = 60
@@ -159,7 +159,7 @@ class Share(Section):
     weight: float = Field(1, ge=0.001, le=1_000_000)
     """Busy keys get tokens in proportion to their weights."""
     priority: int = 0
-    """A higher priority is always served first."""
+    """A higher priority is served first, and [pauses](tenants.md#priority) lower ones to make room."""
     max_concurrent_requests: PositiveInt | None = None
     """Requests queued or running."""
     requests_per_minute: PositiveInt | None = None
