@@ -39,11 +39,11 @@ def needing_a_login(old: Release, new: Release) -> list[str]:
     found = _differing(_of_the_machines(old), _of_the_machines(new))
     before = {model.name: model for model in old.settings.models}
     for model in new.settings.models:
-        earlier = dict(_code_and_files(before[model.name])) if model.name in before else {}
+        allowed = _on_any_gpu(before[model.name]) if model.name in before else []
         found += [
-            f"{model.name}: {name}" for name, value in _code_and_files(model) if earlier.get(name) != value
+            f"{model.name}: {name}" for name, value in _on_any_gpu(model) if (name, value) not in allowed
         ]
-    return found
+    return list(dict.fromkeys(found))
 
 
 def _live(release: Release, others: Mapping[str, ModelSettings]) -> dict[str, Any]:
@@ -70,6 +70,11 @@ def _of_the_machines(release: Release) -> dict[str, Any]:
     }
 
 
+def _on_any_gpu(model: ModelSettings) -> list[tuple[str, Any]]:
+    """Each GPU type may have vLLM arguments of its own."""
+    return [setting for variant in model.variants for setting in _code_and_files(variant)]
+
+
 def _code_and_files(model: ModelSettings) -> Iterator[tuple[str, Any]]:
     if model.trust_remote_code:  # the trust was for the code of those sources
         sources = model.model, model.revision, model.tokenizer, model.tokenizer_revision
@@ -77,6 +82,8 @@ def _code_and_files(model: ModelSettings) -> Iterator[tuple[str, Any]]:
         yield "trust_remote_code", (*sources, *others)
     if model.chat_template and not re.search(r"\{[{%]", model.chat_template):
         yield "chat_template", model.chat_template
+    if model.shared_cache:  # replicas write and delete files there
+        yield "shared_cache", model.shared_cache
     # vLLM has hundreds of arguments, and gains more. Those that name a class or a file are no plain word.
     for name, value in _leaves({"vllm": model.vllm, "image_processor": model.image_processor}):
         is_draft = name == "vllm.speculative_config.model" and _HUB_ID.fullmatch(str(value))

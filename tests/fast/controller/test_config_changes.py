@@ -45,6 +45,11 @@ def test_each_change_is_named_with_what_it_restarts():
         (release({"model": "a", "vllm": {"trust_remote_code": True}}), "a: trust_remote_code"),
         (release({"model": "new", "chat_template": "/some/file"}), "new: chat_template"),
         (release({"model": "a", "vllm": {"worker_cls": "word"}}), "a: vllm.worker_cls"),
+        (
+            release({"model": "a", "gpu": ["L4", {"type": "T4", "vllm": {"worker_cls": "word"}}]}),
+            "a: vllm.worker_cls",
+        ),
+        (release({"model": "a", "shared_cache": "/some/folder"}), "a: shared_cache"),
         (release({"model": "a", "vllm": {"new_option": [{"x": "a.b:C"}]}}), "a: vllm.new_option.0.x"),
     ],
 )
