@@ -1,7 +1,9 @@
 """`forebay usage`."""
 
+import re
 import shutil
 import sys
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -27,6 +29,7 @@ _TITLES = {
     "cost": "cost",
 }
 _DAY_S = 86_400
+_HOURS_KEPT_S = 35 * _DAY_S
 _Filter = Annotated[list[str] | None, Option(help="Only this one's. Repeat it for several.")]
 
 
@@ -54,7 +57,8 @@ def usage(
         raise ForebayError("Choose --json or --csv.")
     groups, period = _grouping(by or ["key,model"])
     start_s, end_s = _range(since, until, day)
-    in_hours = any(text and ("h" in text or "m" in text or ":" in text) for text in (since, until))
+    names_an_hour = any(re.search(r"\d ?[hm]|:", text or "", re.IGNORECASE) for text in (since, until))
+    in_hours = names_an_hour and start_s > time.time() - _HOURS_KEPT_S
     query: dict[str, Any] = {
         "start_time": start_s,
         "end_time": end_s,

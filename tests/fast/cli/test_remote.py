@@ -62,6 +62,11 @@ def test_a_colleagues_key_runs_out_shows_in_the_usage_and_is_revoked(forebay):
     (used,) = forebay("usage", "--day", "today", "--key", "ann", "--json")["data"]
     assert (used["key"], used["model"], used["errors"]) == ("ann", "second", 1)
     assert used["input_tokens"] + used["output_tokens"] == reply["usage"]["total_tokens"]
+    for until in ("tomorrow", "1h"):  # hours are not kept for as long
+        assert (
+            forebay("usage", "--since", "90d", "--until", until, "--json")["start_time"]
+            < time.time() - 89 * 86400
+        )
     assert forebay("usage", "--day", "yesterday").endswith("nothing was used.\n")
     with pytest.raises(ForebayError, match="operator"):
         forebay("status", key=secret)
