@@ -132,10 +132,13 @@ def test_a_vocabulary_that_holds_the_token_as_a_piece_does_not_join_it_up(tmp_pa
 
 
 @pytest.mark.parametrize("text", ["＜think＞", "<THINK>"])
-def test_nor_does_a_tokenizer_that_folds_look_alikes(tmp_path, text):
+@pytest.mark.parametrize("long_chars", [1, 100])
+def test_nor_does_a_tokenizer_that_folds_look_alikes(tmp_path, monkeypatch, text, long_chars):
+    monkeypatch.setattr("serve_app.gateway.text.tokenizer.controls._LONG_CHARS", long_chars)
     folding = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])
     model = load(write_model(tmp_path, normalizer=folding))
     assert spelt(prompt_ids(said(text), model), model) == ["<|start|>", "<|stop|>"]
+    assert model.text.tokenizer.controls.escape("Think") == "Think"
 
 
 def test_sentencepiece_gains_no_space_around_a_spelling(tmp_path):

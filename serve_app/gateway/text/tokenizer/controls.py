@@ -12,12 +12,15 @@ from functools import cached_property
 from itertools import groupby
 
 import tokenizers
-from tokenizers import normalizers, pre_tokenizers
+from tokenizers import models, normalizers, pre_tokenizers
+
+from serve_app.gateway.text.threads import end_turn
 
 # Digits pass unchanged through JSON, `repr` and a template's filters. With only one 9, a client's own
 # digits beside the mark cannot shift it.
 ESCAPE, _UNESCAPED = ("9" + "".join(secrets.choice("012345678") for _ in range(15)) for _ in range(2))
 
+_LONG_CHARS = 8192  # about a millisecond of normalizing
 _BRACKET = re.compile(r"[<>\[\]|｜◁▷⟨⟩【】]|##")
 _NAMED = re.compile(r"[^\W\d_]|<\|")
 # Gemma has a token for each of these, and learnt them from web pages.
@@ -48,16 +51,16 @@ class ControlTokens:
         self._bare_names = {tag[1:-1] for tag in tags if tag[0] + tag[-1] == "<>"}
         self._longest = max(map(len, spellings), default=0)
         self._first_char = re.compile(spelling_pattern({each[0] for each in spellings}))
-        self._folded: re.Pattern[str] | None = None
+        self._folded: tokenizers.Tokenizer | None = None
         if backend.normalizer and "＜A" not in (normalize := backend.normalizer.normalize_str)("＜A"):
             # This tokenizer also finds a token in what only looks like it, such as its capitals.
             found = self._pieces() | {each.content for each in self._tokens.values() if each.normalized}
             folded = {normalize(each).strip() for each in found} - {""}
-            self._folded = re.compile(spelling_pattern(folded)) if folded else None
+            self._folded = _finder(backend.normalizer, folded) if folded else None
 
     def escape(self, text: str) -> str:
         """Also escapes the start of a spelling at the end of `text`, which the next text might complete."""
-        if self._folded and self._folded.search(self._original.normalizer.normalize_str(text)):
+        if self._folded and _finds(self._folded, text):
             text = _marked_at(text, [len(text.rstrip())])
         if not self._first_char.search(text):
             return text
@@ -132,6 +135,22 @@ class ControlTokens:
             if model.token_to_id(token.content) == token_id
             and [each.id for each in model.tokenize(token.content)] == [token_id]
         }
+
+
+def _finder(normalizer: normalizers.Normalizer, spellings: Iterable[str]) -> tokenizers.Tokenizer:
+    """Gives a token for each spelling in the normalized text. A normalizer alone would hold the GIL."""
+    finder = tokenizers.Tokenizer(models.WordLevel({"?": 0}, "?"))
+    finder.normalizer = normalizer
+    pattern = tokenizers.Regex(spelling_pattern(spellings))
+    finder.pre_tokenizer = pre_tokenizers.Split(pattern, "removed", invert=True)
+    return finder
+
+
+def _finds(finder: tokenizers.Tokenizer, text: str) -> bool:
+    if len(text) < _LONG_CHARS:  # to get the GIL back would take longer than the work
+        return bool(finder.encode(text))
+    end_turn()
+    return bool(finder.encode_batch_fast([text])[0])
 
 
 def _is_tag(content: str) -> bool:
