@@ -35,6 +35,10 @@ def spent_fields(day: int, key_name: str) -> tuple[str, ...]:
     return tuple(f"{period.name}/{name}/{key_name}" for period, name in zip(periods, BUDGETS, strict=True))
 
 
+def spender_in(spent_field: str) -> str:
+    return spent_field.split("/", 3)[3]
+
+
 @dataclass(slots=True)
 class _Purse:
     """One key with a budget, while this gateway has its requests."""

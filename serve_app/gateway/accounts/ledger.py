@@ -17,7 +17,7 @@ from serve_app.core.background import every
 from serve_app.core.errors import SwitchedOff, Unavailable
 from serve_app.gateway.accounts.archive import JOURNAL, Archive
 from serve_app.gateway.accounts.block import MAX_USER_ROWS, OTHER_USERS
-from serve_app.gateway.accounts.budgets import Budgets
+from serve_app.gateway.accounts.budgets import Budgets, spender_in
 from serve_app.gateway.accounts.counts import Amount, Counts
 from serve_app.gateway.accounts.keys import StoredKeys
 from serve_app.gateway.accounts.periods import DAY_S, HOUR_S, Period
@@ -60,6 +60,7 @@ class Ledger:
         self._mark = b""
         self._unconfirmed: _Write | None = None
         self._has_reserved = self._has_journaled = False
+        self._has_read_all_spending = False
         self._folded_at = self._swept_at = 0.0
         self._syncing = asyncio.Lock()
         self._reading: asyncio.Task[None] | None = None
@@ -109,13 +110,19 @@ class Ledger:
         """Before a check of the key's budget. While the store is down, what was last read must do."""
         if self.archive is None:
             raise SwitchedOff(f"The key '{key_name}' has a budget, and this server has no store to keep it.")
+        if self.budgets.watch(key_name):
+            return
         with suppress(TimeoutError):
-            if not self.budgets.watch(key_name):
-                async with asyncio.timeout(_READ_WAIT_S):
-                    while not self.budgets.watch(key_name) and not self.budgets.store_is_down:
-                        if self._reading is None or self._reading.done():
-                            self._reading = asyncio.create_task(self._try_sync())
-                        await asyncio.shield(self._reading)
+            async with asyncio.timeout(_READ_WAIT_S):
+                while not self.budgets.watch(key_name) and not self.budgets.store_is_down:
+                    if self._reading is None or self._reading.done():
+                        self._reading = asyncio.create_task(self._try_sync())
+                    await asyncio.shield(self._reading)
+        if not (self._has_read_all_spending or self.budgets.watch(key_name)):
+            raise Unavailable(
+                f"The key '{key_name}' has a budget, and this gateway has not been able to read from the "
+                "store what it has spent. Try again."
+            )
 
     async def check_budget(self, key_name: str) -> None:
         """Refuse work that would only fail when its turn came."""
@@ -198,8 +205,10 @@ class Ledger:
         self.budgets.forget_ended_periods()
         with suppress(Unavailable):
             # So that, should the store go down, this gateway knows of the keys that it has not served lately.
-            if budgeted := [name for name, share in self.live().shares.items() if share.has_budget]:
+            spenders, share_of = set(map(spender_in, await self._tables.fields(_SPENT))), self.live().share_of
+            if budgeted := [name for name in spenders if share_of(name).has_budget]:
                 await self.sync(budgeted)
+            self._has_read_all_spending = True
             if self._has_journaled:
                 await self.archive.fold()
                 self._has_journaled = False

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ from serve_app.gateway.frontend.keys import Keyring
 from serve_app.gateway.jobs.charges import Charges
 from serve_app.gateway.jobs.job import Job, JobStatus
 from serve_app.gateway.jobs.retention import Timing
-from serve_app.gateway.jobs.store import Store, change, read_events
+from serve_app.gateway.jobs.store import Store, StoreUnavailable, change, read_events
 
 logger = logging.getLogger("forebay")
 
@@ -87,6 +88,7 @@ class Run:
         self._details: dict[str, Any] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._due, self._written = asyncio.Event(), asyncio.Event()
+        self._unanswered: tuple[Job, Callable[[], None]] | None = None  # a write, and how to charge for it
 
     def stored(self) -> AsyncIterator[bytes]:
         """The events written so far."""
@@ -139,8 +141,21 @@ class Run:
             working.cancel()
             try:
                 await asyncio.wait([working])
+                if self._unanswered:
+                    await self._charge_if_written(*self._unanswered)
             finally:
                 self.charges.close(failed=self.job.status in ("FAILED", "TIMED_OUT"))
+
+    async def _charge_if_written(self, sent: Job, charge: Callable[[], None]) -> None:
+        """The next attempt goes on from what is stored, so it would never charge for this write."""
+        while True:
+            with suppress(StoreUnavailable):
+                job = await self._store.get(sent.id)
+                break
+            await asyncio.sleep(self._timing.poll_s)
+        # Another runner may have written as many events since, but not in the very same time.
+        if job and (job.steps, job.execution_s) == (sent.steps, sent.execution_s):
+            charge()
 
     async def _outcome(self, handler: Handler) -> _Outcome | TryLater:
         current_tab.set(self.charges.tab)
@@ -166,7 +181,10 @@ class Run:
             self._timer.cancel()
             self._timer = None
 
+        sent = self.job
+
         def advanced(job: Job) -> Job:
+            nonlocal sent
             # A gateway that was frozen past its lease must not write beside its successor.
             if job.runner != self._claimed.runner:
                 raise _Taken
@@ -178,7 +196,8 @@ class Run:
             if self._began is not None:
                 execution_s = self._claimed.execution_s + time.monotonic() - self._began
                 job = replace(job.started(now), execution_s=execution_s)
-            return job.ended(outcome[0], now, self._keep_s, outcome[1]) if outcome else job
+            sent = job.ended(outcome[0], now, self._keep_s, outcome[1]) if outcome else job
+            return sent
 
         async def write() -> Job | None:
             _, job = await change(self._store, self.job.id, advanced, events, self.job) or (None, None)
@@ -190,6 +209,9 @@ class Run:
         writing = asyncio.ensure_future(write())
         try:
             job = await asyncio.shield(writing)
+        except StoreUnavailable:
+            self._unanswered = (sent, charge) if charge else None
+            raise
         except asyncio.CancelledError:
             try:
                 await asyncio.wait([writing], timeout=_LAST_WRITE_S)

@@ -237,6 +237,40 @@ async def test_stored_work_that_another_gateway_resumes_counts_once(sqlite):
         ]
 
 
+@pytest.mark.parametrize("was_written", [True, False])
+async def test_a_job_counts_once_whether_or_not_an_unanswered_write_happened(
+    sqlite, monkeypatch, was_written
+):
+    swap, failures = type(sqlite).swap, [StoreUnavailable("The answer was lost.")]
+    failures[0].retry_after_s = 0
+
+    async def unanswered_once(store, old, new, steps=()):
+        fails = steps and failures
+        swapped = (was_written or not fails) and await swap(store, old, new, steps)
+        if fails:
+            raise failures.pop()
+        return swapped
+
+    monkeypatch.setattr(type(sqlite), "swap", unanswered_once)
+    async with server(sqlite) as api:
+        jobs = JobClient(api.service, api.http)
+        report = await jobs.until(await jobs.run(job_input(6)), "COMPLETED")
+        await until(lambda: not api.stored.jobs.claims.runs)
+        usage = report["output"][-1][-1]["usage"]
+        assert await api.counts() == [1, usage["input"], usage["output"]]
+
+
+async def test_in_an_outage_a_budget_holds_for_a_key_that_the_gateway_has_not_served(sqlite):
+    flaky, live = Flaky(sqlite), {"shares": {"default": {"tokens_per_day": 5}}}
+    async with server(flaky, live=live) as api:
+        assert (await api.complete()).is_success
+    async with server(flaky, live=live) as running:
+        await until(lambda: running.service.ledger.budgets.spent("boss")["tokens_per_day"])
+        flaky.down = True
+        async with server(flaky, live=live) as restarted:
+            assert [(await api.complete()).status_code for api in (running, restarted)] == [429, 503]
+
+
 async def test_a_budget_holds_against_a_flood_a_batch_a_second_gateway_and_a_restart(connect):
     clock = Clock()
     async with server(await connect(), clock) as api:
