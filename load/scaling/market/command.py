@@ -65,8 +65,8 @@ def rehearse(
             mean = ", ".join(f"{used / hours:.1f} {offer}" for offer, used in each["machine_hours"].items())
             row = [name, fleet, f"{each['bill']:,.2f}", "-" if share is None else f"{share:.3f}"]
             rows.append([*row, f"{each['miss_share']:.2%}", str(each["lost_machines"]), mean])
-        for at_s, offer, action in bill.actions if decisions else ():
-            typer.echo(f"{name} {at_s:7.1f} s  {action.kind:5} {offer}: {action.reason}")
+        for at_s, what, why in bill.decisions if decisions else ():
+            typer.echo(f"{name} {at_s:7.1f} s  {what}: {why}")
     typer.echo(
         f"{columns(rows)}\nA miss is a first token after {setting.slo_s:g} s. Prices are for an hour: ",
         nl=False,

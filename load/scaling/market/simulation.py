@@ -26,7 +26,7 @@ class Bill:
     machine_s: Counter[str] = field(default_factory=Counter)  # by offer, booting included
     first_token_s: list[float] = field(default_factory=list)
     lost_machines: int = 0
-    actions: list[tuple[float, str, Action]] = field(default_factory=list)  # each with its offer
+    decisions: list[tuple[float, str, str]] = field(default_factory=list)  # when, what and why
     timeline: list[tuple[float, dict[str, int]]] = field(default_factory=list)  # the machines, by offer
 
     @property
@@ -111,12 +111,15 @@ class Market:
         now_s, model, hosts = self._now_s, self._model, list(self._hosts.values())
         awake = [host for host in hosts if any(each.state == "awake" for each in host.workers)]
         startups_s = {host.id: self._suppliers[host.group].offer.hardware.startup_s for host in awake}
-        heartbeat = self._fleet.heartbeat(self._bounds, list(startups_s))
+        heartbeat = self._fleet.heartbeat(self._bounds, [host.id for host in awake if not host.leaving])
         self._scaler.decide({GATEWAY: heartbeat}, startups_s, None, now_s, self._gpus)
         model.traffic.observe(now_s, self._scaler.demand)
         if now_s < self._look_s and model.wanted == self._scaler.target:
             return
-        model.wanted = self._scaler.target or 0
+        if model.wanted != self._scaler.target:
+            latest = self._scaler.decisions[-1]
+            model.wanted = latest.replicas
+            self._bill.decisions.append((now_s, f"scale to {latest.replicas}", latest.reason))
         snapshot = Snapshot(
             now_s=now_s,
             models=[model],
@@ -137,7 +140,7 @@ class Market:
             self._release(machine, counted=False)
 
     def _obey(self, action: Action, host: Host) -> None:
-        self._bill.actions.append((self._now_s, host.group, action))
+        self._bill.decisions.append((self._now_s, f"{action.kind} {host.group}", action.reason))
         if action.kind == "stop":
             self._fleet.remove(host.id)
             host.workers = []

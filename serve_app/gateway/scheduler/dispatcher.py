@@ -225,11 +225,13 @@ class Dispatcher:
             for each in (self.open if len(live) > live.paused else ())
             if each.state == "queued" and not (each.output_ids or each.preemptible)
         )
+        # These wait beside other precisions' empty slots, which more replicas would not change.
+        bound = sum(map(len, (*live.bound.values(), *due.bound.values()))) if self.offered else 0
         return replace(
             self.stats.totals,
-            paused=live.paused + due.paused,
+            paused=live.paused + due.paused - bound,
             oldest_wait_s=(now_s := self._clock()) - next(unanswered, now_s),
-            queued=len(live) + len(due),
+            queued=len(live) + len(due) - bound,
             running=sum(attempt.request.is_demand for each in busy for attempt in each.attempts.values()),
             kv_tokens=self.backlog.kv_tokens(self.capacity) + sum(each.kv_held_tokens for each in busy),
         )

@@ -125,15 +125,17 @@ class ReplicaPool:
     def heartbeat(self, live: LiveSettings) -> ModelHeartbeat:
         kill_after_s = max(live.recovery.kill_after_s, live.recovery.heartbeat_timeout_s)
         faulty = [each for each in self.replicas.values() if each.fault]
+        # The empty slots of one that is about to go would pass for a limit that every replica has.
+        ready = [it for id in self.usable if (it := self.dispatcher.placements[id]).reply_tokens is None]
         return ModelHeartbeat(
             self.dispatcher.demand(),
             Bounds(**live.scaling_of(self.model.name).model_dump()),
             self.dispatcher.capacity,
-            ready=list(self.usable),
+            ready=[each.id for each in ready],
             silent=[each.id for each in faulty if each.fault == "frozen" and each.silent_s >= kill_after_s],
             stalled=[each.id for each in faulty if each.fault == "stalled"],
             kill_after_s=kill_after_s,
-            types=self.dispatcher.stats.by_type([self.dispatcher.placements[id] for id in self.usable]),
+            types=self.dispatcher.stats.by_type(ready),
         )
 
     def status(self, scaling: Scaling, summary: ModelSummary) -> ModelStatus:

@@ -54,6 +54,7 @@ async def test_a_leaving_replica_takes_only_what_it_can_finish():
     await bench.pass_time(0.5)
 
     assert counts(bench) == {"staying": 1, "leaving": 0}
+    assert bench.gateway.heartbeat().models["sim"].ready == ["staying"]
     await cancel(*tasks)
 
 
@@ -101,6 +102,7 @@ async def test_a_stream_waits_for_its_own_precision_and_holds_up_nobody():
     bench.kill("lost")
     assert len(await bench.start(make_request(max_tokens=5))[0]) == 5
     assert counts(bench) == {"lost": 0, "other": 0}
+    assert (len(bench.pool().dispatcher.backlog), bench.demand().queued) == (1, 0)
 
     await bench.add("same")
     assert counts(bench)["same"] == 1
