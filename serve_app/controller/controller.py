@@ -38,6 +38,7 @@ from serve_app.protocol.hosts import HostHeartbeat, HostReply
 _LISTEN_TICKS = 4  # for which a new controller only learns what runs
 _ORDERS_WAIT_S = 3
 _SCALED_AT_ONCE = 8  # models
+_DECISIONS_A_TICK = 4  # for hosts' news, while no request waits
 _REMOVED = Bounds(**Scaling(min_replicas=0).model_dump())
 
 
@@ -53,7 +54,7 @@ class Controller:
         self._catalog: dict[str, ModelVersion] = {}
         self._generation = ""
         self._published: tuple[Build | None, bool] = None, False
-        self._listen_ticks = self._unasked_ticks = 0
+        self._listen_ticks = self._unasked_ticks = self._decisions = 0
         self.superseded = False  # a newer Forebay's controller starts the workers now
         self.now_s = 0.0
 
@@ -129,7 +130,10 @@ class Controller:
 
     def post_host(self, heartbeat: HostHeartbeat) -> HostReply:
         self.fleet.post(heartbeat, self.now_s)
-        if self.fleet.moved:
+        if self.fleet.moved and (
+            self._decisions < _DECISIONS_A_TICK or any(each.waits for each in self._traffic.values())
+        ):
+            self._decisions += 1
             self._act()
         self._publish()
         return self.fleet.reply_to(heartbeat, self.gateways.contacts())
@@ -153,7 +157,7 @@ class Controller:
     def tick_in_parts(self, now_s: float) -> Iterator[None]:
         """Calls can be answered between the parts, each of which is short however many models are busy."""
         self.now_s, self._listen_ticks = now_s, max(self._listen_ticks - 1, 0)
-        self._unasked_ticks += 1
+        self._unasked_ticks, self._decisions = self._unasked_ticks + 1, 0
         self.gateways.tick(now_s)
         self.fleet.tick()
         self._keys.keep_only({contact.gateway_id for contact in self.gateways.contacts()})
@@ -191,10 +195,11 @@ class Controller:
         self.pool.survey(target.environments)
         if not self.superseded:
             follow = gateways.all_serve(self._generation)
-            rollout.step(follow, gateways.refusal(self._generation), self.now_s)
+            paused = {name for name, each in self._traffic.items() if each.demand.paused}
+            rollout.step(follow, gateways.refusal(self._generation), paused, self.now_s)
         self._follow_catalog(rollout.history)
         assert rollout.build is not None
-        models = rollout.history.retiring | rollout.history.catalog | rollout.build.models
+        models = rollout.history.retiring | rollout.history.catalog | rollout.models
         wants = {name: self._want(model, rollout.build) for name, model in models.items()}
         self.pool.decide(wants, self.now_s)
         self.fleet.moved = False
@@ -248,8 +253,9 @@ class Controller:
         if build is not self._published[0] or self.superseded != self._published[1]:
             self._published = build, self.superseded
             names |= self._heard.keys()
+        models = self.rollout.models
         for name in names:
-            scaler, model = self.scalers.get(name), build.models.get(name) if build else None
+            scaler, model = self.scalers.get(name), models.get(name)
             failure = self.fleet.failures.get(model.version) if model else None
             summary = ModelSummary(
                 target_replicas=scaler.target if scaler else None,

@@ -4,7 +4,7 @@ The pool replaces a changed model's workers. The gateways keep the old settings 
 notice a rollout that fails. Serve is then given the last config that worked.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 
 from serve_app.controller.fleet import Fleet
@@ -13,6 +13,7 @@ from serve_app.core.fleet_events import record_event
 
 _FIRST_TRIES = 3  # of a model that has nothing to go back to, before Serve is told that it has failed
 _PLACE_WAIT_S = 20  # with nothing starting, before a model that has no place is taken to get none
+_RESUME_WAIT_S = 120  # for a paused stream, which the pool owes a GPU after half of that
 _FAILED_BEFORE = (
     " This config has failed before, and another try could stop a working model. "
     "Change it, or apply the last working config first."
@@ -64,14 +65,20 @@ class Rollout:
         self._deployed: Deployed | None = None
         self._refusal: str | None = None
         self._waiting: list[str] | None = None  # for these models' workers; None until it has looked
+        self._held: dict[str, ModelVersion] = {}  # replaced or removed, but with streams yet to resume
         self._progress: object = None
-        self._moved_s = self._started_s = 0.0
+        self._began_s = self._moved_s = self._started_s = 0.0
 
     @property
     def build(self) -> Build | None:
         """What the fleet should run."""
         history = self.history
         return history.served if history.cause and history.served else history.target
+
+    @property
+    def models(self) -> dict[str, ModelVersion]:
+        """The version of each model that workers should have now."""
+        return (self.build.models if self.build else {}) | self._held
 
     @property
     def stopped(self) -> str | None:
@@ -135,17 +142,23 @@ class Rollout:
             self._keep_working(release)
         return None
 
-    def step(self, gateways_follow: bool, refusal: str | None, now_s: float) -> None:
-        """`gateways_follow` is whether all serve the catalog, and `refusal` why one cannot."""
+    def step(self, gateways_follow: bool, refusal: str | None, paused: Set[str], now_s: float) -> None:
+        """`gateways_follow` is whether all serve the catalog, and `refusal` why one cannot.
+
+        `paused` are the models with streams that wait to continue.
+        """
         history = self.history
         if (build := self.build) is None or history.finished:
             return
         if self._waiting is None:
-            self._moved_s = self._started_s = now_s
+            self._began_s = self._moved_s = self._started_s = now_s
             self._refuse_a_risky_retry()
-        self._waiting = waiting = self._models_not_done(build, now_s)
-        catalog = self._next_catalog(build, waiting)
-        if catalog != history.catalog:
+            self._held = {name: old for name, old in history.catalog.items() if self._is_last_of(old, build)}
+        may_hold = paused if now_s - self._began_s < _RESUME_WAIT_S else ()
+        self._held = {name: old for name, old in self._held.items() if name in may_hold}
+        self._waiting = waiting = [*self._held, *self._models_not_done(build, now_s)]
+        catalog = self._next_catalog(build, waiting) | self._held
+        if list(catalog.items()) != list(history.catalog.items()):  # the order counts too
             gone = {name: model for name, model in history.catalog.items() if name not in catalog}
             history.catalog, history.retiring, gateways_follow = catalog, history.retiring | gone, False
         if history.cause is not None:
@@ -230,6 +243,12 @@ class Rollout:
         ):
             self._give_up(f"{failed.stopped}{_FAILED_BEFORE}")
 
+    def _is_last_of(self, old: ModelVersion, build: Build) -> bool:
+        """Whether its streams can continue only on the workers that it has, which are about to go."""
+        new, workers = build.models.get(old.name), self._fleet.workers[old.name].values()
+        is_going = new is None or new.fingerprint != old.fingerprint
+        return is_going and {each.version for each in workers} == {old.version}
+
     def _models_not_done(self, build: Build, now_s: float) -> list[str]:
         if any(record.state in ("starting", "waking") for _, record in self._fleet.each()):
             self._started_s = now_s
@@ -241,7 +260,7 @@ class Rollout:
             workers = self._fleet.workers[name].values()
             new = {each.state for each in workers if each.version == model.version}
             old = {each.state for each in workers if each.version != model.version}
-            if name in self.untried:
+            if name in self.untried and name not in self._held:
                 must_try = new or old - {"asleep"} or build.bounds[name].min_replicas or makes_room
                 if new - {"starting", "stopping"} or not (must_try or self._has_room(model)):
                     self.untried.remove(name)
@@ -292,6 +311,8 @@ class Rollout:
         workers = (each for name in self.changed for each in self._fleet.workers[name].values())
         if (progress := ({each.id for each in workers if each.state == "awake"}, counts)) != self._progress:
             self._progress, self._moved_s = progress, now_s
+        if self._held:
+            self._moved_s = now_s
         if now_s - self._moved_s > (timeout_s := self.history.target.timeout_s):
             who = f"replica of '{self._waiting[0]}'" if self._waiting else "gateway"
             return (
