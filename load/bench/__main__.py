@@ -37,6 +37,7 @@ from load.bench.records import records
 from load.bench.repeated_faults import repeated_faults
 from load.bench.result import Result
 from load.bench.session_trace import session_trace
+from load.bench.speech import speech
 from load.bench.stores import store_writes
 from load.bench.sustained import sustained
 from load.bench.swaps import swaps
@@ -136,6 +137,7 @@ for each in (
     session_trace,
     heartbeats,
     swaps,
+    speech,
     node_loss,
     chaos,
     background,

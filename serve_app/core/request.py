@@ -103,6 +103,11 @@ class _Work(Struct, frozen=True, kw_only=True, tag=True):
     adapter: Adapter | None = None  # only for a generation; its digest is also in the salt
 
     @property
+    def input_tokens(self) -> int:
+        """What its key is charged for reading it."""
+        return len(self.prompt_ids)
+
+    @property
     def prefix_ids(self) -> list[int]:
         """The prompt as a cache key. All images have the same tokens, but here they differ."""
         if not self.images:
@@ -128,6 +133,10 @@ class Request(_Work, frozen=True, kw_only=True):
     audio: bytes = b""  # for a speech model: up to 30 s of mono 16-bit samples; with none, it hears silence
     # While only such requests have prompts to compute, a step takes this many of their tokens in all.
     prefill_step_tokens: int | None = None
+
+    @property
+    def input_tokens(self) -> int:
+        return len(self.audio) * AUDIO_TOKENS_PER_S // AUDIO_BYTES_PER_S or len(self.prompt_ids)
 
 
 class EmbedRequest(_Work, frozen=True, kw_only=True):

@@ -25,9 +25,9 @@ FORMATS = {
     "flac": ("flac", "flac", 48_000, "stereo", {}),
     "video": ("mp4", "aac", 44_100, "stereo", {}),
 }
-_PEOPLE = ["The doctor", "My brother", "The teacher", "Our manager", "The president", "My sister"]
-_DEEDS = ["opened", "described", "remembered", "discovered", "photographed", "delivered"]
-_THINGS = ["the computer", "the window", "the television", "the newspaper", "the piano", "the umbrella"]
+_PEOPLE = ["The doctor", "My brother", "The teacher", "Our manager", "The student", "My sister"]
+_DEEDS = ["opened", "described", "remembered", "discovered", "examined", "delivered"]
+_THINGS = ["the computer", "the window", "the television", "the newspaper", "the piano", "the picture"]
 _TIMES = ["yesterday", "on Saturday", "in the morning", "in September", "after dinner", "last summer"]
 
 

@@ -41,7 +41,7 @@ class RequestState:
         self.is_demand = ticket.urgency != "preemptible"  # the autoscaler adds replicas for it
         # Its key is charged for a prompt once, however many choices, beams and stages run it.
         uncharged_tokens = ticket.prompt_tokens - ticket.queued_prompt_tokens
-        self.charged_prompt_tokens = min(len(work.prompt_ids), uncharged_tokens)
+        self.charged_prompt_tokens = min(work.input_tokens, uncharged_tokens)
         ticket.queued_prompt_tokens += self.charged_prompt_tokens
         self.promised_tokens = 0  # what it adds to `lane.promised_tokens` while it is on a replica
         self.state: State = "queued"

@@ -21,6 +21,7 @@ OTHERS = [
     {"model": "embedder", "task": "embed"},
     {"model": "small", "aliases": ["tiny"], "context_tokens": 512, "simulated": {"reply_tokens": 3}},
     {"model": "fragile", "name": "<i>fragile</i>"},
+    {"model": "ears", "task": "transcribe"},
 ]
 
 

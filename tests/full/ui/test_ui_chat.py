@@ -47,7 +47,9 @@ async def test_a_client_gets_its_own_models_and_a_note_in_place_of_figures(page,
     await expect(page.locator("#problem")).to_have_text("The API key is not valid.")
 
     await page.get_by_label("API key").fill("ann-secret")
-    await expect(page.locator("#model option")).to_have_text(["sim", "small", "<i>fragile</i>", "tuned"])
+    await expect(page.locator("#model option")).to_have_text(
+        ["sim", "small", "<i>fragile</i>", "ears", "tuned"]
+    )
     await page.get_by_label("API key").fill("bob-secret")
     await expect(page.locator("#model option")).to_have_text(["small"])
 

@@ -127,7 +127,7 @@ class TestWithHooks(GpuPathContract):
         older = {"vllm_cache_groups", "vllm_listed_logprobs", "vllm_cpu_worker"}
         unused = [] if ON_GPU else ["vllm_reload"]
 
-        assert subject.engine.hooks.on == HOOKS.keys() - older - {"vllm_images", *unused}
+        assert subject.engine.hooks.on == HOOKS.keys() - older - {"vllm_images", "vllm_audio", *unused}
 
     async def test_a_wake_loads_the_weights_and_adapters_that_a_sleep_dropped(self, subject, adapter):
         engine, request = subject.engine, subject.request(max_tokens=3)

@@ -28,6 +28,7 @@ const MEASURES = {
   Output: (result) => result.output_tokens,
   Requests: (result) => result.num_model_requests,
   Errors: (result) => result.errors,
+  "Audio seconds": (result) => result.seconds,
   "GPU seconds": (result) => result.gpu_seconds,
   Cost: (result) => result.cost,
 };

@@ -46,9 +46,9 @@ def pieces_of(read: Callable[[int, int], bytes]) -> Iterator[Piece]:
     while samples := read(start * _FRAME_BYTES, (_LONGEST + _SHORTEST_LAST) * _FRAME_BYTES):
         levels = _levels(samples)
         if (cut := len(levels)) > _LONGEST:
-            loudness = sum(_smoothed(levels, frames) for frames in _PAUSES)
-            last = len(levels) - _SHORTEST_LAST
-            cut = last - int(np.asarray(loudness)[last:_SHORTEST:-1].argmin())  # the latest of equals
+            loudness = _INAUDIBLE + np.sum([_smoothed(levels, frames) for frames in _PAUSES], 0)
+            loudness *= np.linspace(1.5, 1, cut)  # of two like pauses, the later one makes fewer pieces
+            cut = _SHORTEST + int(loudness[_SHORTEST:-_SHORTEST_LAST].argmin())
         if piece := _trimmed(start / _FRAMES_PER_S, samples[: cut * _FRAME_BYTES], levels[:cut]):
             yield piece
         start += cut

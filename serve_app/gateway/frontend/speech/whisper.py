@@ -34,7 +34,7 @@ LANGUAGES = dict(
 _CODES = {name: code for code, name in LANGUAGES.items()} | {"jv": "jw", "nb": "no", "fil": "tl"}
 _CONTROLS = ("startoftranscript", *LANGUAGES, "translate", "transcribe", "startofprev", "nospeech")
 _MULTILINGUAL_VOCAB_SIZE = 51865
-_TICK_S = 0.02  # from one timestamp token to the next
+_TICK_S, _TICKS = 0.02, 1500  # from one timestamp token to the next, and how many there are
 
 
 class Span(NamedTuple):
@@ -82,6 +82,9 @@ class Whisper:
         self._translates = self._multilingual and (not pruned or generation.get("task") == "translate")
         unspoken = generation.get("suppress_tokens") or config.get("suppress_tokens") or ()
         self.logit_bias = dict.fromkeys([*unspoken, *range(self.start_id, self._zero_id)], -100.0)
+        # Whisper's own decoder weighs all timestamps together against each word, and without that a segment
+        # runs on for many sentences. A bias does much the same. vLLM has room for only half of them.
+        self.logit_bias |= dict.fromkeys(range(self._zero_id, self._zero_id + _TICKS, 2), 2.0)
 
     def language_of(self, given: str, param: str) -> str:
         """The code, from a code, a name or a locale such as en-US."""

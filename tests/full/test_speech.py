@@ -1,0 +1,50 @@
+import asyncio
+import os
+from difflib import SequenceMatcher
+
+import openai
+import pytest
+
+from tests.support.local import until
+from tests.support.speech import FORMATS, SPOKEN_RATE, sentences, spoken, wav, words
+from tests.support.speech_contract import SAID, WHISPER, assert_hears, speech_client
+
+MODEL = {"model": WHISPER, "engine": "transformers", "slots": 1}
+SENTENCES = int(os.environ.get("FOREBAY_TEST_SENTENCES", "12"))  # 200 make ten minutes
+
+
+async def test_whisper_hears_every_container_also_after_a_sleep():
+    async with speech_client(MODEL) as client:
+        (engine,) = client.service.backend.engines.values()
+        await engine.sleep(keep_weights=False)
+        await engine.wake()
+        await assert_hears(client, FORMATS)
+
+
+async def test_a_killed_replica_loses_and_repeats_no_words():
+    said = " ".join(sentences(SENTENCES))
+    async with speech_client(MODEL, replicas=2) as client:
+        file, engines = wav(spoken(said), SPOKEN_RATE), list(client.service.backend.engines.values())
+        asking = asyncio.create_task(
+            client.audio.transcriptions.create(model="ears", file=file, language="en")
+        )
+        await until(lambda: engines[0].stats().kv_used_tokens > 20)
+        await engines[0].close()
+        heard = await asking
+    # So small a model mishears some words. Those that it loses or repeats have nothing in their place.
+    edits = SequenceMatcher(None, words(said), words(heard.text), autojunk=False).get_opcodes()
+    print(
+        f"{heard.usage.seconds} s, {len(words(said))} words:", [each for each in edits if each[0] != "equal"]
+    )
+    assert [each for each in edits if each[0] in ("insert", "delete")] == []
+    assert all(abs((said_to - said_at) - (to - at)) <= 1 for _, said_at, said_to, at, to in edits)
+
+
+async def test_an_english_only_model_has_other_tokens_and_refuses_other_languages():
+    async with speech_client(MODEL | {"model": f"{WHISPER}.en"}) as client:
+        asked = {"model": "ears", "file": wav(spoken(SAID), SPOKEN_RATE)}
+        assert words((await client.audio.transcriptions.create(**asked)).text) == words(SAID)
+        with pytest.raises(openai.BadRequestError, match="does not know the language 'de'"):
+            await client.audio.transcriptions.create(**asked, language="de")
+        with pytest.raises(openai.BadRequestError, match="not trained to translate"):
+            await client.audio.translations.create(**asked)
