@@ -7,7 +7,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from serve_app.cli.plan.report import as_yaml
 from serve_app.cluster.launch.connections import haproxy_balance
-from serve_app.config.gpus import GPU_TYPES
+from serve_app.config.gpus import GPU_TYPES, NODE_GPUS
 from serve_app.config.live import LiveSettings, Scaling
 from serve_app.config.model import ENGINES
 from serve_app.config.settings import Settings
@@ -24,6 +24,7 @@ def facts() -> str:
         {
             "scalingKeys": list(Scaling.model_fields),
             "gpuTypes": list(GPU_TYPES),
+            "nodeGpus": NODE_GPUS,
             "gpuEngines": [name for name, spec in ENGINES.items() if spec.uses_gpus],
             "haproxyBalance": haproxy_balance(),
         }

@@ -10,6 +10,7 @@ from ray.serve.exceptions import RayServeException
 
 from serve_app.cluster.controller_actor import ON_HEAD
 from serve_app.cluster.environment import inherited_environment, variables_left_out
+from serve_app.cluster.followers import placement_of
 from serve_app.cluster.gateway import Gateway
 from serve_app.cluster.hooks.earlier_workers import earlier_workers
 from serve_app.cluster.hooks.fit import REQUIRED, require_fit
@@ -87,11 +88,13 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 def host_deployment(group: Group, built: Build, is_first: bool = False) -> serve.Deployment:
     """Its name holds all that its hosts depend on, so Serve never replaces them."""
-    options = {"num_gpus": group.gpus, "num_cpus": group.cpus, "runtime_env": built.environments[group]}
+    options: dict[str, Any] = {"num_gpus": group.node_gpus, "num_cpus": group.cpus}
+    options["runtime_env"] = built.environments[group]
     if group.gpu:
         options["accelerator_type"] = group.gpu
     if group.spot is not None:
         options["label_selector"] = {SPOT_LABEL: SPOT if group.spot else f"!{SPOT}"}
+    placement = placement_of(group, options.pop("label_selector", None)) if group.nodes > 1 else {}
     deployment: serve.Deployment = serve.deployment(
         HostReplica,
         name=group.name,
@@ -103,6 +106,7 @@ def host_deployment(group: Group, built: Build, is_first: bool = False) -> serve
         health_check_period_s=1,
         # A host that must go waits for its workers' replacements, and then for their streams.
         graceful_shutdown_timeout_s=built.timeout_s + DRAIN_TIMEOUT_S,
+        **placement,
         **_SHARED,
     )
     return with_version(deployment, group.environment)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+NODE_GPUS = 8  # the most that a node is taken to have
+
 
 @dataclass(frozen=True)
 class GpuType:

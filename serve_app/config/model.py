@@ -1,6 +1,7 @@
 """The settings of one served model. Changing one restarts replicas."""
 
 import hashlib
+import math
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -18,7 +19,7 @@ from pydantic import (
 
 from serve_app.config.base import Section, any_case, suggest
 from serve_app.config.formats import ReasoningFormatSetting, ToolFormatSetting
-from serve_app.config.gpus import GPU_TYPES
+from serve_app.config.gpus import GPU_TYPES, NODE_GPUS
 from serve_app.config.live import Scaling
 from serve_app.core.engine import TASKS, EngineSpec
 from serve_app.core.request import OPTION_TYPES, OPTIONS
@@ -40,6 +41,7 @@ ENGINES = {
         usual_slots=256,
         takes_vllm_arguments=True,
         cache_tiers=True,
+        spans_nodes=True,
         check_settings="vllm.validation:check_settings",
     ),
     "transformers": EngineSpec(
@@ -50,7 +52,7 @@ ENGINES = {
         check_memory="transformers.engine:check_memory",
     ),
     "simulated": EngineSpec(
-        "simulated:SimulatedEngine", **_EVERYTHING, loads_weights=False, cache_tiers=True
+        "simulated:SimulatedEngine", **_EVERYTHING, loads_weights=False, cache_tiers=True, spans_nodes=True
     ),
 }
 ENGINE_FOR_GPUS, ENGINE_FOR_CPUS = "vllm", "transformers"
@@ -70,17 +72,19 @@ SHARED_WITH_VLLM = {
     "tokenizer_revision": "tokenizer_revision",
     "trust_remote_code": "trust_remote_code",
     "tensor_parallel_size": "gpus_per_replica",
+    "nnodes": "nodes_per_replica",
     "enable_lora": "lora",
     "max_loras": "max_loras",
     "max_cpu_loras": "max_cpu_loras",
     "max_lora_rank": "max_lora_rank",
     "kv_offloading_size": "host_cache_gib",
 }
+OTHER_PARALLEL_SIZES = ("pipeline_parallel_size", "prefill_context_parallel_size")
 
 # What may differ between a model's GPU types. The rest is promised to clients, whichever replica answers.
 _BLOCKS = ("vllm", "transformers", "simulated")
 _OF_A_TYPE = ["gpus_per_replica", "slots", "prefill_tokens", "spare_prefill_tokens", "host_cache_gib"]
-_OF_A_TYPE += ["max_loras", "max_cpu_loras", *_BLOCKS]
+_OF_A_TYPE += ["nodes_per_replica", "max_loras", "max_cpu_loras", *_BLOCKS]
 # These arguments of vLLM's choose the weights, or tell the gateway what a prompt may be.
 _OF_THE_MODEL = ["hf_overrides", "model_weights", "tokenizer_mode", "config_format", "disable_sliding_window"]
 _OF_THE_MODEL += ["language_model_only", "limit_mm_per_prompt", "mm_processor_kwargs"]
@@ -175,7 +179,10 @@ class ModelSettings(Section):
     spot: bool = False
     """Run on [spot nodes](spot.md) while there are any, and on others meanwhile."""
     gpus_per_replica: int | None = Field(None, ge=0)
-    """By default 1 for `vllm` or with `gpu`, else 0. More spreads a replica over one node's GPUs."""
+    """By default 1 for `vllm` or with `gpu`, else 0. More spreads a replica over several GPUs."""
+    nodes_per_replica: PositiveInt | None = None
+    """The [nodes that a replica spans](gpus.md#a-replica-across-machines), each with an equal part of its
+    GPUs. By default, one for every eight GPUs."""
     revision: str | None = None
     """A branch, tag or commit on the hub. It is [resolved once](models.md#versions)."""
     tokenizer: str | None = None
@@ -311,6 +318,12 @@ class ModelSettings(Section):
         return int(self.spec.uses_gpus or self.gpu is not None)
 
     @property
+    def nodes(self) -> int:
+        if isinstance(self.gpu, list):
+            return self.variants[0].nodes
+        return self.nodes_per_replica or max(1, math.ceil(self.gpus / NODE_GPUS))
+
+    @property
     def tier_bytes(self) -> int:
         """The size of the KV cache beyond the GPU."""
         return int(2**30 * (self.shared_cache_gib if self.shared_cache else self.host_cache_gib))
@@ -392,6 +405,9 @@ class ModelSettings(Section):
             for theirs, ours in SHARED_WITH_VLLM.items():
                 if (value := data["vllm"].pop(theirs, None)) is None:
                     continue
+                if theirs == "tensor_parallel_size" and isinstance(value, int):
+                    others = (data["vllm"].get(key) for key in OTHER_PARALLEL_SIZES)
+                    value *= math.prod(each for each in others if isinstance(each, int) and each > 0)
                 if data.get(ours) not in (None, value):
                     raise ValueError(f"'{ours}' and 'vllm.{theirs}' are one setting and differ. Keep one.")
                 data[ours] = value
@@ -436,6 +452,22 @@ class ModelSettings(Section):
             )
         if self.tier_bytes and self.task != "generate":
             raise ValueError(f"'{given[0]}' is for models that generate. Remove it.")
+        return self
+
+    @model_validator(mode="after")
+    def _can_span_nodes(self) -> Self:
+        if self.nodes == 1 or isinstance(self.gpu, list):  # each type is checked by itself
+            return self
+        if not self.spec.spans_nodes:
+            raise ValueError(f"the {self.engine} engine runs on one node. Use 'engine: {ENGINE_FOR_GPUS}'.")
+        if self.gpus % self.nodes:
+            raise ValueError(
+                f"{self.gpus} GPUs do not spread evenly over {self.nodes} nodes. "
+                "Change 'gpus_per_replica' or 'nodes_per_replica'."
+            )
+        for name in ("lora", "host_cache_gib", "shared_cache"):
+            if getattr(self, name):
+                raise ValueError(f"'{name}' needs a replica on one node, not on {self.nodes}. Remove it.")
         return self
 
     @model_validator(mode="after")

@@ -139,7 +139,7 @@ class Fleet:
 
     def give_notice(self, deadlines: Mapping[str, float | None]) -> None:
         for node, deadline in deadlines.items() - self._deadlines.items():
-            models = {record.model for host, record in self.each() if host.beat.place.node == node}
+            models = {record.model for host, record in self.each() if node in host.beat.place.nodes}
             when = f"in {max(deadline - time.time(), 0):.0f} s" if deadline else "once it is empty"
             for model in models:
                 record_event("node_leaving", f"Node {node[:8]} goes {when}.", model=model)
@@ -148,7 +148,7 @@ class Fleet:
         self._deadlines = deadlines
 
     def is_leaving(self, host: HostView) -> bool:
-        return host.beat.leaving or host.beat.place.node in self._deadlines
+        return host.beat.leaving or any(node in self._deadlines for node in host.beat.place.nodes)
 
     def shuns(self, version: str, group: str, now_s: float) -> bool:
         """Whether that version has lately failed to start on the group's hosts."""
@@ -176,11 +176,16 @@ class Fleet:
     def replicas(self, model: str) -> list[ReplicaStatus]:
         shown = (record for record in self.workers[model].values() if record.state in _SHOWN)
         return [
-            replace(it.status, state=_SHOWN[it.state], deadline=self._deadlines.get(it.status.node or ""))
+            replace(it.status, state=_SHOWN[it.state], deadline=self._deadline_of(it.status))
             for it in shown
             # A gateway may hear from a new worker first, and would show it as running with no process.
             if it.state != "starting" or it.status.pid
         ]
+
+    def _deadline_of(self, status: ReplicaStatus) -> float | None:
+        host = self.hosts.get(status.host or "")
+        nodes = host.beat.place.nodes if host else (status.node or "",)
+        return min(filter(None, map(self._deadlines.get, nodes)), default=None)
 
     def statuses(self) -> list[HostStatus]:
         shown = (host for host in self.hosts.values() if host.workers or not host.released)
@@ -214,6 +219,7 @@ def _status_of(host: HostView, leaving: bool) -> HostStatus:
     return HostStatus(
         id=place.id,
         node=place.node,
+        other_nodes=list(place.other_nodes),
         group=place.group.name,
         gpu_ids=list(place.gpu_ids),
         state="leaving" if leaving else "running",

@@ -66,10 +66,12 @@ class Nodes:
 
     def room_for(self, group: Group, free: Mapping[str, Mapping[str, float]]) -> float:
         """How many more of the group's hosts fit."""
-        key, amount = ("GPU", group.gpus) if group.gpus else ("CPU", group.cpus)
+        key, amount = ("GPU", group.node_gpus) if group.gpus else ("CPU", group.cpus)
         if not amount:
             return float("inf")
-        return sum(left.get(key, 0) // amount for node, left in free.items() if self.takes(node, group))
+        parts = sorted(left.get(key, 0) // amount for node, left in free.items() if self.takes(node, group))
+        # A host has at most one part on a node, so the roomiest nodes may have more than the rest can match.
+        return min(sum(parts[: max(len(parts) - n, 0)]) // (group.nodes - n) for n in range(group.nodes))
 
 
 _KEYS = ("GPU", "CPU")
@@ -78,6 +80,6 @@ _KEYS = ("GPU", "CPU")
 def _held(hosts: Iterable[Place]) -> defaultdict[str, Counter[str]]:
     held: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for host in hosts:
-        held[host.node]["GPU"] += host.group.gpus
-        held[host.node]["CPU"] += host.group.cpus
+        for node in host.nodes:
+            held[node].update(GPU=host.group.node_gpus, CPU=host.group.cpus)
     return held

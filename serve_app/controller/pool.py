@@ -91,7 +91,8 @@ class Pool:
             now_s=now_s,
             models=self._models(wants, hosts, now_s),
             hosts=[self._host(host) for host in hosts],
-            groups={name: group.gpus for name, group in self._groups.items()},
+            groups={name: group.node_gpus for name, group in self._groups.items()},
+            spans={name: group.nodes for name, group in self._groups.items()},
             nodes=self._node_views(hosts),
             elastic=self._nodes.growth == "on demand",
             spot={name for name, group in self._groups.items() if group.spot},
@@ -104,10 +105,9 @@ class Pool:
         for host in map(self._fleet.hosts.__getitem__, decision.release):
             # Serve may have made it for a draining node's workers, whose host it has yet to tell.
             host.released = bool(host.last_order or host.workers) or now_s - host.met_s > _NEW_HOST_S
-        # Serve no longer counts a host that it has told to stop.
-        leaving = Counter(
-            each.beat.place.group.name for each in hosts if self._fleet.is_leaving(each) and not each.released
-        )
+        # Serve no longer counts a host that it has told to stop. It looks only at a host's first node.
+        told = (it for it in hosts if it.beat.leaving or it.beat.place.node in self._nodes.leaving)
+        leaving = Counter(each.beat.place.group.name for each in told if not each.released)
         self._wanted_hosts = {name: max(count - leaving[name], 0) for name, count in decision.hosts.items()}
         if decision.release:
             self.survey(list(self._groups.values()))
@@ -165,6 +165,8 @@ class Pool:
     def _footprint(
         self, model: ModelVersion, group: Group, gpu_bytes: int | None, neighbours: int
     ) -> Footprint | None:
+        if group.nodes > 1:  # a host reads the memory of only its first node, so nothing shares or sleeps
+            return Footprint()
         if not group.gpus:
             # A worker has a host, and so a CPU, of its own while the cluster has one or can get one.
             alone = group.cpus and (self._room[group.name] or self._nodes.growth == "on demand")
@@ -210,6 +212,7 @@ class Pool:
             id=place.id,
             group=place.group.name,
             node=place.node,
+            other_nodes=place.other_nodes,
             workers=workers,
             leaving=self._fleet.is_leaving(host),
         )
@@ -225,7 +228,7 @@ class Pool:
             for node, left in self._free.items()
         }
         for host in hosts:
-            node = nodes.setdefault(host.beat.place.node, Node())
+            node, *_ = (nodes.setdefault(name, Node()) for name in host.beat.place.nodes)
             node.free_bytes = min(node.free_bytes, host.beat.free_bytes)
         for host in hosts:
             nodes[host.beat.place.node].free_bytes -= host.beat.pretended_bytes

@@ -178,4 +178,8 @@ def _groups_of(model: ModelSettings, stamp: str, has_spot: bool) -> list[Group]:
     """Once a model has `spot`, the others keep off such nodes. Until then, a node's label does not count."""
     markets = (True, False) if model.spot else (False if has_spot else None,)
     cpus = int(model.spec.loads_weights and not model.gpus)
-    return [Group(each.gpus, each.gpu_type, cpus, stamp, spot) for spot in markets for each in model.variants]
+    return [
+        Group(each.gpus, each.gpu_type, cpus, stamp, spot, each.nodes)
+        for spot in markets
+        for each in model.variants
+    ]

@@ -40,6 +40,7 @@ class EngineSpec:
     loads_weights: bool = True
     uses_gpus: bool = False  # by default
     sleeps: bool = False  # it has `sleep` and `wake`; a worker that cannot sleep is stopped instead
+    spans_nodes: bool = False  # it has `follow`, and obeys `Grant.span`
     cache_tiers: bool = False  # it obeys `host_cache_gib` and `shared_cache`
     preload: tuple[str, ...] = ()  # modules that are slow to import, and safe to fork after
     prepare: str | None = None  # a function like `engines.prepare_process`
@@ -138,6 +139,13 @@ class Engine(ABC):
 
         After any error it is fit only to be closed.
         """
+        raise NotImplementedError
+
+    async def fetch(self) -> None:  # noqa: B027
+        """In a replica across nodes, before `start` or `follow`: download the weights to this node."""
+
+    async def follow(self) -> None:
+        """In place of `start`, on all nodes but the leader's: run this node's part until that dies."""
         raise NotImplementedError
 
     async def load_adapter(self, digest: str, folder: Path, /) -> None:

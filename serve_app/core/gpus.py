@@ -24,9 +24,19 @@ class Footprint(Struct, frozen=True, kw_only=True):
     kv_bytes: int = 0  # on each GPU, where the planner has sized the KV cache; 0 leaves that to the engine
 
 
+class Span(Struct, frozen=True):
+    """Where one process stands in a replica across nodes. The leader has rank 0, and alone takes requests."""
+
+    leader_address: str
+    port: int  # on which the nodes meet
+    address: str  # of this node
+    rank: int = 0
+
+
 class Grant(Struct, frozen=True):
     gpus: tuple[Gpu, ...] = ()
     footprint: Footprint = Footprint()
+    span: Span | None = None
 
 
 def neighbours_of(models: int, gpus: float) -> int:

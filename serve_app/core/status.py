@@ -92,6 +92,7 @@ class HostStatus(Struct, kw_only=True):
 
     id: str
     node: str | None = None
+    other_nodes: list[str] = []  # where it spans several, each with as many GPUs
     group: str = ""  # its Serve deployment
     gpu_ids: list[str] = []
     state: Literal["running", "leaving"] = "running"

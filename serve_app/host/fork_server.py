@@ -15,6 +15,7 @@ from contextlib import suppress
 
 import psutil
 
+from serve_app.config.model import ENGINES, ModelSettings
 from serve_app.core.cpu_priority import stop_giving_way
 from serve_app.core.errors import StartFailed
 from serve_app.core.logs import start_logging
@@ -77,6 +78,22 @@ class ForkServer:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # or Ray would kill it with the host, before it could clean up
             )
+
+
+class ForkServers:
+    """One for each engine. `engines` are those that are likely to be needed."""
+
+    def __init__(self, engines: list[str]) -> None:
+        self._servers = {engine: ForkServer(ENGINES[engine].preload) for engine in engines}
+
+    async def fork(self, model: ModelSettings, channel: socket.socket) -> WorkerProcess:
+        if model.engine not in self._servers:
+            self._servers[model.engine] = ForkServer(model.spec.preload)
+        return await self._servers[model.engine].fork(channel)
+
+    def close(self) -> None:
+        for server in self._servers.values():
+            server.close()
 
 
 def _serve(host: socket.socket, modules: list[str]) -> None:

@@ -6,10 +6,10 @@ It refuses an order that would overfill them. So a controller may die at any mom
 import asyncio
 import logging
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from copy import copy
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -19,8 +19,9 @@ from serve_app.core.errors import ForebayError
 from serve_app.core.fleet_events import record_event
 from serve_app.core.gpus import Gpu, Grant
 from serve_app.engines.gpus import gpu_memory
+from serve_app.host.follower import Follower, follow, new_span
 from serve_app.host.memory import free_memory_bytes
-from serve_app.host.worker import Channel, Goal, Launch, News
+from serve_app.host.worker import Channel, Fork, Goal, Launch, News, Process
 from serve_app.policy.pool import State
 from serve_app.protocol.heartbeats import POST_EVERY_S, Contact
 from serve_app.protocol.hosts import HostHeartbeat, HostReply, Order, Place, StartFailure, Step, WorkerRecord
@@ -43,16 +44,6 @@ _KILLED = (
 )
 
 
-class Process(Protocol):
-    pid: int
-
-    def is_alive(self) -> bool: ...
-
-    async def end(self) -> None: ...
-
-
-Fork = Callable[[ModelSettings, socket.socket], Awaitable[Process]]
-"""Makes a process that runs a `Worker` over the socket."""
 AskController = Callable[..., Awaitable[Any]]
 """Takes a method's name and arguments. Returns None if the controller did not answer."""
 
@@ -75,6 +66,8 @@ class _Child:
         self.lost: str | None = None
         self.process: Process | None = None
         self.channel: Channel | None = None
+        self.fetched = asyncio.Event()
+        self.following: asyncio.Task[None] | None = None  # its processes on the host's other nodes
 
     def share_at(self, goal: Goal) -> float:
         footprint = self.record.footprint
@@ -94,9 +87,11 @@ class _Child:
 
 
 class Host:
-    def __init__(self, place: Place, folder: str, fork: Fork, ask: AskController) -> None:
+    def __init__(
+        self, place: Place, folder: str, fork: Fork, ask: AskController, followers: Sequence[Follower] = ()
+    ) -> None:
         """`folder` is the same for all hosts of a node."""
-        self._place, self._fork, self._ask = place, fork, ask
+        self._place, self._fork, self._ask, self._followers = place, fork, ask, followers
         self._gpus = tuple(Gpu(id, folder) for id in place.gpu_ids)
         self._empty = [gpu_memory(gpu) for gpu in self._gpus]  # other programs may hold some for good
         self._children: dict[str, _Child] = {}
@@ -238,6 +233,10 @@ class Host:
                 child.channel.close()
             if child.process:
                 await child.process.end()
+            if child.following:
+                child.following.cancel()
+                ends = (each.end(record.id) for each in self._followers)
+                await asyncio.gather(*ends, return_exceptions=True)  # a node may be gone
             del self._children[record.id]
             self._changed()
 
@@ -270,19 +269,27 @@ class Host:
         record, (ours, theirs) = child.record, socket.socketpair()
         with theirs:
             child.channel = await Channel.over(ours)
-            grant = Grant(self._gpus, record.footprint)
-            child.channel.send(Launch(child.model, grant, record.status))
+            span = new_span(self._place.address) if self._followers else None
+            launch = Launch(child.model, Grant(self._gpus, record.footprint, span), record.status)
+            if span:
+                child.following = asyncio.create_task(self._follow(child, child.channel, launch))
+            child.channel.send(launch)
             child.channel.send(self._contacts)
             child.process = await self._fork(child.model, theirs)
         record.status, child.silent_s = replace(record.status, pid=child.process.pid), 0.0
         in_background(self._listen(child, child.channel))
         self._changed()
 
+    async def _follow(self, child: _Child, channel: Channel, launch: Launch) -> None:
+        self._lose(child, await follow(self._followers, launch, channel, child.fetched))
+
     async def _listen(self, child: _Child, channel: Channel) -> None:
         news: News | None
         while (news := await channel.receive()) is not None and news.failure is None:
             child.record.status, child.silent_s = news.status, 0.0
             child.record.process_bytes = news.process_bytes or child.record.process_bytes
+            if news.fetched:
+                child.fetched.set()
             if news.reached:
                 child.answered = True
                 self._changed()

@@ -5,9 +5,10 @@ import logging
 import os
 import pickle
 import socket
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from importlib import import_module
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import psutil
 from msgspec import Struct
@@ -16,7 +17,7 @@ from serve_app.config.model import ModelSettings
 from serve_app.core.background import every
 from serve_app.core.cpu_priority import give_way_to_engines
 from serve_app.core.engine import Engine
-from serve_app.core.errors import ForebayError
+from serve_app.core.errors import EngineDied, ForebayError
 from serve_app.core.gpus import Grant
 from serve_app.core.status import ReplicaStatus
 from serve_app.engines import create_engine, prepare_process
@@ -34,6 +35,18 @@ Goal = Literal["awake", "draining", "asleep", "unloaded", "stopped"]
 _LENGTH_BYTES = 4
 
 
+class Process(Protocol):
+    pid: int
+
+    def is_alive(self) -> bool: ...
+
+    async def end(self) -> None: ...
+
+
+Fork = Callable[[ModelSettings, socket.socket], Awaitable[Process]]
+"""Makes a process that runs a `Worker` over the socket."""
+
+
 class Launch(Struct):
     """The host's first message. After it come goals, one at a time, and lists of contacts."""
 
@@ -47,6 +60,7 @@ class News(Struct):
     reached: bool = False  # the last goal, or the end of its start
     failure: str | None = None  # why the goal was not reached; the worker then exits
     process_bytes: int = 0
+    fetched: bool = False  # in a replica across nodes: it has its files, and waits for the goal "awake"
 
 
 class Channel:
@@ -144,6 +158,14 @@ class Worker:
         await asyncio.to_thread(check_files, model)
         await asyncio.to_thread(check_fit, model, download=True, gpu=self._status.gpu)
         self._engine = create_engine(await asyncio.to_thread(with_local_files, model), self._launch.grant)
+        if span := self._launch.grant.span:
+            # The nodes start together, since an engine does not wait long for one that is still downloading.
+            await self._engine.fetch()
+            self._tell(fetched=True)
+            await self._goals.get()
+            if span.rank:
+                await self._engine.follow()
+                raise EngineDied("Its part of the engine has died.")
         runner = EngineRunner(
             self._status.id, model, self._engine, await self._engine.start(), gpu=self._status.gpu
         )

@@ -26,12 +26,18 @@ class Group(Struct, frozen=True, dict=True, cache_hash=True):
     cpus: int = 0
     environment: str = ""  # a hash of the code and the `runtime_env` that its processes run
     spot: bool | None = None  # whether its nodes have `SPOT_LABEL`; None for any
+    nodes: int = 1  # over which its GPUs are spread evenly; each also gives `cpus`
+
+    @property
+    def node_gpus(self) -> int:
+        return self.gpus // self.nodes
 
     @cached_property
     def name(self) -> str:
         kind = f"{self.gpus}x{self.gpu or 'GPU'}" if self.gpus else f"{self.cpus}xCPU"
         market = {None: "", True: "-spot", False: "-ondemand"}[self.spot]
-        return f"Host-{kind}{market}-{self.environment[:6]}"
+        spread = f"-{self.nodes}nodes" if self.nodes > 1 else ""
+        return f"Host-{kind}{spread}{market}-{self.environment[:6]}"
 
 
 class Place(Struct, frozen=True, kw_only=True):
@@ -42,6 +48,12 @@ class Place(Struct, frozen=True, kw_only=True):
     node: str = ""
     gpu_ids: tuple[str, ...] = ()
     gpu_type: str | None = None  # as Ray has detected it
+    address: str = "127.0.0.1"  # of `node`
+    other_nodes: tuple[str, ...] = ()  # of its followers
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return self.node, *self.other_nodes
 
 
 class WorkerRecord(Struct, kw_only=True):

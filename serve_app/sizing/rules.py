@@ -1,16 +1,19 @@
 """Refusing what cannot work, with what would."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from serve_app.config.gpus import GPU_TYPES
 from serve_app.core.errors import ConfigError
 from serve_app.sizing import precision
+from serve_app.sizing.families import BeyondFormula
 from serve_app.sizing.memory import GIB, MemoryBudget, Setup, budget
-from serve_app.sizing.shape import Shape
+from serve_app.sizing.shape import Shape, read_shape
 
 _USEFUL_CONTEXT_TOKENS = 4096
+_MOST_NODES = 16
 _FOUR_BIT = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
 
 
@@ -54,6 +57,36 @@ def fit(config: Mapping[str, Any], setup: Setup) -> MemoryBudget:
     return sized
 
 
+def spread(config: Mapping[str, Any], setup: Setup, gpus: int | None, node_gpus: int) -> tuple[int, int, int]:
+    """A replica's GPUs, nodes and pipeline stages. Tensor parallelism stays within a node's fast links.
+
+    With no `gpus`, a model that no one node holds gets the fewest whole nodes, and any other gets one GPU.
+    """
+
+    def over(gpus: int) -> tuple[int, int, int]:
+        nodes = next(nodes for nodes in range(1, gpus + 1) if gpus % nodes == 0 and gpus <= nodes * node_gpus)
+        tensor = gpus // nodes
+        with suppress(BeyondFormula):
+            shape = read_shape(config)
+            tensor = max(size for size in range(1, tensor + 1) if tensor % size == 0 and _splits(shape, size))
+        return gpus, nodes, gpus // tensor if nodes > 1 else 1
+
+    def holds(gpus: int, nodes: int, stages: int) -> bool:
+        sized = budget(config, replace(setup, gpus=gpus, pipeline_parallel_size=stages, slots=16))
+        context = setup.context_tokens or _USEFUL_CONTEXT_TOKENS
+        return sized.holds_weights and sized.longest_context_tokens >= min(
+            context, sized.shape.context_tokens
+        )
+
+    if gpus is not None:
+        return over(gpus)
+    with suppress(BeyondFormula):
+        layouts = (over(nodes * node_gpus) for nodes in range(1, _MOST_NODES + 1))
+        if (least := next((each for each in layouts if holds(*each)), None)) and least[1] > 1:
+            return least
+    return over(1)
+
+
 def _splits(shape: Shape, gpus: int) -> bool:
     return shape.heads % gpus == 0 and all(kv % gpus == 0 or gpus % kv == 0 for kv in shape.kv_heads)
 
@@ -81,7 +114,7 @@ def _ways_to_fit(config: Mapping[str, Any], setup: Setup, context: int) -> list[
         ways.append("'vllm.kv_cache_dtype: fp8'")
     if works({**config, **_FOUR_BIT}):
         ways.append("a 4-bit copy of the model (AWQ or GPTQ)")
-    if gpus := next((gpus for gpus in (2, 4, 8) if gpus > setup.gpus and works(gpus=gpus)), None):
+    if gpus := next((gpus for gpus in (2, 4, 8, 16, 32) if gpus > setup.gpus and works(gpus=gpus)), None):
         ways.append(f"'gpus_per_replica: {gpus}'")
     by_size = sorted(GPU_TYPES.values(), key=lambda gpu: gpu.memory_gib)
     if gpu := next((gpu for gpu in by_size if works(gpu=gpu)), None):

@@ -240,11 +240,26 @@ def test_plan_and_the_chart_make_the_same_ray_service():
     document = load_config("a100.yaml")
     (application,) = document["applications"]
     application["args"]["models"] += [{"model": name, "gpu": "H100", "gpus_per_replica": 4} for name in "ab"]
+    application["args"]["models"] += [
+        {"model": "c", "gpu": "H100", "vllm": {"tensor_parallel_size": 8, "pipeline-parallel-size": 2}},
+        {"model": "d", "gpu": "L4", "gpus_per_replica": 3, "vllm": {"nnodes": 3}},
+    ]
     application["deployments"][0]["user_config"]["scaling"]["b"] = {"min_replicas": 0}
 
     charted = service_in(template(**chart_values(document, 79.2), redis={"enabled": False}))
 
     assert with_config_read(ray_service(document, 79.2)) == with_config_read(charted)
+
+
+def test_a_replica_across_nodes_gets_a_group_whose_pods_come_together(kubectl):
+    model = {"model": "m", "gpu": "H100", "gpus_per_replica": 16}
+
+    text = template(models=[model], workerGroups={"h100-x8-2nodes": {"maxPods": 5}})
+
+    assert_accepted(kubectl, text)
+    group = groups_in(text)["h100-x8-2nodes"]
+    assert (group["numOfHosts"], group["replicas"], group["maxReplicas"]) == (2, 1, 2)
+    assert limits_of(group)["nvidia.com/gpu"] == group["rayStartParams"]["num-gpus"] == "8"
 
 
 def test_the_chart_takes_the_values_that_plan_writes(kubectl, tmp_path):

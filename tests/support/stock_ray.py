@@ -1,6 +1,7 @@
 """A cluster made with plain `ray start`, on loopback."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -31,6 +32,7 @@ class StockRay(Client):
         self._folder, self._port, self._nodes = folder, reserve_port(), []
         super().__init__(f"http://127.0.0.1:{self._port}")
         self._env = node_environment(folder) | {"HF_HOME": HF_HOME, "PYTHONUNBUFFERED": "1"}
+        self._logs = {}
         self._gcs_port, self._dashboard_port = reserve_port(), reserve_port()
 
     def start_head(self, *flags):
@@ -39,6 +41,9 @@ class StockRay(Client):
 
     def start_node(self, *flags):
         return self._start(f"--address=127.0.0.1:{self._gcs_port}", *flags)
+
+    def id_of(self, node):
+        return re.search(r"started on node (\w+)", self._logs[node].read_text())[1]
 
     def deploy(self, config):
         path = self._folder / "config.yaml"
@@ -65,6 +70,7 @@ class StockRay(Client):
         with log_path.open("w") as log:
             node = psutil.Popen([*program, *common, *flags], env=self._env, stdout=log, stderr=log)
         self._nodes.append(node)
+        self._logs[node] = log_path
         wait_for(lambda: "Ray runtime started" in log_path.read_text() or node.poll() is not None, 180)
         assert node.poll() is None, log_path.read_text()
         return node

@@ -75,7 +75,7 @@ def test_other_arguments_pass_through(block):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"gpus_per_replica": 64}, "needs 64 GPU.*gpus_per_replica"),
+        ({"gpus_per_replica": 64, "nodes_per_replica": 1}, "needs 64 GPU.*gpus_per_replica"),
         ({"model": "/no/such/folder"}, "/no/such/folder"),
         ({"context_tokens": 100_000}, "'context_tokens: 8192' or less"),
     ],

@@ -11,6 +11,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from serve_app.config.gpus import NODE_GPUS
+
 
 def plan(
     models: Annotated[list[str], Argument(help="Hugging Face ids, or folders that hold config.json.")],
@@ -18,7 +20,10 @@ def plan(
     memory_gib: Annotated[
         float | None, Option(min=1, max=1024, help="For a larger GPU of that name: 80 for an 80 GB A100.")
     ] = None,
-    gpus_per_replica: Annotated[int, Option(min=1, help="Spread a replica over one node's GPUs.")] = 1,
+    gpus_per_replica: Annotated[
+        int | None, Option(min=1, help="By default 1, or several nodes' if no one node holds the model.")
+    ] = None,
+    gpus_per_node: Annotated[int, Option(min=1, max=64, help="A replica with more spans nodes.")] = NODE_GPUS,
     context_tokens: Annotated[
         int | None, Option(min=1, help="By default the model's own, or less if the cache is short.")
     ] = None,
@@ -70,7 +75,8 @@ def plan(
         "engine": "vllm",
         "task": None,
         "gpu": gpu,
-        "gpus_per_replica": gpus_per_replica if gpus_per_replica > 1 else None,
+        "gpus_per_replica": None,
+        "nodes_per_replica": None,
         "context_tokens": context_tokens,
         "slots": slots,
         "prefill_tokens": None,
@@ -85,6 +91,8 @@ def plan(
     options = PlanOptions(
         entry=entry,
         memory_gib=memory_gib,
+        gpus=gpus_per_replica,
+        node_gpus=gpus_per_node,
         request_tokens=request_tokens,
         tokens_per_second=tokens_per_second,
         min_replicas=min_replicas,
@@ -105,6 +113,8 @@ def plan(
         if output is not None:
             output.write_text(text, encoding="utf-8")
             command = "kubectl apply -f" if kuberay else "forebay up"
+            if not kuberay and any(each.entry.get("nodes_per_replica", 1) > 1 for each in proposals):
+                command = "serve deploy"
             if helm:
                 command = "helm install forebay deploy/helm/forebay -f"
             text = "\n".join([*figures, f"Wrote {output}. Start it with: {command} {output}\n"])

@@ -29,8 +29,8 @@ def chart_values(document: dict[str, Any], memory_gib: float = 0) -> dict[str, A
             "max_replicas": max(bounds.get("max_replicas", 0), 4),
         },
         "workerGroups": {
-            _group_name(gpu, gpus): {"largerGpu": True}
-            for gpu, gpus in _floors(document)
+            _group_name(gpu, gpus, nodes): {"largerGpu": True}
+            for gpu, gpus, nodes in _floors(document)
             if memory_gib > GPU_TYPES[gpu].memory_gib
         },
     }
@@ -47,9 +47,11 @@ def ray_service(document: dict[str, Any], memory_gib: float = 0) -> dict[str, An
     groups = spec["rayClusterConfig"]["workerGroupSpecs"]
     of_one_gpu = {group["groupName"]: group for group in groups}
     del groups[1:]
-    for (gpu, gpus), floors in _floors(document).items():
+    for (gpu, gpus, nodes), floors in _floors(document).items():
         group = copy.deepcopy(of_one_gpu[gpu.lower()])
-        group.update(groupName=_group_name(gpu, gpus), replicas=max(floors))
+        group.update(groupName=_group_name(gpu, gpus, nodes), replicas=max(floors))
+        if nodes > 1:
+            group.update(numOfHosts=nodes, maxReplicas=group["maxReplicas"] // nodes)
         pod = group["template"]["spec"]
         if group["groupName"] in values.get("workerGroups", ()):
             pod["affinity"] = chart["larger_affinity"][gpu]
@@ -63,19 +65,19 @@ def ray_service(document: dict[str, Any], memory_gib: float = 0) -> dict[str, An
     return service
 
 
-def _floors(document: dict[str, Any]) -> dict[tuple[str, int], list[int]]:
-    """Each model's `min_replicas`, by its GPU type and count."""
+def _floors(document: dict[str, Any]) -> dict[tuple[str, int, int], list[int]]:
+    """Each model's `min_replicas`, by its GPU type, its GPUs on a node, and its nodes."""
     config = parse_config(document)
-    floors: dict[tuple[str, int], list[int]] = {}
+    floors: dict[tuple[str, int, int], list[int]] = {}
     for model in config.settings.models:
-        floors.setdefault((str(model.gpu_type), model.gpus), []).append(
+        floors.setdefault((str(model.gpu_type), model.gpus // model.nodes, model.nodes), []).append(
             config.live.scaling_of(model.name).min_replicas
         )
     return floors
 
 
-def _group_name(gpu: str, gpus: int) -> str:
-    return f"{gpu.lower()}-x{gpus}" if gpus > 1 else gpu.lower()
+def _group_name(gpu: str, gpus: int, nodes: int) -> str:
+    return gpu.lower() + (f"-x{gpus}" if gpus > 1 else "") + (f"-{nodes}nodes" if nodes > 1 else "")
 
 
 def _serve_config(config: dict[str, Any], values: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from serve_app.config.base import suggest
 from serve_app.config.file import document_of
-from serve_app.config.gpus import GPU_TYPES, GpuType
+from serve_app.config.gpus import GPU_TYPES, NODE_GPUS, GpuType
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError, StartFailed
 from serve_app.models.description import is_speech_model
@@ -19,7 +19,7 @@ from serve_app.sizing.fit import largest_image_tokens, read_model_config, setup_
 from serve_app.sizing.footprint import large_share
 from serve_app.sizing.memory import GIB, MemoryBudget, Setup, budget
 from serve_app.sizing.precision import best_dtype, check_gpu_formats
-from serve_app.sizing.rules import fit
+from serve_app.sizing.rules import fit, spread
 
 _MIN_SLOTS, _MAX_SLOTS = 16, 256
 _STREAM_TOKENS_PER_S = 40
@@ -34,6 +34,8 @@ class PlanOptions:
     tokens_per_second: int | None
     min_replicas: int
     max_replicas: int
+    gpus: int | None = None  # of a replica
+    node_gpus: int = NODE_GPUS
     neighbours: int = 0  # the other models that are planned with it
 
 
@@ -92,6 +94,13 @@ def _propose(entry: dict[str, Any], options: PlanOptions) -> Proposal:
         with suppress(StartFailed):
             marks = model_file(ModelSettings.model_validate(entry), "modules.json")
             entry["task"] = "embed" if marks else None
+    gpus, nodes, stages = spread(config, setup(), options.gpus, options.node_gpus)
+    entry["gpus_per_replica"] = gpus if gpus > 1 else None
+    entry["nodes_per_replica"] = nodes if nodes > 1 or gpus > NODE_GPUS else None
+    if nodes > 1:
+        if entry["lora"]:
+            raise ConfigError(f"A replica across {nodes} nodes takes no adapters. Remove --lora.")
+        entry["vllm"] = entry["vllm"] | {"pipeline_parallel_size": stages}
     # Its context must leave room for the others to sleep.
     room = replace(gpu, memory_gib=gpu.memory_gib * large_share(gpu.memory_gib * GIB, options.neighbours))
     try:

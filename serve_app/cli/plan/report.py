@@ -12,6 +12,8 @@ from serve_app.sizing.memory import GIB
 def describe(model: str, proposal: Proposal, request_tokens: int) -> list[str]:
     setup, sized = proposal.setup, proposal.budget
     title = f"{model} on {setup.gpus} x {setup.gpu.name} ({setup.gpu.memory_gib:g} GiB)"
+    if (nodes := proposal.entry.get("nodes_per_replica", 1)) > 1:
+        title += f" on {nodes} nodes (-tp {setup.tensor_gpus} -pp {setup.pipeline_parallel_size})"
     if isinstance(sized, BeyondFormula):
         return [
             title,

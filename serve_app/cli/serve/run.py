@@ -12,6 +12,7 @@ from serve_app.cli.serve.several import flags_of_each, joined
 from serve_app.cli.serve.translate import Translation, translate
 from serve_app.cli.up.machine import installed_vllm, nvidia_gpus
 from serve_app.config.file import ConfigFile
+from serve_app.config.gpus import NODE_GPUS
 from serve_app.config.keys import KEYS_VARIABLE
 from serve_app.config.model import ENGINE_FOR_CPUS, ENGINE_FOR_GPUS, ENGINES, ModelSettings
 from serve_app.core.errors import ConfigError, StartFailed
@@ -69,7 +70,8 @@ def export(line: Translation) -> None:
 def fit_to_machine(line: Translation, chosen: str | None, printing: bool = False) -> ConfigFile:
     has_gpu = bool(nvidia_gpus().names)
     # A config is often printed on one machine for another.
-    for_gpus = has_gpu or (printing and line.needing_vllm)
+    spans = line.gpus > NODE_GPUS or line.model.get("nodes_per_replica", 1) > 1
+    for_gpus = has_gpu or spans or (printing and line.needing_vllm)
     engine = chosen or (ENGINE_FOR_GPUS if for_gpus else ENGINE_FOR_CPUS)
     on_cpu = (
         bool(chosen) and not has_gpu and line.gpus == 1 and any("cpu" in part for part in installed_vllm())

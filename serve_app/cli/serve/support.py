@@ -6,11 +6,12 @@ from serve_app.engines.vllm.refusals import each
 
 # With what to do instead. `engines.vllm.refusals` has the engine's flags, which a config refuses too.
 REFUSED = {
+    "headless": "Forebay starts vLLM on a replica's other nodes. Join this machine to the Ray cluster with "
+    "'ray start --address', and deploy the leader's --print-config there.",
     **each(
-        "headless data_parallel_supervisor_port dp_supervisor_probe_interval_s dp_supervisor_probe_timeout_s "
+        "data_parallel_supervisor_port dp_supervisor_probe_interval_s dp_supervisor_probe_timeout_s "
         "dp_supervisor_probe_failure_threshold headless_client_handshake_address",
-        "A replica stays on one machine, and Forebay balances the replicas. Use --min-replicas and "
-        "--max-replicas; for several machines, deploy the output of --print-config on a Ray cluster.",
+        "Forebay balances the replicas itself. Use --min-replicas and --max-replicas.",
     ),
     **each(
         "ssl_ca_certs ssl_cert_reqs ssl_ciphers enable_ssl_refresh",
@@ -58,6 +59,7 @@ IGNORED = {
     ),
     **each("disable_fastapi_docs enable_offline_docs", "there is no /docs page, only /openapi.json"),
     **each("disable_frontend_multiprocessing enable_reasoning swap_space", "vLLM no longer has it"),
+    **each("master_addr master_port", "a replica's nodes meet on whichever of them Ray picks to lead it"),
     "enable_flash_late_interaction": "Forebay serves no late-interaction models",
     "endpoint_plugin_stop_timeout": "Forebay loads no endpoint plugins",
     "shutdown_timeout": "a stop lets open requests finish, for up to 600 s",
@@ -81,7 +83,7 @@ TUNING = frozenset(
     gpu_memory_utilization kv_cache_memory_bytes language_model_only limit_mm_per_prompt log_level
     long_prefill_token_threshold max_cudagraph_capture_size mm_processor_cache_gb optimization_level
     performance_mode prefix_caching_hash_algo scheduling_policy seed spec_method spec_model spec_tokens
-    speculative_config stream_interval use_tqdm_on_load nnodes node_rank disable_chunked_mm_input
+    speculative_config stream_interval use_tqdm_on_load node_rank disable_chunked_mm_input
     mm_encoder_attn_backend mm_encoder_tp_mode mm_hasher_algorithm mm_processor_cache_type mm_processor_device
     mm_shm_cache_max_object_size_mb mm_tensor_ipc skip_mm_profiling
     max_parallel_loading_workers async_scheduling_depth encoder_cache_size

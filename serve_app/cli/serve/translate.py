@@ -117,6 +117,12 @@ class Translation:
 
 def translate(given: Flags) -> Translation:
     flags, result = dict(given), Translation()
+    if flags.get("distributed_executor_backend") == "ray":
+        del flags["distributed_executor_backend"]
+        result.notes.append(
+            "--distributed-executor-backend ray: Ray places a replica, and vLLM's 'mp' runs there. "
+            "If a node has fewer than 8 GPUs, add --nnodes."
+        )
     _refuse(flags)
     _pass_over(flags, result)
     for step in (_take_secrets, _take_model, _take_adapters, _take_images, _take_scaling, _take_server):
@@ -146,6 +152,8 @@ def _refuse(flags: Flags) -> None:
     for name, value in list(flags.items()):
         if name in REFUSED and (value is False or value in AS_IT_IS.get(name, ())):
             del flags[name]
+        elif name in IGNORED:
+            continue
         elif remedy := REFUSED.get(name) or refusal_of(name, value):
             refused.setdefault(remedy, []).append(flag(name))
     if flags.get("data_parallel_size", 1) > 1 and flags.get("enable_expert_parallel"):

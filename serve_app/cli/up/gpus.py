@@ -35,6 +35,12 @@ def given_gpus(config: ConfigFile, limit: int | None) -> list[str] | None:
 
 def check_gpus(config: ConfigFile, limit: int | None) -> dict[str, Any]:
     """Returns the resources that Ray should have, where they differ from the machine's."""
+    if wide := next((model for model in config.settings.models if model.nodes > 1), None):
+        raise StartFailed(
+            f"A replica of '{wide.name}' spans {wide.nodes} nodes, and this command runs on one. Join the "
+            "machines with 'ray start', and give the config to 'serve deploy'; 'forebay serve' writes it "
+            "with --print-config. If this machine has all the GPUs, set 'nodes_per_replica: 1' or --nnodes 1."
+        )
     on_gpus = [model for model in config.settings.models if model.gpus]
     real = [model for model in on_gpus if model.spec.loads_weights]
     found = (gpus := nvidia_gpus()).names if real else []

@@ -68,6 +68,10 @@ class SimulatedEngine(Engine):
         await self.embed(EmbedRequest(model="", id="warm-up", prompt_ids=[0], method="input_mean"))
         return self._capacity
 
+    async def follow(self) -> None:
+        await self._load(self._settings.startup_s, self._settings.start_error)
+        await asyncio.Event().wait()
+
     def submit(self, work: Work, listener: Listener, /) -> Cancel:
         if not self._alive:
             raise EngineDied("The simulated engine is closed.")

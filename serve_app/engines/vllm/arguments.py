@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
-from serve_app.config.model import ModelSettings
+from serve_app.config.model import OTHER_PARALLEL_SIZES, ModelSettings
 from serve_app.core.errors import ConfigError
 from serve_app.engines.vllm.refusals import refusal_of
 from serve_app.engines.vllm.tiers import connector_of
@@ -55,7 +55,8 @@ def engine_arguments(model: ModelSettings) -> dict[str, Any]:
         "runner": "generate" if model.generates else "pooling",
         "tensor_parallel_size": _tensor_parallel_size(model, given),
         # Inside a Ray actor vLLM would ask Ray for more GPUs, and the replica already holds them.
-        "distributed_executor_backend": "mp" if model.gpus > 1 else None,
+        "distributed_executor_backend": "mp" if max(model.gpus, model.nodes) > 1 else None,
+        "nnodes": model.nodes,
         "worker_extension_cls": WORKER_EXTENSION,
         "enable_log_requests": False,
         "disable_log_stats": True,
@@ -122,8 +123,8 @@ def _as_type(value: Any, annotation: Any) -> Any:
 
 
 def _tensor_parallel_size(model: ModelSettings, given: dict[str, Any]) -> int:
-    gpus = model.gpus
-    for key in ("pipeline_parallel_size", "prefill_context_parallel_size"):
+    gpus = model.gpus or model.nodes  # on the CPU, each node runs one rank
+    for key in OTHER_PARALLEL_SIZES:
         ways = given.get(key, 1)
         if not isinstance(ways, int) or ways < 1 or gpus % ways:
             raise ConfigError(

@@ -15,7 +15,14 @@ from msgspec.structs import replace
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.engine import Cancel, Capacity, EngineStats, Listener, relay
-from serve_app.core.errors import AdapterRefused, EngineDied, ForebayError, InvalidRequest, TransientFailure
+from serve_app.core.errors import (
+    AdapterRefused,
+    EngineDied,
+    ForebayError,
+    InvalidRequest,
+    StartFailed,
+    TransientFailure,
+)
 from serve_app.core.events import Result, Vector
 from serve_app.core.request import EmbedRequest, Request, Work
 from serve_app.engines.block_folder import BlockFolder
@@ -24,6 +31,7 @@ from serve_app.engines.gpus import changing_memory
 from serve_app.engines.sleeping import SleepingEngine
 from serve_app.engines.vllm.adapters import VllmAdapters
 from serve_app.engines.vllm.capacity import capacity_of
+from serve_app.engines.vllm.environment import listen_on
 from serve_app.engines.vllm.failures import naming_remedy
 from serve_app.engines.vllm.hooks import Hooks
 from serve_app.engines.vllm.hooks.audio import audio_prompt
@@ -31,7 +39,7 @@ from serve_app.engines.vllm.hooks.head_start import start_fork_server
 from serve_app.engines.vllm.hooks.steps import Steps
 from serve_app.engines.vllm.hooks.trials import Trials
 from serve_app.engines.vllm.outputs import DIED
-from serve_app.engines.vllm.read_ahead import read_ahead
+from serve_app.engines.vllm.read_ahead import download, read_ahead
 from serve_app.engines.vllm.tiers import (
     check_layers,
     connector_of,
@@ -79,6 +87,9 @@ class VllmEngine(SleepingEngine):
             with explaining_failure(self._model), naming_remedy(self._model):
                 async with changing_memory(self.grant.gpus, alone=measures):
                     while not await self._start_with_hooks():  # each turn has one hook fewer
+                        if self.grant.span:  # the other nodes would not start again
+                            name, reason = list(self.hooks.lost.items())[-1]
+                            raise StartFailed(f"A replica across nodes needs the hook {name}. {reason}")
                         await self._stop()
                 config, groups = self.llm.vllm_config, await self.vllm.cache_groups(self.hooks)
                 check_layers(self._model, config, groups)
@@ -94,6 +105,17 @@ class VllmEngine(SleepingEngine):
             raise
         gc.freeze()  # to walk all that vLLM has imported would stop every stream for about a second
         return self._capacity
+
+    async def fetch(self) -> None:
+        await asyncio.to_thread(download, self._model)
+
+    async def follow(self) -> None:
+        def run() -> None:
+            self._prepare()
+            import_module(f"{__package__}.hooks.follower").follow(self._model, self.grant)
+
+        with explaining_failure(self._model), naming_remedy(self._model):
+            await asyncio.to_thread(run)
 
     def submit(self, work: Work, listener: Listener, /) -> Cancel:
         from serve_app.engines.vllm.translate import prompt_of
@@ -213,11 +235,16 @@ class VllmEngine(SleepingEngine):
             pass
         return await Trials(self, self.llm, self._steps, self._model.task).run(self.hooks)
 
-    def _load(self) -> None:
+    def _prepare(self) -> None:
         start_fork_server(self._model)
+        if span := self.grant.span:
+            listen_on(span.address)
+
+    def _load(self) -> None:
+        self._prepare()
         from serve_app.engines.vllm import loading, translate  # noqa: F401
 
-        self.vllm = loading.start_llm(self._model, self.hooks, self.grant.footprint)
+        self.vllm = loading.start_llm(self._model, self.hooks, self.grant)
         self._vocab_size = self.vllm.llm.model_config.get_vocab_size()
         if "vllm_images" in self.hooks.on:
             self._images = import_module(f"{__package__}.hooks.images").ImagePrompts(self.vllm.llm.renderer)

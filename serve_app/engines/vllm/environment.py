@@ -7,7 +7,10 @@ import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
+import psutil
+
 USER_CHOSE_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD" in os.environ  # before it is given a default
+_USERS_VARIABLES = frozenset(os.environ)
 
 
 def set_environment() -> None:
@@ -18,7 +21,7 @@ def set_environment() -> None:
     defaults = {
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a fork would copy this process's threads and locks
-        "VLLM_HOST_IP": "127.0.0.1",  # a replica never spans nodes, and these ports take no secret
+        "VLLM_HOST_IP": "127.0.0.1",  # these ports take no secret
     }
     if sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
@@ -29,6 +32,16 @@ def set_environment() -> None:
         defaults["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
+
+
+def listen_on(address: str) -> None:
+    """For a replica across nodes, in place of loopback."""
+    interfaces = psutil.net_if_addrs()
+    name = next((name for name in interfaces if any(it.address == address for it in interfaces[name])), None)
+    for variable, value in {"VLLM_HOST_IP": address, "GLOO_SOCKET_IFNAME": name}.items():
+        if variable not in _USERS_VARIABLES:
+            os.environ.pop(variable, None)
+            os.environ.update({variable: value} if value else {})
 
 
 def has_nvcc() -> bool:

@@ -15,7 +15,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
-from serve_app.core.gpus import Footprint
+from serve_app.core.gpus import Footprint, Grant, Span
 from serve_app.core.hooks import note_lost_hook
 from serve_app.engines.vllm.arguments import typed_arguments
 from serve_app.engines.vllm.environment import can_run_flashinfer
@@ -67,13 +67,13 @@ class Started:
             time.sleep(0.05)
 
 
-def start_llm(model: ModelSettings, hooks: Hooks, footprint: Footprint) -> Started:
-    _check_devices(model)
+def start_llm(model: ModelSettings, hooks: Hooks, grant: Grant) -> Started:
+    check_devices(model)
     arguments, earlier = typed_arguments(model), set(multiprocessing.active_children())
     with ExitStack() as stack:
         if not misfit("vllm_head_start"):  # it is needed before there is a config to choose hooks by
             stack.enter_context(head_start.forking(model))
-        config = build_config(model, hooks, footprint)
+        config = build_config(model, hooks, grant.footprint, grant.span)
         if "vllm_start_log" in hooks.on:
             stack.enter_context(raising_root_cause(config.logging_config))
         progress = Progress(config.model_config.max_model_len)
@@ -88,9 +88,11 @@ def start_llm(model: ModelSettings, hooks: Hooks, footprint: Footprint) -> Start
     return Started(llm, progress, [psutil.Process(core.pid) for core in cores])
 
 
-def build_config(model: ModelSettings, hooks: Hooks | None = None, footprint: Footprint = _ALONE) -> Any:
+def build_config(
+    model: ModelSettings, hooks: Hooks | None = None, footprint: Footprint = _ALONE, span: Span | None = None
+) -> Any:
     """vLLM's whole configuration. The hooks go in last: which apply depends on what vLLM chose."""
-    config = _engine_config(model, footprint)
+    config = _engine_config(model, footprint, span)
     check_layers(model, config)
     if model.generates and _picks_flashinfer_where_triton_can_serve(config) and not can_run_flashinfer():
         attention = config.attention_config
@@ -103,11 +105,17 @@ def build_config(model: ModelSettings, hooks: Hooks | None = None, footprint: Fo
     return config
 
 
-def _engine_config(model: ModelSettings, footprint: Footprint) -> Any:
+def _engine_config(model: ModelSettings, footprint: Footprint, span: Span | None) -> Any:
+    place = (
+        {"node_rank": span.rank, "master_addr": span.leader_address, "master_port": span.port} if span else {}
+    )
+
     def create(**more: Any) -> Any:
-        arguments = AsyncEngineArgs(**more | with_image_defaults(typed_arguments(model), model))
+        arguments = AsyncEngineArgs(**more | with_image_defaults(typed_arguments(model), model) | place)
         # In any other context, large GPUs get small batches.
-        return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        return arguments.create_engine_config(
+            UsageContext.OPENAI_API_SERVER, headless=bool(span and span.rank)
+        )
 
     sizes = {"gpu_memory_utilization": footprint.usable_share, "kv_cache_memory_bytes": footprint.kv_bytes}
     granted = {name: size for name, size in sizes.items() if size}
@@ -138,7 +146,7 @@ def _holds_memory(process: psutil.Process) -> bool:
     return False
 
 
-def _check_devices(model: ModelSettings) -> None:
+def check_devices(model: ModelSettings) -> None:
     if not model.gpus:
         if not current_platform.is_cpu():
             raise StartFailed(f"'{model.name}' has 'gpus_per_replica: 0', which needs vLLM's CPU build.")
@@ -150,8 +158,8 @@ def _check_devices(model: ModelSettings) -> None:
             f"'{model.name}' needs {model.gpus} GPU(s), and this is vLLM's CPU build. "
             "Install the 'vllm' extra, or set 'gpus_per_replica: 0' or 'engine: transformers'."
         )
-    if (found := current_platform.device_count()) < model.gpus:
+    if (found := current_platform.device_count()) < (needed := model.gpus // model.nodes):
         raise StartFailed(
-            f"'{model.name}' needs {model.gpus} GPU(s), and vLLM sees {found}. "
+            f"'{model.name}' needs {needed} GPU(s), and vLLM sees {found}. "
             "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or lower 'gpus_per_replica'."
         )

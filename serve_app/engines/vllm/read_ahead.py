@@ -20,6 +20,12 @@ def read_ahead(model: ModelSettings) -> None:
         threading.Thread(target=_read, args=(model,), name="forebay-read-ahead", daemon=True).start()
 
 
+def download(model: ModelSettings) -> None:
+    """Blocks. It leaves alone a model whose settings have vLLM look for other files."""
+    if not _OTHER_FILES & model.vllm.keys():
+        download_weights(model)
+
+
 def _read(model: ModelSettings) -> None:
     with suppress(StartFailed, OSError):  # vLLM will meet it too, and report it
         download_weights(model)

@@ -10,16 +10,20 @@ def each(names: str, text: str) -> dict[str, str]:
 # With what to do instead.
 REFUSED = {
     **each(
-        "nnodes node_rank master_addr master_port data_parallel_rank data_parallel_start_rank "
+        "node_rank master_addr master_port",
+        "Forebay picks a replica's nodes, and starts vLLM on each. Remove it, and join the other machines "
+        "to the Ray cluster with 'ray start --address'.",
+    ),
+    **each(
+        "data_parallel_rank data_parallel_start_rank "
         "data_parallel_size_local data_parallel_address data_parallel_rpc_port data_parallel_backend "
         "data_parallel_hybrid_lb data_parallel_external_lb data_parallel_multi_port_external_lb "
         "enable_elastic_ep elastic_ep_max_dp_size",
-        "A replica stays on one machine, and Forebay balances the replicas. Remove it, and run more "
-        "replicas, on a Ray cluster if they need several machines.",
+        "Forebay balances the replicas itself. Remove it, and run more replicas.",
     ),
     **each(
         "distributed_executor_backend ray_workers_use_nsight",
-        "A replica runs on one machine's GPUs, with 'mp'. Remove it.",
+        "A replica holds its GPUs already, and runs on them with 'mp', also across nodes. Remove it.",
     ),
     **each(
         "default_mm_loras enable_mixed_moe_lora_format max_lora_cls_labels",
@@ -55,7 +59,6 @@ AS_IT_IS: dict[str, list[Any]] = {
     "distributed_executor_backend": ["mp", "uni"],
     "kv_offloading_backend": ["native"],
     "mm_tensor_ipc": ["direct_rpc"],
-    "nnodes": [1],
     "node_rank": [0],
     "scheduling_policy": ["fcfs"],
 }

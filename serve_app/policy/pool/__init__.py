@@ -73,6 +73,7 @@ class Host:
     id: str
     group: str
     node: str = ""
+    other_nodes: Sequence[str] = ()
     workers: Sequence[Worker] = ()
     leaving: bool = False  # it takes no new worker, and those that it has are replaced
 
@@ -89,8 +90,9 @@ class Snapshot:
     now_s: float
     models: Sequence[Model]
     hosts: Sequence[Host]
-    groups: Mapping[str, float]  # the GPUs that a host holds; a group with none has no limit
+    groups: Mapping[str, float]  # the GPUs that a host holds on a node; a group with none has no limit
     nodes: Mapping[str, Node]
+    spans: Mapping[str, int] = field(default_factory=dict)  # a host's nodes, by group; by default one
     elastic: bool = False  # whether the cluster adds and removes nodes, so that an idle host costs money
     spot: Collection[str] = ()  # the groups whose nodes the cloud may take back
     short: Collection[str] = ()  # the groups whose hosts cannot be had now, as `supply` tells

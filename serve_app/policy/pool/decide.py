@@ -295,7 +295,7 @@ def _why_unwanted(replica: Replica) -> str:
 
 def _is_crowded(snapshot: Snapshot) -> bool:
     """Whether the models could not all be awake at once. Only then is a sleeper worth keeping."""
-    groups = snapshot.groups
+    groups = {name: gpus * snapshot.spans.get(name, 1) for name, gpus in snapshot.groups.items()}
     gpus = sum(node.free_gpus for node in snapshot.nodes.values())
     gpus += sum(groups.get(host.group, 0) for host in snapshot.hosts)
     asked = [(each.wanted or 1) * each.fits[0].share * groups[each.fits[0].group] for each in snapshot.models]

@@ -161,11 +161,10 @@ class Moves:
         return is_held, sum(map(self._worth, room.replicas))
 
     def _free_node(self, group: str) -> str | None:
-        if not (gpus := self._plan.snapshot.groups[group]):
+        if not self._plan.snapshot.groups[group]:
             return ""
-        free = self._plan.free_gpus
-        nodes = (node for node, count in free.items() if count >= gpus and self._plan.takes(node, group))
-        return min(nodes, key=free.__getitem__, default=None)
+        nodes = self._plan.free_nodes(group)
+        return nodes[0] if len(nodes) >= self._plan.snapshot.spans.get(group, 1) else None
 
     def _vacating(self, model: Model, fit: Fit) -> Move | None:
         """The cheapest hosts of other groups that make room for one of this. One such move a decision."""
@@ -173,30 +172,42 @@ class Moves:
             by_node: dict[str, list[Move]] = {}
             for group, rooms in self._plan.rooms.items():
                 for room in rooms if group != fit.group and self._plan.snapshot.groups.get(group) else ():
-                    if _may_vacate(room) and self._plan.takes(room.node, fit.group):
+                    nodes = [it for it in (room.node, *room.other_nodes) if self._plan.takes(it, fit.group)]
+                    if nodes and _may_vacate(room):
                         stopped = [each for each in room.replicas if each.state != "stopping"]
                         self._price(part := Move(fit, room, room.node, stopped=stopped), model.start_s)
-                        by_node.setdefault(room.node, []).append(part)
-            moves = filter(None, map(self._combined, by_node.values()))
-            self._vacatings[fit.group] = min(moves, key=lambda move: move.loss, default=None)
+                        for node in nodes:
+                            by_node.setdefault(node, []).append(part)
+            self._vacatings[fit.group] = self._combined(fit, by_node)
         if (move := self._vacatings[fit.group]) is None or not all(map(_may_vacate, move.vacated)):
             return None
         move.fit, move.ready_s = fit, model.start_s
         return move
 
-    def _combined(self, parts: list[Move]) -> Move | None:
-        whole, groups = Move(parts[0].fit, None, parts[0].node), self._plan.snapshot.groups
-        short = groups[whole.fit.group] - self._plan.free_gpus[whole.node]
-        for part in sorted(parts, key=lambda part: part.loss):
-            assert part.room
-            whole.vacated.append(part.room)
-            whole.loss += part.loss
-            whole.displaced += part.displaced
-            whole.interrupts |= part.interrupts
-            whole.blocked |= part.blocked
-            if (short := short - groups[part.room.group]) <= 0:
-                return whole
-        return None
+    def _combined(self, fit: Fit, by_node: dict[str, list[Move]]) -> Move | None:
+        """The cheapest parts that clear as many nodes as a host spans."""
+        plan, groups = self._plan, self._plan.snapshot.groups
+        cleared: dict[str, list[Move]] = {node: [] for node in plan.free_nodes(fit.group)}
+        for node, parts in by_node.items():
+            short, taken = groups[fit.group] - plan.free_gpus[node], []
+            for part in sorted(parts, key=lambda part: part.loss):
+                if part.room and short > 0:
+                    taken.append(part)
+                    short -= groups[part.room.group]
+            if short <= 0:
+                cleared[node] = taken
+        nodes = sorted(cleared, key=lambda node: sum(part.loss for part in cleared[node]))
+        if len(nodes) < (span := plan.snapshot.spans.get(fit.group, 1)):
+            return None
+        whole = Move(fit, None, nodes[0])
+        for part in (part for node in nodes[:span] for part in cleared[node]):
+            if part.room and part.room not in whole.vacated:
+                whole.vacated.append(part.room)
+                whole.loss += part.loss
+                whole.displaced += part.displaced
+                whole.interrupts |= part.interrupts
+                whole.blocked |= part.blocked
+        return whole
 
 
 def _spare(room: Room) -> float:

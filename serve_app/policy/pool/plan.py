@@ -20,6 +20,7 @@ class Room:
     group: str
     node: str
     leaving: bool = False
+    other_nodes: Sequence[str] = ()
     replicas: list["Replica"] = field(default_factory=list)
     free: float = 1.0
     closed: bool = False  # released, or reserved for a model that has waited long
@@ -96,7 +97,7 @@ class Plan:
         self.free_bytes = {name: node.free_bytes for name, node in snapshot.nodes.items()}
         models = {model.name: model for model in snapshot.models}
         for host in snapshot.hosts:
-            room = Room(host.id, host.group, host.node, host.leaving)
+            room = Room(host.id, host.group, host.node, host.leaving, host.other_nodes)
             self.rooms.setdefault(host.group, []).append(room)
             for worker in host.workers:
                 model = models.get(worker.model) or Model(name=worker.model, fits=(), wanted=0)
@@ -116,6 +117,12 @@ class Plan:
     def takes(self, node: str, group: str) -> bool:
         groups = self.snapshot.nodes[node].groups
         return groups is None or group in groups
+
+    def free_nodes(self, group: str) -> list[str]:
+        """Those with the free GPUs for a part of one of its hosts, the tightest fit first."""
+        gpus, free = self.snapshot.groups[group], self.free_gpus
+        nodes = (node for node, count in free.items() if count >= gpus and self.takes(node, group))
+        return sorted(nodes, key=free.__getitem__)
 
     def order_host(self, fits: Sequence[Fit]) -> None:
         """Of the first group, and while that cannot be had, of the next too. The first to come is used."""
@@ -163,9 +170,12 @@ class Plan:
         self._order("stop", replica, "stopping", reason)
 
     def add_room(self, group: str, node: str) -> Room:
-        if gpus := self.snapshot.groups[group]:
-            self.free_gpus[node] -= gpus
         self.rooms[group].append(room := Room(None, group, node))
+        if gpus := self.snapshot.groups[group]:
+            if more := self.snapshot.spans.get(group, 1) - 1:
+                room.other_nodes = [each for each in self.free_nodes(group) if each != node][:more]
+            for each in (node, *room.other_nodes):
+                self.free_gpus[each] -= gpus
         return room
 
     def keep(self, room: Room) -> None:
@@ -178,7 +188,8 @@ class Plan:
                 self.stop(replica, reason)
         room.closed = True
         self.rooms[room.group].remove(room)
-        self.free_gpus[room.node] += self.snapshot.groups.get(room.group, 0)
+        for node in (room.node, *room.other_nodes):
+            self.free_gpus[node] += self.snapshot.groups.get(room.group, 0)
         if room.host is not None:
             self.released.append(room.host)
 

@@ -137,6 +137,16 @@ def test_the_servers_flags_become_settings():
     assert config.document["http_options"] == dict(host="::", port=8000, ssl_keyfile="k", ssl_certfile="c")  # noqa: C408
 
 
+@pytest.mark.parametrize(
+    "flags",
+    ["--nnodes 2 --node-rank 0 --master-addr head --master-port 29501", "--distributed-executor-backend ray"],
+)
+def test_both_of_vllms_ways_across_machines_become_one_replica_on_two_nodes(flags):
+    (model,) = translated(f"m -tp 8 -pp 2 {flags}").config().settings.models
+
+    assert (model.gpus, model.nodes, model.vllm["pipeline_parallel_size"]) == (16, 2, 2)
+
+
 def test_data_parallelism_becomes_replicas_and_vllms_defaults_mean_none():
     config = translated("m -dp 3 --generation-config vllm").config()
 
@@ -153,7 +163,9 @@ def test_data_parallelism_becomes_replicas_and_vllms_defaults_mean_none():
         ("m --limit-mm-per-prompt.video 1", "--limit-mm-per-prompt: .*no video"),
         ("m --allowed-local-media-path /pictures", "--allowed-local-media-path: .*never read"),
         ("m --allowed-media-domains https://a.test", "--allowed-media-domains.*is not a host"),
-        ("m --distributed-executor-backend ray", "--distributed-executor-backend: .*Remove it"),
+        ("m --distributed-executor-backend external_launcher", "--distributed-executor-backend: .*Remove it"),
+        ("m -tp 16 --nnodes 2 --node-rank 1 --headless", "--node-rank: .*ray start"),
+        ("m -tp 8 --nnodes 3", "8 GPUs do not spread evenly over 3 nodes"),
         ("m -dp 8 -ep", "--data-parallel-size with --enable-expert-parallel"),
         ("m --ssl-cert-reqs 2", "--ssl-cert-reqs: .*proxy"),
         ("m --max-model-lem 5", "Did you mean --max-model-len"),

@@ -49,13 +49,13 @@ class InThisProcess:
 class Orders:
     """Stands where the controller does."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, followers=()):
         self.gpu, self.release = Gpu("logical", str(folder)), False
         self.records, self.failures, self.processes = {}, [], {}
         self._orders, self._numbers, self._obeyed = [], itertools.count(1), 0
         self._told, self._heard = asyncio.Event(), asyncio.Event()
         place = Place(id="host", group=Group(1), gpu_ids=(self.gpu.id,))
-        self.life = asyncio.create_task(Host(place, str(folder), self._fork, self._ask).run())
+        self.life = asyncio.create_task(Host(place, str(folder), self._fork, self._ask, followers).run())
 
     def give(self, kind, name, keep_weights=True, **simulated):
         settings = ModelSettings(model=name, engine="simulated", gpus_per_replica=1, simulated=simulated)

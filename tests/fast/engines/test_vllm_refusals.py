@@ -25,7 +25,7 @@ def several(*connectors):
         {"distributed_executor_backend": "ray"},
         {"distributed_executor_backend": "external_launcher"},
         {"data_parallel_backend": "ray"},
-        {"nnodes": 2},
+        {"node_rank": 1},
         {"master_addr": "head"},
         {"ec_transfer_config": {"ec_role": "ec_producer"}},
         {"scheduling_policy": "priority"},

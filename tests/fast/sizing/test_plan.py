@@ -12,7 +12,7 @@ from serve_app.config.file import parse_config, read_config
 from serve_app.config.gpus import GPU_TYPES
 from serve_app.policy.gateways import gateways_for_traffic
 from serve_app.sizing.fit import check_fit
-from tests.support.architectures import BY_ID, PHI3, QWEN3_8B, QWEN3_32B, model_folder
+from tests.support.architectures import BY_ID, DEEPSEEK_V3, PHI3, QWEN3_8B, QWEN3_32B, model_folder
 from tests.support.programs import ROOT
 
 app = typer.Typer()
@@ -39,6 +39,26 @@ def test_the_plan_for_phi3_on_a_t4_is_the_shipped_config(run_plan):
     assert planned_model(result).model_copy(update={"model": shipped.model, "name": shipped.name}) == shipped
     for figure in ("7.12 GiB", "393,216 bytes", "13,648 tokens", "13 of 1,024 tokens, or 4 of 4,096"):
         assert figure in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "gpus", "nodes", "stages"),
+    [
+        (DEEPSEEK_V3, "--gpu H100", 16, 2, 2),
+        (DEEPSEEK_V3, "--gpu H100 --gpus-per-node 4", 12, 3, 3),
+        (DEEPSEEK_V3, "--gpu H100 --gpus-per-replica 32", 32, 4, 4),
+        (DEEPSEEK_V3, "--gpu H200 --gpus-per-replica 8", 8, 1, 1),
+        (QWEN3_32B, "--gpu L4 --gpus-per-node 1", 4, 4, 4),
+        (QWEN3_32B, "--gpu L4 --gpus-per-replica 12", 12, 2, 6),  # its heads do not split in six
+    ],
+)
+def test_tensor_parallelism_stays_within_a_node_and_a_pipeline_joins_them(
+    run_plan, config, flags, gpus, nodes, stages
+):
+    model = planned_model(run_plan(config, *flags.split()))
+
+    assert (model.gpus, model.nodes, model.vllm.get("pipeline_parallel_size", 1)) == (gpus, nodes, stages)
+    assert check_fit(model, download=False) == []
 
 
 def test_a_vision_encoder_and_its_largest_image_take_their_memory_from_the_kv_cache(run_plan, tmp_path):

@@ -16,6 +16,7 @@ gpuTypes:
   - A100
   - H100
   - H200
+nodeGpus: 8
 gpuEngines:
   - vllm
 haproxyBalance: |-

@@ -18,19 +18,29 @@ and starts a new cluster for any other change.
   {{- range $rank, $entry := ternary $model.gpu (list $model.gpu) (kindIs "slice" $model.gpu) | default (list "") }}
     {{- $own := ternary $entry (dict "type" $entry) (kindIs "map" $entry) }}
     {{- $gpus := ternary 1 0 (or (not (empty $own.type)) (has ($model.engine | default "vllm") $facts.gpuEngines)) }}
+    {{- $nodes := 0 }}
+    {{- $vllm := dict }}
     {{- range $settings := list $model $own }}
-      {{- range $given := list (dig "vllm" "tensor_parallel_size" nil $settings) (dig "vllm" "tensor-parallel-size" nil $settings) $settings.gpus_per_replica }}
-        {{- if not (kindIs "invalid" $given) }}{{ $gpus = int $given }}{{ end }}
+      {{- $_ := unset $vllm "tensor_parallel_size" }}
+      {{- $_ := unset $vllm "nnodes" }}
+      {{- range $key, $value := $settings.vllm }}{{ $_ := set $vllm (replace "-" "_" $key) $value }}{{ end }}
+      {{- with $vllm.tensor_parallel_size }}
+        {{- $gpus = mul . ($vllm.pipeline_parallel_size | default 1) ($vllm.prefill_context_parallel_size | default 1) }}
       {{- end }}
+      {{- if not (kindIs "invalid" $settings.gpus_per_replica) }}{{ $gpus = int $settings.gpus_per_replica }}{{ end }}
+      {{- $nodes = $settings.nodes_per_replica | default $vllm.nnodes | default $nodes | int }}
     {{- end }}
+    {{- $nodes = $nodes | default (div (add $gpus $facts.nodeGpus -1) $facts.nodeGpus) | default 1 }}
+    {{- if mod $gpus $nodes }}{{ fail (printf "%s: %d GPUs do not spread evenly over %d nodes." $model.model $gpus $nodes) }}{{ end }}
+    {{- $gpus = div $gpus $nodes }}
     {{- $type := ternary ($own.type | default "gpu" | trim | lower) "cpu" (gt $gpus 0) }}
     {{- if and $model.gpu (not (has (upper $type) $facts.gpuTypes)) }}
       {{- fail (printf "%s: unknown GPU type '%s'. Choose from: %s." $model.model ($own.type | default "") (join ", " $facts.gpuTypes)) }}
     {{- end }}
-    {{- $name := print $type (ternary (printf "-x%d" $gpus) "" (gt $gpus 1)) (ternary "-spot" "" $spot) }}
+    {{- $name := print $type (ternary (printf "-x%d" $gpus) "" (gt $gpus 1)) (ternary (printf "-%dnodes" $nodes) "" (gt $nodes 1)) (ternary "-spot" "" $spot) }}
     {{- if not (hasKey $byName $name) }}
       {{- $market := ternary "spot" (ternary "on-demand" "" (not (empty $hasSpot))) $spot }}
-      {{- $_ := set $byName $name (dict "name" $name "type" $type "gpus" $gpus "market" $market "floors" list "first" 0) }}
+      {{- $_ := set $byName $name (dict "name" $name "type" $type "gpus" $gpus "nodes" $nodes "market" $market "floors" list "first" 0) }}
       {{- $groups = append $groups (get $byName $name) }}
     {{- end }}
     {{- $group := get $byName $name }}
@@ -69,11 +79,14 @@ and starts a new cluster for any other change.
 {{- if or $type.nvidia $group.market }}
   {{- $_ := set $own "affinity" (include "forebay.affinity" (dict "name" $group.type "type" $type "larger" $given.largerGpu "market" $group.market "spotLabels" $values.spotLabels) | fromYaml) }}
 {{- end }}
-{{- $most := $given.maxPods | default 1000 -}}
+{{- $most := div ($given.maxPods | default 1000) $group.nodes -}}
 groupName: {{ $group.name }}
 replicas: {{ min $group.first $most }}
 minReplicas: 0
 maxReplicas: {{ int $most }}
+{{- if gt (int $group.nodes) 1 }}
+numOfHosts: {{ $group.nodes }}
+{{- end }}
 {{- if or $type.nvidia $spot }}
 # The node autoscaler cannot see the GPU type of a pod that does not exist yet.
 labels:
