@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
@@ -53,8 +53,11 @@ class _Decoder:
             self._stop()
             self._socket, theirs = socket.socketpair()
             command = [sys.executable, "-P", str(Path(__file__).with_name("decoder_main.py"))]
-            with theirs:  # FFmpeg's errors would quote the file
-                self._process = subprocess.Popen(command, stdin=theirs.fileno(), stderr=subprocess.DEVNULL)
+            # FFmpeg's errors would quote the file. Ctrl-C must not reach it, since the gateway then drains.
+            with theirs:
+                self._process = subprocess.Popen(
+                    command, stdin=theirs.fileno(), stderr=subprocess.DEVNULL, start_new_session=True
+                )
         return self._socket
 
     def _stop(self) -> None:
@@ -78,12 +81,15 @@ class Recordings:
 
     @contextmanager
     def open(self, key_name: str) -> Iterator["Recording"]:
-        with TemporaryFile(buffering=0) as upload, TemporaryFile(buffering=0) as samples:
+        # Closing a buffered file waits for a thread's write, which else could reach the next file to open.
+        with TemporaryFile() as upload, TemporaryFile() as samples:
             recording = Recording(self, key_name, upload, samples)
             try:
                 yield recording
             finally:
                 recording.hold(0)
+                with suppress(OSError):  # a full disk has been reported
+                    upload.close()
 
 
 class Recording:
@@ -112,8 +118,7 @@ class Recording:
     async def write(self, data: bytes) -> None:
         self.hold(self.size_bytes + len(data))
         try:
-            while data:
-                data = data[await asyncio.to_thread(self._upload.write, data) :]
+            await asyncio.to_thread(self._append, data)
         except OSError as error:
             raise _no_room(error.strerror) from None
 
@@ -142,6 +147,10 @@ class Recording:
     def read(self, start: int, size_bytes: int) -> bytes:
         """It blocks."""
         return os.pread(self._samples.fileno(), size_bytes, start)
+
+    def _append(self, data: bytes) -> None:
+        self._upload.write(data)
+        self._upload.flush()
 
 
 def _no_room(cause: str | None) -> Unavailable:
