@@ -242,7 +242,7 @@ def test_plan_and_the_chart_make_the_same_ray_service():
     application["args"]["models"] += [{"model": name, "gpu": "H100", "gpus_per_replica": 4} for name in "ab"]
     application["args"]["models"] += [
         {"model": "c", "gpu": "H100", "vllm": {"tensor_parallel_size": 8, "pipeline-parallel-size": 2}},
-        {"model": "d", "gpu": "L4", "gpus_per_replica": 3, "vllm": {"nnodes": 3}},
+        {"model": "d", "gpu": "H100", "gpus_per_replica": 3, "vllm": {"nnodes": 3}},
     ]
     application["deployments"][0]["user_config"]["scaling"]["b"] = {"min_replicas": 0}
 
