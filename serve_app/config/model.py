@@ -35,6 +35,7 @@ ENGINES = {
         **_EVERYTHING,
         libraries=("vllm",),
         uses_gpus=True,
+        unloads=False,
         preload=("serve_app.engines.vllm.hooks.preload",),
         prepare="vllm.hooks.head_start:copy_as_fork_server",
         own_process=True,

@@ -262,7 +262,7 @@ class Controller:
                 first_token=scaler.first_token if scaler else None,
                 replicas=self.fleet.replicas(name),
                 decisions=list(scaler.decisions) if scaler else [],
-                failure=failure.cause if failure else None,
+                failure=failure.cause if failure else self.pool.shortages.get(name),
                 fingerprint=REMOVED if self.superseded else model.fingerprint if model else None,
                 context_tokens=model.settings.context_tokens if model else None,
                 precisions=model.precisions if model else None,

@@ -1,6 +1,7 @@
 """Shows the pool's policy a snapshot of the fleet, and turns its answer into orders."""
 
 import asyncio
+import logging
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -22,6 +23,8 @@ from serve_app.policy.pool.supply import Supply
 from serve_app.policy.pool.traffic import Traffic
 from serve_app.policy.scaling import Bounds
 from serve_app.protocol.hosts import Group, WorkerRecord
+
+logger = logging.getLogger("forebay")
 
 _NEW_HOST_S = 5
 _GIB = 2**30
@@ -54,6 +57,7 @@ class Pool:
         self._groups: dict[str, Group] = {}
         self._room: dict[str, float] = {}  # for more hosts, by group
         self._supply = Supply()
+        self.shortages: dict[str, str] = {}  # why a model lacks replicas that no swap can give it
         self._measuring = asyncio.Lock()
 
     def hosts_wanted(self, group: str, *, at_hand: bool = False) -> int | None:
@@ -102,6 +106,7 @@ class Pool:
         self._supply.observe(snapshot, decision)
         for action in decision.actions:
             self._order(action, wants, now_s)
+        self._note_shortages(snapshot)
         for host in map(self._fleet.hosts.__getitem__, decision.release):
             # Serve may have made it for a draining node's workers, whose host it has yet to tell.
             host.released = bool(host.last_order or host.workers) or now_s - host.met_s > _NEW_HOST_S
@@ -111,6 +116,28 @@ class Pool:
         self._wanted_hosts = {name: max(count - leaving[name], 0) for name, count in decision.hosts.items()}
         if decision.release:
             self.survey(list(self._groups.values()))
+
+    def _note_shortages(self, snapshot: Snapshot) -> None:
+        """A cluster may be given nodes by hand, so a config whose `min_replicas` do not fit is kept."""
+
+        def size(model: Model) -> float:
+            return model.fits[0].share * self._groups[model.fits[0].group].gpus
+
+        pinned = sum(each.min_replicas * size(each) for each in snapshot.models if each.min_replicas)
+        gpus, found = self._nodes.gpus, {}
+        for model in snapshot.models if pinned and not snapshot.elastic else ():
+            if len(self._fleet.workers[model.name]) >= max(model.min_replicas, 1) or not size(model):
+                continue
+            if pinned + (0 if model.min_replicas else size(model)) > gpus + _ROUNDING:
+                found[model.name] = (
+                    f"There is no room for '{model.name}'. All models' min_replicas need {pinned:.4g} GPUs, "
+                    f"and the cluster has {gpus:g}. Lower them, or add nodes."
+                )
+        for name, cause in found.items() ^ self.shortages.items():
+            self._fleet.touched.add(name)
+            if name not in self.shortages:
+                logger.warning(cause)
+        self.shortages = found
 
     def _models(self, wants: Mapping[str, Want], hosts: list[HostView], now_s: float) -> list[Model]:
         on_gpus = [want for want in wants.values() if want.model.groups[0].gpus]
@@ -154,6 +181,7 @@ class Pool:
             trial=want.trial,
             may_start=is_measured and (failure is None or now_s >= failure.retry_s),
             sleeps=footprint.sleeps,
+            unloads=model.settings.spec.unloads,
             weights_bytes=footprint.weight_bytes,
             process_bytes=max([host_cache_bytes, *(each.process_bytes for each in workers)]),
         )

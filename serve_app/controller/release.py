@@ -130,6 +130,7 @@ class Build:
     bounds: dict[str, Bounds]  # as configured when it was built
     timeout_s: float  # `rollout_timeout_s`
     time_s: float  # Unix time, which also names it
+    is_valid: bool  # its release, which is slow to parse again
 
     @classmethod
     def of(
@@ -171,7 +172,9 @@ class Build:
         bounds = {name: Bounds(**live.scaling_of(name).model_dump()) for name in models}
         # A copy, so that what `release` has parsed does not travel with it.
         plain = Release(release.config, release.code)
-        return cls(plain, models, environments, bounds, release.settings.rollout_timeout_s, time_s)
+        return cls(
+            plain, models, environments, bounds, release.settings.rollout_timeout_s, time_s, release.is_valid
+        )
 
 
 def _groups_of(model: ModelSettings, stamp: str, has_spot: bool) -> list[Group]:

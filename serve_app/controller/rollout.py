@@ -139,7 +139,7 @@ class Rollout:
         if history.owes_undo and history.cause:
             return working.restored(history.cause)
         if history.served is history.target and deployed.gateways and self._is_deployed:
-            self._keep_working(release)
+            self._keep_working(release, release == working or release.is_valid)
         return None
 
     def step(self, gateways_follow: bool, refusal: str | None, paused: Set[str], now_s: float) -> None:
@@ -171,10 +171,10 @@ class Rollout:
             if self._is_guarded:
                 record_event("rollout_finished", "The new config serves.")
             history.served, history.finished, self.changed = build, True, set()
-            self._keep_working(build.release)
+            self._keep_working(build.release, build.is_valid)
         elif self.working is None and has_gateways and any(map(self._answers, build.models)):
             history.served = build  # clients can use it already, so it is what a bad config must not cost
-            self._keep_working(build.release)
+            self._keep_working(build.release, build.is_valid)
 
     def gateway_may_start(self, now_s: float) -> bool:
         """A new gateway waits for the new workers, while old gateways can serve."""
@@ -215,8 +215,8 @@ class Rollout:
         self.untried, self._waiting, self.gateway_failure = set(self.changed), None, None
         self._fleet.failures.clear()
 
-    def _keep_working(self, release: Release) -> None:
-        if release.stopped is None and (release == self.working or release.is_valid):
+    def _keep_working(self, release: Release, is_valid: bool) -> None:
+        if release.stopped is None and is_valid:
             self.working = self.working if release == self.working else release
             if self.history.finished:
                 self.history.failed = None

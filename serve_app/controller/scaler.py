@@ -115,7 +115,8 @@ class Scaler:
         totals = {
             name: sum(getattr(each, name) for each in demands.values()) for name in Demand.__struct_fields__
         }
-        totals["oldest_wait_s"] = max(each.oldest_wait_s for each in demands.values())
+        for name in ("oldest_wait_s", "cut_short"):
+            totals[name] = max(getattr(each, name) for each in demands.values())
         for name in _COUNTERS:
             before = sum(getattr(self._last.get(gateway, each), name) for gateway, each in demands.items())
             totals[name] += getattr(self.demand, name) - before

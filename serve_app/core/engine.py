@@ -41,6 +41,7 @@ class EngineSpec:
     uses_gpus: bool = False  # by default
     sleeps: bool = False  # it has `sleep` and `wake`; a worker that cannot sleep is stopped instead
     spans_nodes: bool = False  # it has `follow`, and obeys `Grant.span`
+    unloads: bool = True  # it can drop its weights when it is already asleep
     cache_tiers: bool = False  # it obeys `host_cache_gib` and `shared_cache`
     preload: tuple[str, ...] = ()  # modules that are slow to import, and safe to fork after
     prepare: str | None = None  # a function like `engines.prepare_process`

@@ -20,6 +20,7 @@ class Demand(Struct, kw_only=True):
     preemptible: int = 0  # queued or running, and left out of the other figures; keeps one replica up
     paused: int = 0  # of the queued, those that have had a first token
     oldest_wait_s: float = 0.0  # of the other queued ones
+    cut_short: int = 0  # the most attempts in a row that a running request lost before they gave a token
     # The rest only ever rises.
     arrived: int = 0
     finished: int = 0  # left a replica for good, cancelled or not

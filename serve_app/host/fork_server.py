@@ -24,6 +24,7 @@ from serve_app.host.reaper import end_sessions, is_alive
 from serve_app.host.worker import main
 
 _PID_BYTES = 4
+_NO_PID = 2**32 - 1
 
 
 class WorkerProcess:
@@ -56,8 +57,12 @@ class ForkServer:
                 self._start()
             with suppress(OSError):
                 socket.send_fds(self._socket, [b"+"], [channel.fileno()])
-                if pid := await asyncio.get_running_loop().sock_recv(self._socket, _PID_BYTES):
-                    return WorkerProcess(int.from_bytes(pid))
+                if answer := await asyncio.get_running_loop().sock_recv(self._socket, _PID_BYTES):
+                    if (pid := int.from_bytes(answer)) == _NO_PID:
+                        raise StartFailed(
+                            "The machine could not make another process. Check its memory and limits."
+                        )
+                    return WorkerProcess(pid)
         raise StartFailed(
             "The process that imports the engine died, most likely killed for lack of memory. "
             "Its host's log may say more."
@@ -105,7 +110,11 @@ def _serve(host: socket.socket, modules: list[str]) -> None:
     with suppress(OSError):
         while descriptors := socket.recv_fds(host, 1, 1)[1]:
             with socket.socket(fileno=descriptors[0]) as channel:
-                if (pid := os.fork()) == 0:
+                try:
+                    pid = os.fork()
+                except OSError:  # the workers that there are must go on
+                    pid = _NO_PID
+                if pid == 0:
                     try:
                         host.close()
                         os.setsid()

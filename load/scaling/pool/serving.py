@@ -23,6 +23,8 @@ class Reply:
     first_token_s: float = math.inf  # a time, which lies ahead during the prompt
     paused_since_s: float | None = None
     paused_s: float = 0.0  # in all, after its first token
+    prefilled_s: float = 0.0  # in its present attempt
+    cut_short: int = 0
 
 
 class Engine:
@@ -57,6 +59,7 @@ class Serving:
             paused=len(self._resuming),
             oldest_wait_s=now_s - self._queue[0].arrived_s if self._queue else 0.0,
             kv_tokens=self._kv_tokens,
+            cut_short=max((it.cut_short for each in self.engines.values() for it in each.ends_s), default=0),
             arrived=len(self.replies),
             finished=self._finished,
             timed=self._timed,
@@ -84,6 +87,7 @@ class Serving:
             return
         clock_s = max(now_s, engine.prefilled_s) - engine.stalled_s
         for reply, end_s in reversed(engine.ends_s.items()):
+            reply.cut_short = reply.cut_short + 1 if reply.prefilled_s > now_s else 0
             if reply.first_token_s > now_s:
                 reply.first_token_s = math.inf
                 self._queue.appendleft(reply)
@@ -105,7 +109,7 @@ class Serving:
 
     def _run(self, engine: Engine, reply: Reply, now_s: float) -> None:
         prefill_s = reply.prompt_tokens * self._prefill_s
-        engine.prefilled_s = max(engine.prefilled_s, now_s) + prefill_s
+        reply.prefilled_s = engine.prefilled_s = max(engine.prefilled_s, now_s) + prefill_s
         engine.stalled_s += prefill_s
         end_s = engine.prefilled_s + reply.output_tokens * self._step_s
         engine.ends_s[reply] = end_s - engine.stalled_s

@@ -192,6 +192,7 @@ class Simulation:
             first_token_s=self._setting.slo_s,
             slots=self._setting.hardware.slots,
             sleeps=sleeps,
+            unloads=False,  # like vLLM
             weights_bytes=machines.weights_bytes(name),
             process_bytes=PROCESS_GB * GB,
             start_s=self._setting.hardware.startup_s,

@@ -220,6 +220,7 @@ class Dispatcher:
     def demand(self) -> Demand:
         live, due = self.backlog.live, self.backlog.due
         busy = [each for each in self.placements.values() if each.attempts]
+        running = [it.request for each in busy for it in each.attempts.values() if it.request.is_demand]
         unanswered = (
             each.arrived_s
             for each in (self.open if len(live) > live.paused else ())
@@ -232,7 +233,8 @@ class Dispatcher:
             paused=live.paused + due.paused - bound,
             oldest_wait_s=(now_s := self._clock()) - next(unanswered, now_s),
             queued=len(live) + len(due) - bound,
-            running=sum(attempt.request.is_demand for each in busy for attempt in each.attempts.values()),
+            running=len(running),
+            cut_short=max((each.idle_yields for each in running), default=0),
             kv_tokens=self.backlog.kv_tokens(self.capacity) + sum(each.kv_held_tokens for each in busy),
         )
 

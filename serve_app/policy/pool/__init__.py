@@ -38,6 +38,7 @@ class Model:
     trial: bool = False  # start one worker to see that it can, where that is in nobody's way
     may_start: bool = True  # not for a while after a start has failed
     sleeps: bool = True  # whether its engine can
+    unloads: bool = True  # whether a worker that is already asleep can drop its weights
     weights_bytes: int = 0  # of host memory, asleep with its weights
     process_bytes: int = 0  # of host memory, for as long as a worker lives
     start_s: float = 60.0

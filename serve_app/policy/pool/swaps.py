@@ -8,6 +8,8 @@ from serve_app.policy.pool.moves import Move
 from serve_app.policy.pool.plan import Plan, Replica
 from serve_app.policy.pool.worth import lasting_worth
 
+_STOP_COST = 6  # beside that of dropping the weights, as a start takes beside a reload
+
 
 def make(plan: Plan, move: Move, model: Model, reason: str) -> None:
     """`reason` is a sentence without its end."""
@@ -47,18 +49,23 @@ def _free_memory(
     rooms = (room for rooms in plan.rooms.values() for room in rooms if room.node == node)
     sleepers = [each for room in rooms for each in room.replicas if each.state == "asleep"]
     sleepers = [each for each in sleepers if each is not waking and not each.model.traffic.waits]
-    sleepers.sort(key=partial(lasting_worth, plan))
+    sleepers.sort(key=partial(_loss, plan))
     dropped = []
     for each in sleepers:
-        if each.has_weights and short > 0 and (most_worth := most_worth - lasting_worth(plan, each)) >= 0:
+        if each.has_weights and short > 0 and (most_worth := most_worth - _loss(plan, each)) >= 0:
             dropped.append(each)
             short -= each.model.weights_bytes
     if short > 0 and most_worth < math.inf:
         return False
     reason = f"Host memory is short, and {model.name} needs it more."
     for each in dropped:
-        plan.drop_weights(each, reason)
+        (plan.drop_weights if each.model.unloads else plan.stop)(each, reason)
     for each in sleepers:
-        if plan.free_bytes[node] < size_bytes:
+        if plan.free_bytes[node] < size_bytes and each.state == "asleep":
             plan.stop(each, reason)
     return True
+
+
+def _loss(plan: Plan, sleeper: Replica) -> float:
+    """Of taking its weights, which some engines give up only with their process."""
+    return lasting_worth(plan, sleeper) * (1 if sleeper.model.unloads else _STOP_COST)

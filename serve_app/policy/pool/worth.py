@@ -12,6 +12,7 @@ LEAST_TURN_S = 1.0  # a worker that has just woken gets this long to take its qu
 TURN_SWAPS = 4  # a whole turn is this many times what it takes to sleep, wake and resume
 FREE_PAUSES = 3  # how many turns may be cut short to meet others' targets, before they are made up for
 _PREFILL_TOKENS_PER_S = 20_000  # a migration computes its prompt again
+_MOST_DOUBLINGS = 6
 _TAKEN = 0.25  # the chance that a GPU is taken when it is next needed
 _STILL_TAKEN = 0.8  # that chance, for one that is taken now
 _HELD_S = 15.0  # for how long a request keeps other models from a GPU
@@ -71,11 +72,13 @@ def has_turn(replica: Replica, now_s: float, *, stops: bool = False, urgent: boo
     if not replica.is_busy:
         return replica.state not in ("awake", "asleep")
     model, awake_s = replica.model, now_s - replica.worker.since_s
-    if stops:  # the replies of an outdated worker may have no other to migrate to
-        return replica.outdated or awake_s < max(model.start_s, TURN_SWAPS * LEAST_TURN_S)
     demand = model.traffic.demand
     kv_tokens = demand.kv_tokens * replica.worker.running / max(demand.queued + demand.running, 1)
     prefill_s = min(kv_tokens / _PREFILL_TOKENS_PER_S, model.start_s)
+    if demand.cut_short:  # that guess may be too low, and a prompt longer than a turn would never end
+        prefill_s = max(prefill_s, LEAST_TURN_S) * 2 ** min(demand.cut_short, _MOST_DOUBLINGS)
+    if stops:  # the replies of an outdated worker may have no other to migrate to
+        return replica.outdated or awake_s < max(model.start_s, TURN_SWAPS * max(prefill_s, LEAST_TURN_S))
     turn_s = TURN_SWAPS * max(model.sleep_s + model.wake_s + prefill_s, LEAST_TURN_S)
     if awake_s >= turn_s:
         return False

@@ -4,20 +4,23 @@ import asyncio
 import itertools
 import os
 import signal
+import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import psutil
 import pytest
 from msgspec.structs import replace
 
 from serve_app.config.model import ModelSettings
+from serve_app.core.errors import StartFailed
 from serve_app.core.fleet_events import take_events
 from serve_app.core.gpus import Footprint, Gpu
 from serve_app.core.status import ReplicaStatus
 from serve_app.engines.gpus import gpu_memory
 from serve_app.engines.simulated import SimulatedEngine
+from serve_app.host.fork_server import ForkServer
 from serve_app.host.host import Host
 from serve_app.host.worker import Channel, Worker
 from serve_app.protocol.hosts import Group, HostReply, Order, Place, WorkerRecord
@@ -172,6 +175,16 @@ async def main():
 
 asyncio.run(main())
 """
+_ONE_FORK = """
+import os
+
+def fork(forks=[os.fork]):
+    if not forks:
+        raise BlockingIOError
+    return forks.pop()()
+
+os.fork = fork
+"""
 _SPAWNING = """
 import os, subprocess
 
@@ -192,3 +205,15 @@ def test_a_hosts_death_leaves_no_process_even_of_a_frozen_worker(tmp_path):
             host.kill()
     assert len(processes) == 3
     wait_for(lambda: all(map(gone, processes)), 30)
+
+
+async def test_a_fork_that_fails_harms_no_other_worker(tmp_path, monkeypatch):
+    (tmp_path / "one_fork.py").write_text(_ONE_FORK)
+    monkeypatch.syspath_prepend(tmp_path)
+    server, (ours, theirs) = ForkServer(("one_fork",)), socket.socketpair()
+    with ours, theirs, closing(server):
+        first = await server.fork(theirs)
+        for _ in range(2):
+            with pytest.raises(StartFailed, match="could not make another process"):
+                await server.fork(theirs)
+        assert first.is_alive()

@@ -111,6 +111,18 @@ def test_a_sleeper_gives_up_its_weights_and_then_its_process_as_host_memory_runs
     assert outcomes[2].kind == "stop"
 
 
+def test_a_sleeper_that_cannot_drop_its_weights_is_stopped_but_only_for_a_far_busier_model():
+    def order_for_c(rate, unloads):
+        models = [model("a", rate=rate, weights_bytes=16 * GB), model("b", queued=9)]
+        models.append(model("c", 0, rate=0.01, weights_bytes=16 * GB, unloads=unloads))
+        host = [worker("a"), worker("b", "asleep"), worker("c", "asleep")]
+        return [each.kind for each in decision(models, host, free_bytes=GB).actions if each.model == "c"]
+
+    assert order_for_c(0.03, unloads=True) == ["sleep"]
+    assert order_for_c(0.03, unloads=False) == []
+    assert order_for_c(0.3, unloads=False) == ["stop"]
+
+
 def test_the_least_used_sleeper_is_stopped_when_their_residues_no_longer_fit():
     models = [model("a", rate=0.01), model("b", rate=0.02), model("rare"), model("c", queued=9, share=0.96)]
     host = [worker("a"), worker("b", "asleep"), worker("rare", "asleep")]

@@ -7,7 +7,13 @@ from typer.testing import CliRunner
 
 from load.scaling import servegen
 from load.scaling.__main__ import app
+from load.scaling.comparison import Setting
+from load.scaling.pool.cluster import Machines
+from load.scaling.pool.simulation import Simulation
+from load.scaling.replica import Hardware
 from load.trace import Arrival, read_models
+from serve_app.policy.pool.decide import decide
+from serve_app.policy.scaling import Bounds
 
 CSV = "TIMESTAMP,ContextTokens,GeneratedTokens,Model\n0,20000,500,a\n10,100,10,b\n100,100,10,c\n"
 
@@ -108,3 +114,15 @@ def test_servegens_busiest_clients_become_models(tmp_path):
 )
 def test_bad_input_is_refused_with_its_cause(tmp_path, text, options, cause):
     assert cause in rehearse(tmp_path, text, *options.split()).output
+
+
+def test_prompts_that_take_longer_than_a_turn_are_not_paused_for_ever():
+    traces = {name: [Arrival(0, 100_000, 10)] for name in "ab"}  # each takes 50 s, ten times the guess
+    setting = Setting(Hardware(prefill_ms_per_token=0.5), Bounds(0, 1, None, True, 300, 5), 5)
+
+    def bounded(snapshot):
+        assert snapshot.now_s < 1000
+        return decide(snapshot)
+
+    outcome = Simulation(traces, setting, Machines(1, wake_s=1, sleep_s=1)).deploy().play(bounded)
+    assert max(outcome.first_tokens_s("a", "b")) < 300

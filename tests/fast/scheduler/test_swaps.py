@@ -92,3 +92,15 @@ async def test_a_request_for_a_sleeping_model_is_told_at_once():
     assert heartbeat.urgent and heartbeat.models["sim"].demand.queued == 1
     for task in (posting, stream):
         task.cancel()
+
+
+async def test_the_pool_hears_of_a_prompt_that_swaps_keep_cutting_short():
+    bench = await Bench(simulated={"prefill_ms_per_token": 1000}).add("a")
+    stream, _ = bench.start(make_request([1] * 600))
+    for cuts in range(3):
+        await until(lambda: bench.runners["a"]._occupancy.running)
+        await asyncio.sleep(0.01)
+        assert bench.demand().cut_short == cuts
+        bench.runners["a"].set_state("asleep")
+        bench.runners["a"].set_state("running")
+    stream.cancel()

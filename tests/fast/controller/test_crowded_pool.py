@@ -1,4 +1,4 @@
-"""A config changes while a model has made way for another in the middle of a reply."""
+"""The controller with more models than GPUs."""
 
 import pytest
 
@@ -35,3 +35,16 @@ def test_a_paused_stream_resumes_before_its_model_is_replaced_or_removed(new):
     cluster.pass_time(15)
     assert old not in cluster.workers() and list(cluster.catalog().values()) == changed.settings.models
     assert cluster.rollout.verdict(build) is True
+
+
+@pytest.mark.parametrize(("least", "cause"), [(1, "need 3 GPUs, and the cluster has 2"), (0, "need 2 GPUs")])
+def test_a_model_that_min_replicas_leave_no_room_for_is_told_the_sum(least, cause):
+    cluster = ActedCluster(2)
+    cluster.apply(release("a", "b", "c", live={"scaling": {"c": {"min_replicas": least}}}))
+    cluster.pass_time(5)
+    told = cluster.controller.gateways._published
+    assert told["a"].failure is None and cause in told["c"].failure
+
+    cluster.gpus = 3
+    cluster.pass_time(5)
+    assert told["c"].failure is None
