@@ -5,12 +5,14 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from functools import partial
 from itertools import takewhile
+from operator import sub
 from statistics import median
 from time import perf_counter, process_time
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -31,6 +33,7 @@ from serve_app.gateway.accounts.counts import FIGURES
 from serve_app.gateway.accounts.periods import DAY_S, KEPT_DAYS, Period
 from serve_app.gateway.accounts.tables import Guard
 from serve_app.gateway.api.app import create_app
+from serve_app.gateway.api.http import gate
 from serve_app.gateway.api.stored import open_stored
 from serve_app.local import local_service
 
@@ -125,34 +128,50 @@ async def ledger(keys: Count = 1000, models: Count = 20, rounds: Rounds = 3) -> 
     return Result(figures)
 
 
-async def ledger_writes(rounds: Rounds = 7, requests: Count = 1600, tokens: Count = 8) -> Result:
-    """CPU time for a request with no store, with the ledger, and with a budget too, in one process."""
+async def ledger_writes(rounds: Rounds = 21, requests: Count = 640, tokens: Count = 8) -> Result:
+    """CPU time for a request that is not counted, for one that is, and with a budget too, in one process."""
     budget = {"shares": {"default": {"tokens_per_day": 10**12}}}
-    measure = partial(_cpu_us, requests, tokens)
-    sides = {
-        "no store": partial(measure, None, {}),
-        "ledger": partial(measure, StoreKind.SQLITE, {}),
-        "ledger and budget": partial(measure, StoreKind.SQLITE, budget),
-    }
-    await in_turn(sides, 1)
-    runs = await in_turn(sides, rounds)
-    return Result(medians(runs, "µs a request"), runs)
+
+    async def uncounted(app: Any) -> float:
+        with patch.object(gate, "Tab", _NoTab):
+            return await cpu_us_each(app, requests, tokens)
+
+    async with (
+        new_store(StoreKind.SQLITE) as env,
+        _serving(StoreKind.SQLITE, env) as (plain, _),
+        _serving(StoreKind.SQLITE, env, budget) as (budgeted, _),
+    ):
+        sides = {
+            "not counted": partial(uncounted, plain),
+            "ledger": partial(cpu_us_each, plain, requests, tokens),
+            "ledger and budget": partial(cpu_us_each, budgeted, requests, tokens),
+        }
+        await in_turn(sides, 1)
+        runs = await in_turn(sides, rounds)
+    added = [
+        Figure(f"{name} adds, µs", median(map(sub, runs[name], runs["not counted"])))
+        for name in ("ledger", "ledger and budget")
+    ]
+    return Result([*medians(runs, "µs a request"), *added], runs)
 
 
-async def _cpu_us(requests: int, tokens: int, kind: StoreKind | None, live: dict[str, Any]) -> float:
-    async with new_store(StoreKind.SQLITE) as env, _serving(kind, env, live) as (app, _):
-        return await cpu_us_each(app, requests, tokens)
+class _NoTab(list[None]):
+    """It is empty, and so false: to the frontend, the request has no tab."""
+
+    def __init__(self, *_: object) -> None: ...
+
+    def close(self, **_: object) -> None: ...
 
 
 @asynccontextmanager
 async def _serving(
-    kind: StoreKind | None, env: dict[str, str], live: dict[str, Any] | None = None
+    kind: StoreKind, env: dict[str, str], live: dict[str, Any] | None = None
 ) -> AsyncIterator[tuple[Any, Any]]:
     os.environ.update(env)
-    settings = SETTINGS.model_copy(update={"jobs": JobSettings(store=kind or "off", deployment="bench")})
+    settings = SETTINGS.model_copy(update={"jobs": JobSettings(store=kind, deployment="bench")})
     async with (
         local_service(settings, LiveSettings.model_validate(live or {}), create_engine) as service,
-        open_stored(service) if kind else nullcontext() as stored,
+        open_stored(service) as stored,
     ):
         yield create_app(service, stored), stored
 

@@ -10,7 +10,15 @@ from serve_app.core.prompt import Chat, JsonSchema
 from serve_app.core.request import Sampling
 from serve_app.gateway.api.anthropic.content import System, Transcript, Turn
 from serve_app.gateway.api.http.conversation import function_tool
-from serve_app.gateway.api.http.fields import FIRST_ERROR, Body, Integer, Number, Strings, stop_strings
+from serve_app.gateway.api.http.fields import (
+    FIRST_ERROR,
+    FROZEN,
+    Body,
+    Integer,
+    Number,
+    Strings,
+    stop_strings,
+)
 from serve_app.gateway.frontend.task import Task, Thinking, ToolChoice
 
 
@@ -33,6 +41,7 @@ class AnthropicTool(_TolerantBody):
 
 
 class ToolOptions(Body):
+    model_config = FROZEN
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool = False
@@ -56,6 +65,7 @@ class OutputFormat(Body):
 
 
 class OutputConfig(_TolerantBody):
+    model_config = FROZEN
     effort: str | None = None
     format: OutputFormat | None = None
 

@@ -45,6 +45,9 @@ def described_as(forms: str) -> WrapValidator:
 # Without it, a list of a million wrong items makes a million errors.
 FIRST_ERROR = Field(fail_fast=True)
 
+# For a body that is a field's default. Pydantic copies any other for each request, in about 20 µs.
+FROZEN = ConfigDict(frozen=True)
+
 Integer = Annotated[int, BeforeValidator(_no_boolean)]
 Number = Annotated[float, BeforeValidator(_no_boolean)]
 Strings = Annotated[list[str], FIRST_ERROR]

@@ -8,7 +8,7 @@ from pydantic import Field, WithJsonSchema, model_validator
 from serve_app.config.live import Limits
 from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import Chat
-from serve_app.gateway.api.http.fields import FIRST_ERROR, Body, Integer, LenientBody, described_as
+from serve_app.gateway.api.http.fields import FIRST_ERROR, FROZEN, Body, Integer, LenientBody, described_as
 from serve_app.gateway.api.openai.options import GenerationOptions
 from serve_app.gateway.frontend.task import Task, Thinking, ToolChoice
 from serve_app.gateway.text.chat.messages import normalise
@@ -90,6 +90,7 @@ GivenChoice = Annotated[
 class OpenRouterReasoning(Body):
     """The form that OpenRouter's clients send."""
 
+    model_config = FROZEN
     tolerant: ClassVar[bool] = True
 
     enabled: bool | None = None

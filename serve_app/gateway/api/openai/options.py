@@ -9,7 +9,7 @@ from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import Constraint, Prompt
 from serve_app.core.request import OPTIONS
 from serve_app.gateway.api.http.constraints import ResponseFormat, StructuredOutputs, sole_constraint
-from serve_app.gateway.api.http.fields import Body, Integer, Number, TokenIds
+from serve_app.gateway.api.http.fields import FROZEN, Body, Integer, Number, TokenIds
 from serve_app.gateway.api.http.sampling import SamplingFields
 from serve_app.gateway.frontend.task import Task
 
@@ -33,6 +33,7 @@ def check_model_named(model: str | None, http: Http) -> None:
 
 
 class StreamOptions(Body):
+    model_config = FROZEN
     tolerant: ClassVar[bool] = True
     hints: ClassVar[frozenset[str]] = frozenset({"include_obfuscation"})
 

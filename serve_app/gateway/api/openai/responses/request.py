@@ -9,7 +9,7 @@ from serve_app.core.errors import InvalidRequest
 from serve_app.core.prompt import Chat, Constraint, JsonSchema
 from serve_app.core.request import Sampling
 from serve_app.gateway.api.http.constraints import StructuredOutputs, sole_constraint
-from serve_app.gateway.api.http.fields import FIRST_ERROR, Body, Integer, Schema, Strings
+from serve_app.gateway.api.http.fields import FIRST_ERROR, FROZEN, Body, Integer, Schema, Strings
 from serve_app.gateway.api.http.sampling import ReplyFields
 from serve_app.gateway.api.openai.responses.items import Input, Item, conversation_of
 from serve_app.gateway.api.openai.responses.tools import (
@@ -30,6 +30,7 @@ _ECHOED = (
 
 
 class TextFormat(Body):
+    model_config = FROZEN
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: Schema | None = Field(None, alias="schema")
     name: str = ""
@@ -52,12 +53,14 @@ class TextFormat(Body):
 
 
 class TextOptions(Body):
+    model_config = FROZEN
     hints: ClassVar[frozenset[str]] = frozenset({"verbosity"})
 
     format: TextFormat = TextFormat()
 
 
 class ResponsesReasoning(Body):
+    model_config = FROZEN
     tolerant: ClassVar[bool] = True
     hints: ClassVar[frozenset[str]] = frozenset({"context", "mode", "generate_summary"})
 
