@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from load.bench.mooncake import BLOCK_TOKENS
-from serve_app.core.engine import Cancel, Capacity, EngineStats, Listener
+from serve_app.core.engine import Cancel, Capacity, Engine, EngineStats, Listener
 from serve_app.core.events import Event
 from serve_app.core.request import Request
 from serve_app.engines.simulated import cache as simulated_cache
@@ -61,6 +61,8 @@ class TraceEngine:
 
     It tells only of a reply's first token and of its end, and skips over the steps between.
     """
+
+    grant = Engine.grant
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._cache = gpu, BlockCache(gpu.capacity.kv_tokens)

@@ -75,3 +75,4 @@ class Report(Struct, array_like=True):
     state: Readiness = "running"
     gpu: str = ""  # its type, where that is known
     precision: str = ""  # as `ModelSettings.precision` gives it
+    gpus: float = 0.0  # how many it holds; of one that models share, its part of the memory

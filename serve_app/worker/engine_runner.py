@@ -97,6 +97,7 @@ class EngineRunner:
         self._id, self._engine, self._capacity = replica_id, engine, capacity
         self._model, self._fingerprint = model.name, model.fingerprint
         self._gpu, self._precision = gpu or model.gpu_type or "", model.precision(gpu)
+        self._gpus = model.gpus * engine.grant.footprint.share
         self._context_tokens = model.context_tokens
         self._outboxes: dict[str, _Outbox] = {}
         self._unsubmitted: list[tuple[_Attempt, Work]] = []
@@ -304,6 +305,7 @@ class EngineRunner:
                 state=self._state,
                 gpu=self._gpu,
                 precision=self._precision,
+                gpus=self._gpus,
             )
             outbox.accepted, outbox.results, outbox.endings, outbox.turns = [], [], [], []
             outbox.send(report)

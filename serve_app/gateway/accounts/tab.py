@@ -24,10 +24,9 @@ class Tab:
     been stored, and `charged` begins as what earlier attempts were charged for.
     """
 
-    user = model = kind = ""
-    _gpus = _earlier_replica_s = 0.0
+    user = model = base_model = kind = ""
     revocable = False  # whether a stored key made this live request
-    _base_model = ""
+    _earlier_gpu_s = 0.0  # of its tickets but the last
     _ticket: Ticket | None = None
     _reserved: Amount | None = None
 
@@ -55,13 +54,10 @@ class Tab:
                 start = raw[: _USER_BYTES - 13].decode(errors="ignore")
                 self.user = f"{start}~{hashlib.sha256(raw).hexdigest()[:12]}"
 
-    def name_model(self, name: str, base_model: str, kind: str, gpus: float) -> None:
-        self.model, self._base_model, self.kind, self._gpus = name, base_model, kind, gpus
-
     def admit(self, ticket: Ticket, sequences: int) -> AbstractAsyncContextManager[None]:
         """Hold the ticket's prompts and choices to the key's budgets, and end them if the key is revoked."""
         if self._ticket is not None:
-            self._earlier_replica_s += self._ticket.replica_s
+            self._earlier_gpu_s += self._ticket.gpu_s
         self._ticket, ledger = ticket, self.ledger
         if self.live:
             ledger.streams.add(self)
@@ -82,15 +78,15 @@ class Tab:
     def charge(self, used: Counts | None = None, errors: int = 0, gpu_s: float = 0) -> None:
         """Bring the ledger up to `used`, which by default is all so far."""
         ledger, used = self.ledger, used or self.used()
-        if used == self._charged and not errors and not gpu_s:
+        if not (gpu_s or errors or used != self._charged):
             return
         new = used if self._charged is NOTHING else Counts(*map(sub, used, self._charged))
         self._charged = used
         labels = self.key_name, self.model, self.kind, self._batch, self.user
-        ledger.add(labels, self._base_model, (errors, gpu_s, *new))
+        ledger.add(labels, self.base_model, (errors, gpu_s, *new))
         if (reserved := self._reserved) is not None:
             ledger.add_up()  # so that it is spent by the time that it is no longer reserved
-            amount = new.amount(ledger.price_of(self.model, self._base_model))
+            amount = new.amount(ledger.price_of(self.model, self.base_model))
             freed = min(reserved[0], amount[0]), min(reserved[1], amount[1])
             self._reserved = reserved[0] - freed[0], reserved[1] - freed[1]
             ledger.budgets.release(self.key_name, freed, ends=False)
@@ -98,11 +94,11 @@ class Tab:
     def close(self, *, failed: bool = False, delivered: bool = True) -> None:
         """Unless it was `delivered`, what has not been charged yet never is. GPU time always is."""
         if self.model:
-            gpu_s = (self._earlier_replica_s + self._ticket.replica_s) * self._gpus if self._ticket else 0
+            gpu_s = self._earlier_gpu_s + self._ticket.gpu_s if self._ticket else 0
             self.charge(None if delivered else self._charged, int(failed), gpu_s)
             self.ledger.streams.discard(self)
             self._release()
-            self._ticket, self._earlier_replica_s, self._charged, self.meters = None, 0, NOTHING, []
+            self._ticket, self._earlier_gpu_s, self._charged, self.meters = None, 0, NOTHING, []
 
     @asynccontextmanager
     async def _guarded(self, ticket: Ticket, sequences: int, has_budget: bool) -> AsyncIterator[None]:
@@ -113,7 +109,7 @@ class Tab:
 
     async def _reserve(self, ticket: Ticket, sequences: int) -> None:
         ledger, key_name = self.ledger, self.key_name
-        share, price = ledger.live().share_of(key_name), ledger.price_of(self.model, self._base_model)
+        share, price = ledger.live().share_of(key_name), ledger.price_of(self.model, self.base_model)
         if price and price.minute and not price.input and self.kind != "transcribe":
             price = None  # it is only for minutes of sound
         if price is None and not (share.cost_per_day is None and share.cost_per_month is None):

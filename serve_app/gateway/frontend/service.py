@@ -139,7 +139,7 @@ class Service:
         named = self.named(name, task) if task else self.names.require(name or self.settings.models[0].name)
         check_access(self.live(), key_name, named)
         if task and (tab := current_tab.get()):
-            tab.name_model(named.name, named.model.name, task, named.model.gpus)
+            tab.model, tab.base_model, tab.kind = named.name, named.model.name, task
         return self._models[named.model.name]
 
     def context_tokens(self, name: str) -> int:

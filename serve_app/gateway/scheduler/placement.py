@@ -28,7 +28,7 @@ class Placement:
 
     def __init__(self, report: Report, bit: int, prefixes: PrefixIndex, shared: PrefixMemory | None) -> None:
         self.id, self.capacity = report.replica_id, report.capacity
-        self.gpu, self.precision = report.gpu, report.precision
+        self.gpu, self.precision, self._gpus = report.gpu, report.precision, report.gpus
         self.reply_tokens: float | None = None  # that it still has time for, once its node has notice
         self.bit = bit  # stands for it in sets of replicas
         self.attempts: dict[int, Attempt] = {}
@@ -111,11 +111,11 @@ class Placement:
 
     def pop(self, number: int) -> Attempt:
         each_s, attempt = self._split_time(), self.attempts.pop(number)
-        if attempt.accepted_s:
-            attempt.request.ticket.replica_s += each_s - attempt.joined_s
         if not attempt.accepted_s:
             self.unanswered -= 1
-        elif self.capacity.prefix_cache:
+            return attempt
+        attempt.request.ticket.gpu_s += (each_s - attempt.joined_s) * self._gpus
+        if self.capacity.prefix_cache:
             self._held.count(attempt.request.prefix_keys, -1)
         return attempt
 

@@ -4,45 +4,24 @@ import asyncio
 import csv
 import io
 import time
-from contextlib import asynccontextmanager
-from dataclasses import replace
 
-import anthropic
-import httpx
-import openai
 import pytest
 
 from serve_app.config.file import parse_live
 from serve_app.config.settings import Settings
+from serve_app.core.engine import Engine
 from serve_app.core.errors import ConfigError
-from serve_app.gateway.accounts import block, keys
+from serve_app.core.gpus import Footprint, Grant
+from serve_app.gateway.accounts import block, keys, ledger
 from serve_app.gateway.accounts.periods import DAY_S, Period
-from serve_app.gateway.api import keys as key_routes
-from serve_app.gateway.api import rerank, usage
-from serve_app.gateway.api.anthropic import routes as messages
-from serve_app.gateway.api.app import create_app
-from serve_app.gateway.api.openai import completions, embeddings
-from serve_app.gateway.api.openai.batches import routes as batches
-from serve_app.gateway.api.openai.files import routes as files
-from serve_app.gateway.api.openai.responses import routes as responses
-from serve_app.gateway.api.runpod import routes as runpod
 from serve_app.gateway.jobs.deployment import Site
 from serve_app.gateway.jobs.store import StoreUnavailable
-from tests.support.api import HI, ROUTES, open_api
-from tests.support.jobs import QUICK, BatchClient, JobClient, batch_line, eventually, gateway, job_input
-from tests.support.local import serve_http, until
+from tests.support.accounts import NOON, Clock, server
+from tests.support.api import ROUTES, open_api
+from tests.support.jobs import JobClient, batch_line, eventually, job_input
+from tests.support.local import until
 
-NOON = 1_800_014_400  # 2027-01-15T12:00:00Z
-APIS = [key_routes, usage, completions, embeddings, rerank, messages, runpod, files, batches, responses]
-COUNTS = ("num_model_requests", "input_tokens", "output_tokens")
 ENDLESS = {"context_tokens": 100_000}
-
-
-class Clock:
-    now = NOON
-
-    def __call__(self):
-        return self.now
 
 
 class Flaky:
@@ -76,43 +55,10 @@ class Flaky:
         return written
 
 
-class Server(BatchClient):
-    async def key(self, name, **settings):
-        made = await self.http.post("/keys", json={"name": name, **settings})
-        assert made.status_code == 200, made.text
-        return {"authorization": f"Bearer {made.json()['secret']}"}
-
-    async def complete(self, key=None, tokens=4, **fields):
-        body = {"prompt": "Hi", "max_tokens": tokens, "ignore_eos": True, **fields}
-        return await self.http.post("/v1/completions", json=body, headers=key)
-
-    async def usage(self, path="usage", key=None, **query):
-        reply = await self.http.get(
-            f"/v1/organization/{path}", params={"start_time": NOON, **query}, headers=key
-        )
-        assert reply.status_code == 200, reply.text
-        return [result for bucket in reply.json()["data"] for result in bucket["results"]]
-
-    async def counts(self, **query):
-        results = await self.usage(**query)
-        return [sum(result[name] for result in results) for name in COUNTS]
-
-    def running(self):
-        return self.service.backend.status().models[0].running
-
-
 @pytest.fixture(autouse=True)
 def operator(monkeypatch):
     monkeypatch.setenv("FOREBAY_API_KEYS", "boss:boss-secret")
     monkeypatch.setattr(keys, "READ_EVERY_S", 0.01)
-
-
-@asynccontextmanager
-async def server(store, clock=None, **options):
-    async with gateway(APIS, store, replace(QUICK, clock=clock or Clock()), **options) as parts:
-        api = Server(*parts)
-        api.use("boss-secret")
-        yield api
 
 
 def told(usages):
@@ -120,60 +66,6 @@ def told(usages):
         len(usages),
         *(sum(one[name] for one in usages) for name in ("prompt_tokens", "completion_tokens")),
     ]
-
-
-async def test_a_colleagues_key_from_its_making_to_its_end_with_the_makers_sdks(sqlite):
-    live = {"prices": {"sim": {"input": 1000, "output": 2000}}}
-    async with server(sqlite, live=live) as api, serve_http(create_app(api.service, api.stored)) as url:
-        secret = (await api.key("ann", tokens_per_day=40))["authorization"].split()[1]
-        strict = {"api_key": secret, "_strict_response_validation": True}
-        async with (
-            openai.AsyncOpenAI(base_url=f"{url}/v1", admin_api_key="boss-secret", **strict) as sdk,
-            anthropic.AsyncAnthropic(base_url=url, **strict) as claude,
-            httpx.AsyncClient(base_url=url, headers={"x-api-key": "boss-secret"}) as plain,
-        ):
-            reply = await claude.messages.create(
-                model="sim", messages=HI, max_tokens=40, metadata={"user_id": "u"}
-            )
-            with pytest.raises(openai.RateLimitError, match="again at 2027-01-16T00:00:00Z") as refusal:
-                await sdk.chat.completions.create(model="sim", messages=HI, stream=True, user="u")
-            with pytest.raises(anthropic.RateLimitError):
-                await claude.messages.create(
-                    model="sim", messages=HI, max_tokens=1, metadata={"user_id": "u"}
-                )
-            assert (refusal.value.code, refusal.value.type) == ("insufficient_quota",) * 2
-            assert refusal.value.response.headers["retry-after"] == str(DAY_S // 2)
-
-            ledger, by = sdk.admin.organization.usage, ["api_key_id", "user_id"]
-            [bucket] = (
-                await ledger.completions(start_time=NOON, group_by=by, models=["sim"], batch=False)
-            ).data
-            [result], tokens = bucket.results, (reply.usage.input_tokens, reply.usage.output_tokens)
-            assert (result.api_key_id, result.user_id, result.input_tokens, result.output_tokens) == (
-                "ann",
-                "u",
-                *tokens,
-            )
-            assert result.errors == 2  # so neither SDK sent its request again
-            [cost] = (await ledger.costs(start_time=NOON, group_by=["line_item"])).data[0].results
-            assert (cost.line_item, cost.amount.value) == (
-                "sim",
-                pytest.approx((tokens[0] + 2 * tokens[1]) / 1000),
-            )
-            first = await ledger.embeddings(start_time=NOON - DAY_S, limit=1)
-            second = await ledger.embeddings(start_time=NOON - DAY_S, limit=1, page=first.next_page)
-            assert (first.data[0].end_time, first.has_more, second.has_more) == (
-                second.data[0].start_time,
-                True,
-                False,
-            )
-
-            assert (await plain.delete("/keys/ann")).json()["status"] == "revoked"
-            with pytest.raises(openai.AuthenticationError, match="revoked"):
-                await sdk.models.list()
-            for route in ROUTES:
-                (await route.post(plain)).raise_for_status()
-            assert (await api.counts(api_key_ids="boss"))[0] == len(ROUTES)
 
 
 async def test_the_ledger_equals_what_clients_were_told_across_gateways_and_lost_answers(connect):
@@ -204,6 +96,14 @@ async def test_the_ledger_equals_what_clients_were_told_across_gateways_and_lost
             assert counts == told([reply.json()["usage"] for reply in replies])
         assert await one.counts(path="usage/embeddings") == [1, vectors.json()["usage"]["total_tokens"], 0]
         assert await one.counts(path="usage/rerank") == [1, ranks.json()["usage"]["total_tokens"], 0]
+
+
+async def test_a_replica_on_part_of_a_gpu_counts_that_part(sqlite, monkeypatch):
+    monkeypatch.setattr(Engine, "grant", Grant(footprint=Footprint(share=0.01)))
+    async with server(sqlite, model={"gpus_per_replica": 1}) as api:
+        began = time.monotonic()
+        await api.complete(tokens=30)
+        assert 0 < (await api.usage())[0]["gpu_seconds"] <= 0.01 * (time.monotonic() - began)
 
 
 async def test_stored_work_that_another_gateway_resumes_counts_once(sqlite):
@@ -295,7 +195,8 @@ async def test_a_budget_holds_against_a_flood_a_batch_a_second_gateway_and_a_res
         assert (await api.complete(ann)).is_success
 
 
-async def test_what_one_gateway_has_reserved_holds_back_another_and_revoking_ends_both(connect):
+async def test_what_one_gateway_has_reserved_holds_back_another_and_revoking_ends_both(connect, monkeypatch):
+    monkeypatch.setattr(ledger, "WRITE_EVERY_S", 0.05)
     async with server(await connect(), model=ENDLESS) as one, server(await connect(), model=ENDLESS) as two:
         ann = await one.key("ann", tokens_per_day=90_000)
         first = asyncio.create_task(one.complete(ann, 90_000, stream=True))

@@ -1,0 +1,58 @@
+"""A gateway with every API that the ledger counts, called with the key of its operator, `boss`."""
+
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+from serve_app.gateway.api import keys as key_routes
+from serve_app.gateway.api import rerank, usage
+from serve_app.gateway.api.anthropic import routes as messages
+from serve_app.gateway.api.openai import completions, embeddings
+from serve_app.gateway.api.openai.batches import routes as batches
+from serve_app.gateway.api.openai.files import routes as files
+from serve_app.gateway.api.openai.responses import routes as responses
+from serve_app.gateway.api.runpod import routes as runpod
+from tests.support.jobs import QUICK, BatchClient, gateway
+
+NOON = 1_800_014_400  # 2027-01-15T12:00:00Z
+APIS = [key_routes, usage, completions, embeddings, rerank, messages, runpod, files, batches, responses]
+COUNTS = ("num_model_requests", "input_tokens", "output_tokens")
+
+
+class Clock:
+    now = NOON
+
+    def __call__(self):
+        return self.now
+
+
+class Server(BatchClient):
+    async def key(self, name, **settings):
+        made = await self.http.post("/keys", json={"name": name, **settings})
+        assert made.status_code == 200, made.text
+        return {"authorization": f"Bearer {made.json()['secret']}"}
+
+    async def complete(self, key=None, tokens=4, **fields):
+        body = {"prompt": "Hi", "max_tokens": tokens, "ignore_eos": True, **fields}
+        return await self.http.post("/v1/completions", json=body, headers=key)
+
+    async def usage(self, path="usage", key=None, **query):
+        reply = await self.http.get(
+            f"/v1/organization/{path}", params={"start_time": NOON, **query}, headers=key
+        )
+        assert reply.status_code == 200, reply.text
+        return [result for bucket in reply.json()["data"] for result in bucket["results"]]
+
+    async def counts(self, **query):
+        results = await self.usage(**query)
+        return [sum(result[name] for result in results) for name in COUNTS]
+
+    def running(self):
+        return self.service.backend.status().models[0].running
+
+
+@asynccontextmanager
+async def server(store, clock=None, **options):
+    async with gateway(APIS, store, replace(QUICK, clock=clock or Clock()), **options) as parts:
+        api = Server(*parts)
+        api.use("boss-secret")
+        yield api
