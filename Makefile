@@ -13,7 +13,7 @@ TORCH = $(if $(filter vllm,$(ENGINE) $*),,torch==2.13.0)
 GPU_PATH := .venv-vllm/gpu-path
 ON_GPU_PATH := arguments capacity command_line hooks planner scheduler_hook
 CLUSTER := $(patsubst tests/cluster/test_%.py,%,$(wildcard tests/cluster/test_*.py))
-STOCK_RAY := deploy gpu_types upgrade
+STOCK_RAY := across_nodes deploy gpu_types upgrade
 SYNC := $(if $(filter output-sync,$(.FEATURES)),--output-sync=target)
 LONGEST := faults scaling life rollout
 

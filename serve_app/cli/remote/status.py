@@ -89,7 +89,8 @@ def _host_row(host: dict[str, Any]) -> list[Any]:
     ]
     asleep = [each["model"] for each in host["workers"] if each["state"] == "asleep"]
     gpus = ",".join(host["gpu_ids"]) + (" (leaving)" if host["state"] == "leaving" else "")
-    return [gpus, (host["node"] or "")[:8], ", ".join(awake), ", ".join(asleep)]
+    nodes = ", ".join(node[:8] for node in (host["node"] or "", *host.get("other_nodes", ())))
+    return [gpus, nodes, ", ".join(awake), ", ".join(asleep)]
 
 
 def _notes(found: dict[str, Any]) -> list[str]:

@@ -26,6 +26,10 @@ class CpuWorker(CPUWorker):  # type: ignore[misc]
             # Even in eager mode, logprobs would start a C++ compiler and stall every stream meanwhile.
             torch.compiler.set_stance("force_eager")
 
+    def _should_warm_up_model(self) -> bool:
+        # Only a warm-up makes the buffers in which a pipeline's stage receives its input.
+        return self.parallel_config.pipeline_parallel_size > 1 or bool(super()._should_warm_up_model())
+
     def sample_tokens(self, grammar_output: Any) -> Any:
         # After each part of a seeded prompt, the runner rewinds its generator in a way that only CUDA's
         # has, and the engine dies. Seeding by position avoids that, and lets a seeded request migrate.

@@ -15,7 +15,7 @@ function workerItem({ id, model, state, share, reason }, hasGpu) {
   );
 }
 
-function hostPanel({ id, node, gpu_ids, state, workers }) {
+function hostPanel({ id, node, other_nodes, gpu_ids, state, workers }) {
   const ordered = workers.toSorted((a, b) => WORKER_ORDER.indexOf(a.state) - WORKER_ORDER.indexOf(b.state));
   const hasGpu = gpu_ids.length > 0;
   let used = 0;
@@ -24,7 +24,8 @@ function hostPanel({ id, node, gpu_ids, state, workers }) {
     return shape("rect", { class: worker.state, x: used - worker.share, width: worker.share, height: 1 });
   });
   const title = hasGpu ? `GPU${gpu_ids.length > 1 ? "s" : ""} ${gpu_ids.join(", ")}` : "No GPU";
-  const about = [node && `node ${node.slice(0, 8)}`, hasGpu && `${percent(used)} full`].filter(Boolean).join(", ");
+  const nodes = node && [node, ...other_nodes].map((each) => each.slice(0, 8)).join(" and ");
+  const about = [node && `node ${nodes}`, hasGpu && `${percent(used)} full`].filter(Boolean).join(", ");
   return element(
     "section",
     { class: "panel", "data-key": id },
@@ -58,7 +59,7 @@ function showGpus() {
   const tally = order.map((state) => `${states.get(state).length} ${state}`).join(", ");
   show(
     byId("gpu-summary"),
-    `${counted(sum(hosts.map((host) => host.gpu_ids.length)), "GPU")}, ${counted(models.length, "model")}: ${tally}`,
+    `${counted(sum(hosts.map((host) => host.gpu_ids.length * (1 + host.other_nodes.length))), "GPU")}, ${counted(models.length, "model")}: ${tally}`,
   );
   show(
     byId("hosts"),
