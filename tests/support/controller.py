@@ -98,7 +98,7 @@ class ActedCluster:
     def _nodes(self):
         nodes = {"node": NodeResources({"GPU": self.gpus}, {}), **self.more_nodes}
         for name, node in nodes.items():
-            held = sum(place.group.gpus for place in self.hosts if place.node == name)
+            held = sum(place.group.node_gpus for place in self.hosts if name in place.nodes)
             nodes[name] = node._replace(available={"GPU": node.total["GPU"] - held})
         return nodes
 
@@ -110,9 +110,10 @@ class ActedCluster:
                 place for place in self.hosts if place.group == group and place.node not in nodes.leaving
             ]
             for _ in range((self.controller.hosts_wanted(group.name, running) or 0) - len(staying)):
-                free = (name for name, node in self._nodes().items() if node.available["GPU"] >= group.gpus)
-                if name := next((name for name in free if nodes.takes(name, group)), None):
-                    place = Place(id=f"host-{next(self._numbers)}", group=group, node=name)
+                free = (name for name, it in self._nodes().items() if it.available["GPU"] >= group.node_gpus)
+                if len(names := [name for name in free if nodes.takes(name, group)]) >= group.nodes:
+                    id, others = f"host-{next(self._numbers)}", tuple(names[1 : group.nodes])
+                    place = Place(id=id, group=group, node=names[0], other_nodes=others)
                     self.hosts[place], self._obeyed[place] = {}, 0
 
     def _post(self, place):

@@ -6,6 +6,7 @@ from serve_app.controller.nodes import NodeResources, Nodes
 from serve_app.policy.pool import Fit, Host, Model, Node, Snapshot, Worker
 from serve_app.policy.pool.decide import decide
 from serve_app.protocol.hosts import Group, Place
+from tests.support.controller import ActedCluster, release
 
 WIDE = Model(name="wide", fits=[Fit("wide")], wanted=1, min_replicas=1)
 
@@ -56,3 +57,23 @@ def test_a_wide_host_that_makes_way_frees_all_its_nodes():
     decision = decide(snapshot([wide, small], [idle_host("wide", "a", "b")], a=0, b=0))
 
     assert (decision.release, decision.hosts["small"]) == (["a"], 2)
+
+
+def test_a_notice_for_any_of_its_nodes_has_the_whole_replica_replaced_before_it_goes():
+    cluster = ActedCluster(gpus=0)
+    cluster.more_nodes = dict.fromkeys("abcd", NodeResources({"GPU": 1}, {}))
+    cluster.apply(release({"model": "m", "gpus_per_replica": 2, "nodes_per_replica": 2}))
+    cluster.pass_time(10)
+    ((old, workers),) = cluster.hosts.items()
+
+    cluster.slow.add("m")
+    cluster.controller.give_notice({old.other_nodes[0]: 1e12})
+    cluster.pass_time(5)
+    assert sorted(cluster.workers().values()) == ["awake", "starting"]
+    assert [each.deadline for each in cluster.controller.fleet.replicas("m") if each.id in workers] == [1e12]
+
+    cluster.slow.clear()
+    cluster.pass_time(10)
+    (new,) = cluster.hosts
+    assert {*new.nodes, *old.nodes} == set("abcd")
+    assert list(cluster.workers().values()) == ["awake"]
