@@ -1,5 +1,6 @@
 """How much of a GPU a replica takes when models share GPUs."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from serve_app.config.file import ConfigFile
@@ -21,6 +22,7 @@ _UNSIZED_WORKING_BYTES = 4 * GIB
 _REQUESTS, _REQUEST_TOKENS = 32, 1024
 _SLEEPERS_A_NEIGHBOUR = 2  # so that a small embedder can stay awake in the room that is left for it
 _LOGICAL_ENCODER_SHARE = 0.25
+_FULL = 1 + 1e-6
 
 
 def footprint(model: ModelSettings, gpu_bytes: int | None, neighbours: int) -> Footprint:
@@ -48,15 +50,36 @@ def large_share(gpu_bytes: float, neighbours: int) -> float:
     return share_beside_sleepers(SLEEPER_BYTES / gpu_bytes, _SLEEPERS_A_NEIGHBOUR * neighbours)
 
 
+def hosts_needed(models: Iterable[tuple[Footprint, int]], *, taking_turns: bool = False) -> int:
+    """For so many replicas of each. The largest go first, and a model's replicas go to different hosts."""
+
+    def fit(together: list[Footprint]) -> bool:
+        if not taking_turns:
+            return sum(each.share for each in together) <= _FULL
+        asleep = sum(each.asleep_share for each in together)
+        return all(asleep - each.asleep_share + each.share <= _FULL for each in together)
+
+    hosts: list[list[Footprint]] = []
+    for need, replicas in sorted(models, key=lambda each: -each[0].share):
+        chosen = [host for host in hosts if fit([*host, need])][:replicas]
+        for host in chosen:
+            host.append(need)
+        hosts += ([need] for _ in range(replicas - len(chosen)))
+    return len(hosts)
+
+
 def require_room(config: ConfigFile, gpus: int, gpu_bytes: int | None, whose: str) -> None:
     """Raise `StartFailed` unless the GPUs hold the replicas that are always awake, and the largest one."""
     models = [model for model in config.settings.models if model.gpus]
-    awake = [model.gpus * config.live.scaling_of(model.name).min_replicas for model in models]
-    total: float = sum(awake)
+    awake = [(model, count) for model in models if (count := config.live.scaling_of(model.name).min_replicas)]
+    total: float = sum(model.gpus * count for model, count in awake)
     if total > gpus:
-        shares = (footprint(model, gpu_bytes, len(models) - 1).share for model in models)
-        # Two replicas of one model gain nothing by sharing a GPU.
-        total = max(*awake, sum(count * share for count, share in zip(awake, shares, strict=True)))
+        by_size: dict[int, list[tuple[Footprint, int]]] = {}  # only these can share a host
+        for model, count in awake:
+            by_size.setdefault(model.gpus, []).append((footprint(model, gpu_bytes, len(models) - 1), count))
+        total = sum(size * need.share * count for size, needs in by_size.items() for need, count in needs)
+        if round(total, 6) <= gpus:  # the sum fits, but a replica cannot be split
+            total = sum(size * hosts_needed(needs) for size, needs in by_size.items())
     if round(needed := max([total, *(model.gpus for model in models)]), 6) > gpus:
         raise StartFailed(
             f"Serving this needs {needed:.4g} GPUs, and {whose} {gpus}. Lower min_replicas, which are always "

@@ -64,6 +64,8 @@ def test_replicas_that_are_always_awake_must_fit_by_their_shares(machine, config
     assert given(config_of({}, {}, {}), 1) == ([1, 1, 1], 1)
     with pytest.raises(StartFailed, match=r"needs 1\.5 GPUs, and --gpus gives 1"):
         given(config_of(half, half, half), 1)
+    with pytest.raises(StartFailed, match="needs 3 GPUs, and --gpus gives 2"):
+        given(config_of(*[{"engine": "simulated", "simulated": {"gpu_share": 0.6}}] * 3), 2)
     with pytest.raises(StartFailed, match="--gpus is 5, and this machine has 4"):
         given(config_of({}), 5)
 

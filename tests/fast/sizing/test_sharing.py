@@ -88,3 +88,6 @@ def test_a_plan_for_several_counts_gpus_and_writes_one_config(folder):
     assert "GPUs needed: 2 with every model awake" in result.stdout
     assert "GPUs needed: 1 if they take turns" in result.stdout
     assert "same name" in CliRunner().invoke(app, [*words, words[1]]).stderr
+
+    always = CliRunner().invoke(app, ["plan", *words[3:], "--min-replicas", "3"], catch_exceptions=False)
+    assert "GPUs needed: 3 with every model awake" in always.stdout  # a model's replicas do not share one
