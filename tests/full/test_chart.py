@@ -154,6 +154,7 @@ def test_models_share_a_group_for_each_gpu_type_and_count(kubectl):
         ({"workerGroups": {"l4": {"maxPods": 1}}}, "Choose from: gpu"),
         ({"workers": {"largerGpu": True}, "models": [{"model": "a", "gpu": "T4"}]}, "one size"),
         ({"args": {"jobs": {"store": "sqlite"}}}, "redis.enabled"),
+        ({"redis": {"enabled": False, "external": True}}, "redis.external needs"),
         ({"gateways": {"min_replicas": 5}}, "above gateways.max_replicas"),
     ],
 )

@@ -22,6 +22,9 @@
 {{- if not (has $args.jobs.store (list $jobs.store "off")) }}
   {{- fail "args.jobs.store: gateways run in several pods, so their store is Redis or none. Remove it, and set redis.enabled." }}
 {{- end }}
+{{- if and .Values.redis.external (not .Values.redis.enabled) }}
+  {{- fail "redis.external needs redis.enabled, or nothing is stored. Set both to true." }}
+{{- end }}
 {{- if gt (int .Values.gateways.min_replicas) (int .Values.gateways.max_replicas) }}
   {{- fail "gateways.min_replicas is above gateways.max_replicas." }}
 {{- end -}}
