@@ -38,7 +38,8 @@ from serve_app.protocol.hosts import HostHeartbeat, HostReply
 _LISTEN_TICKS = 4  # for which a new controller only learns what runs
 _ORDERS_WAIT_S = 3
 _SCALED_AT_ONCE = 8  # models
-_DECISIONS_A_TICK = 4  # for hosts' news, while no request waits
+# While no request waits, a tick's first posts of news get a decision each, and later ones share one.
+_LONE_POSTS, _POSTS_A_DECISION = 4, 10
 _REMOVED = Bounds(**Scaling(min_replicas=0).model_dump())
 
 
@@ -54,7 +55,7 @@ class Controller:
         self._catalog: dict[str, ModelVersion] = {}
         self._generation = ""
         self._published: tuple[Build | None, bool] = None, False
-        self._listen_ticks = self._unasked_ticks = self._decisions = 0
+        self._listen_ticks = self._unasked_ticks = self._posts = 0
         self.superseded = False  # a newer Forebay's controller starts the workers now
         self.now_s = 0.0
 
@@ -130,11 +131,11 @@ class Controller:
 
     def post_host(self, heartbeat: HostHeartbeat) -> HostReply:
         self.fleet.post(heartbeat, self.now_s)
-        if self.fleet.moved and (
-            self._decisions < _DECISIONS_A_TICK or any(each.waits for each in self._traffic.values())
-        ):
-            self._decisions += 1
-            self._act()
+        if self.fleet.moved:
+            self._posts += 1
+            is_due = self._posts <= _LONE_POSTS or self._posts % _POSTS_A_DECISION == 0
+            if is_due or any(each.waits for each in self._traffic.values()):
+                self._act()
         self._publish()
         return self.fleet.reply_to(heartbeat, self.gateways.contacts())
 
@@ -157,7 +158,7 @@ class Controller:
     def tick_in_parts(self, now_s: float) -> Iterator[None]:
         """Calls can be answered between the parts, each of which is short however many models are busy."""
         self.now_s, self._listen_ticks = now_s, max(self._listen_ticks - 1, 0)
-        self._unasked_ticks, self._decisions = self._unasked_ticks + 1, 0
+        self._unasked_ticks, self._posts = self._unasked_ticks + 1, 0
         self.gateways.tick(now_s)
         self.fleet.tick()
         self._keys.keep_only({contact.gateway_id for contact in self.gateways.contacts()})
