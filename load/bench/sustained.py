@@ -36,7 +36,7 @@ async def sustained(
     return Result(
         [
             Figure("tokens/s", median(shares) * limit),
-            Figure("share of the engine's limit", median(shares), at_least=0.8),
+            Figure("share of the engine's limit", median(shares), at_least=0.95),
             Figure("first token, p99, s", median(waits_s), at_most=0.25),
         ],
         {"share_of_limit": shares, "first_token_p99_s": waits_s},
