@@ -3,7 +3,6 @@
 import asyncio
 import socket
 from collections.abc import Sequence
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -34,10 +33,9 @@ class Follower:
     async def listen(self, worker: str) -> str | None:
         """Returns None when its process has the model's files, and after that, why the process has ended."""
         channel, process = self._parts[worker]
-        news: News | None
         # A child of the process may keep the channel open, so its end is not enough to go by.
         while process.is_alive():
-            receiving: asyncio.Task[Any] = asyncio.create_task(channel.receive())
+            receiving: asyncio.Task[News | None] = asyncio.create_task(channel.receive())
             while process.is_alive() and not receiving.done():
                 await asyncio.wait([receiving], timeout=1)
             if receiving.cancel() or (news := receiving.result()) is None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm.distributed import get_pp_group
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
@@ -26,9 +27,14 @@ class CpuWorker(CPUWorker):  # type: ignore[misc]
             # Even in eager mode, logprobs would start a C++ compiler and stall every stream meanwhile.
             torch.compiler.set_stance("force_eager")
 
-    def _should_warm_up_model(self) -> bool:
-        # Only a warm-up makes the buffers in which a pipeline's stage receives its input.
-        return self.parallel_config.pipeline_parallel_size > 1 or bool(super()._should_warm_up_model())
+    def load_model(self, *args: Any, **options: Any) -> None:
+        super().load_model(*args, **options)
+        runner = self.model_runner
+        if not get_pp_group().is_first_rank and getattr(runner, "intermediate_tensors", ()) is None:
+            # A pipeline's stage gets its input buffers in a warm-up, which eager mode skips.
+            runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
+                batch_size=runner.max_num_tokens, dtype=self.model_config.dtype, device=self.device
+            )
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         # After each part of a seeded prompt, the runner rewinds its generator in a way that only CUDA's
