@@ -32,12 +32,11 @@ async def test_a_killed_replica_loses_and_repeats_no_words():
         await engines[0].close()
         heard = await asking
     # So small a model mishears some words. Those that it loses or repeats have nothing in their place.
-    edits = SequenceMatcher(None, words(said), words(heard.text), autojunk=False).get_opcodes()
-    print(
-        f"{heard.usage.seconds} s, {len(words(said))} words:", [each for each in edits if each[0] != "equal"]
-    )
-    assert [each for each in edits if each[0] in ("insert", "delete")] == []
-    assert all(abs((said_to - said_at) - (to - at)) <= 1 for _, said_at, said_to, at, to in edits)
+    right, got = words(said), words(heard.text)
+    edits = SequenceMatcher(None, right, got, autojunk=False).get_opcodes()
+    wrong = [(right[a:b], got[c:d]) for kind, a, b, c, d in edits if kind != "equal"]
+    print(f"{heard.usage.seconds} s and {len(right)} words, of which misheard:", wrong)
+    assert all(ours and theirs and abs(len(ours) - len(theirs)) <= 1 for ours, theirs in wrong)
 
 
 async def test_an_english_only_model_has_other_tokens_and_refuses_other_languages():

@@ -26,7 +26,7 @@ FORMATS = {
     "video": ("mp4", "aac", 44_100, "stereo", {}),
 }
 _PEOPLE = ["The doctor", "My brother", "The teacher", "Our manager", "The student", "My sister"]
-_DEEDS = ["opened", "described", "remembered", "discovered", "examined", "delivered"]
+_DEEDS = ["opened", "described", "remembered", "discovered", "ordered", "delivered"]
 _THINGS = ["the computer", "the window", "the television", "the newspaper", "the piano", "the picture"]
 _TIMES = ["yesterday", "on Saturday", "in the morning", "in September", "after dinner", "last summer"]
 
