@@ -212,7 +212,7 @@ def router(service: Service) -> APIRouter:
     routes = APIRouter(prefix="/v1/audio", tags=["OpenAI"], default_response_class=Response)
     events = (EVENT_STREAM, "With `stream`: transcript.text.delta events, then transcript.text.done.")
     described = describe(reply=dict[str, Any], stream=events, error=OpenAIError)
-    schema = SpeechForm.model_json_schema() | {"required": ["file"]}
+    schema: dict[str, Any] = SpeechForm.model_json_schema() | {"required": ["file"]}
     schema["properties"]["file"] = {"type": "string", "format": "binary"}
     body = {"required": True, "content": {"multipart/form-data": {"schema": schema}}}
     texts = {kind: {"schema": {"type": "string"}} for kind in ("text/plain", "text/vtt")}
