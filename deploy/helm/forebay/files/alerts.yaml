@@ -55,7 +55,7 @@ groups:
 
       - alert: ForebayReplicasFailing
         # Clients see only a pause, so nothing else would report it.
-        expr: sum by (job, namespace, model, cause) (increase(forebay_resumes_total{cause!~"drained|swapped|yielded"}[10m])) > 0
+        expr: sum by (job, namespace, model, cause) (increase(forebay_resumes_total{cause!~"drained|swapped|yielded|preempted"}[10m])) > 0
         labels: {severity: warning}
         annotations:
           summary: "Streams of {{ $labels.model }} had to migrate: {{ $labels.cause }}."

@@ -59,6 +59,6 @@ spec:
     - alert: ForebayReplicasFailing
       annotations:
         summary: 'Streams of {{ $labels.model }} had to migrate: {{ $labels.cause }}.'
-      expr: sum by (job, namespace, model, cause) (increase(forebay_resumes_total{cause!~"drained|swapped|yielded"}[10m])) > 0
+      expr: sum by (job, namespace, model, cause) (increase(forebay_resumes_total{cause!~"drained|swapped|yielded|preempted"}[10m])) > 0
       labels:
         severity: warning
