@@ -11,7 +11,7 @@ ENGINE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo vllm || echo transformer
 # vLLM brings its own torch. Without it, the tests run on this one.
 TORCH = $(if $(filter vllm,$(ENGINE) $*),,torch==2.13.0)
 GPU_PATH := .venv-vllm/gpu-path
-ON_GPU_PATH := arguments capacity command_line hooks planner scheduler_hook
+ON_GPU_PATH := arguments capacity command_line hooks planner scheduler_hook shared_cache
 CLUSTER := $(patsubst tests/cluster/test_%.py,%,$(wildcard tests/cluster/test_*.py))
 STOCK_RAY := across_nodes deploy gpu_types upgrade
 SYNC := $(if $(filter output-sync,$(.FEATURES)),--output-sync=target)
