@@ -22,7 +22,7 @@ def test_a_speed_must_be_higher_and_a_cost_lower_than_the_other_sides():
     assert [(ratio.value, ratio.target, ratio.met) for ratio in ratios] == [
         (0.9, "at least 1", False),
         (3, "at least 1", True),
-        (0.9, "at most 0.8", False),
+        (0.9, "at most 0.7", False),
         (3, "at most 1", False),
     ]
 
