@@ -43,6 +43,11 @@ class SpotCluster:
         self._nodes.append(node := await self._stack.enter_async_context(child("a node", command, env)))
         self._stack.callback(_kill, node)
 
+        async def started() -> bool:
+            return "Ray runtime started" in node.output
+
+        await node.until("join", started)  # nodes that start together would choose the same sockets
+
     def kill(self, node_id: str) -> None:
         _kill(next(node for node in self._nodes if node_id in node.output))
 
