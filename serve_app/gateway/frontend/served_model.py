@@ -11,10 +11,10 @@ from serve_app.config.model import ModelSettings, SamplingDefaults
 from serve_app.core.errors import StartFailed
 from serve_app.gateway.frontend.input_template import InputTemplate
 from serve_app.gateway.frontend.reranking import Reranker
-from serve_app.gateway.frontend.speech.whisper import Whisper
 from serve_app.gateway.text.constraints.compiler import Constraints
 from serve_app.gateway.text.family import Family, load_family
 from serve_app.gateway.text.model import ModelText, load_model_text
+from serve_app.gateway.text.whisper import Whisper
 from serve_app.media.vision import Vision, describe_vision
 from serve_app.models.files import read_json
 

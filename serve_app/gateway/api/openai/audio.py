@@ -24,7 +24,7 @@ from serve_app.gateway.api.http.streaming import DONE, EVENT_STREAM, FramingOf, 
 from serve_app.gateway.frontend.served_model import ServedModel
 from serve_app.gateway.frontend.service import Service
 from serve_app.gateway.frontend.speech.transcription import Segment, SpeechTask, Transcription
-from serve_app.gateway.frontend.speech.whisper import LANGUAGES
+from serve_app.gateway.text.whisper import LANGUAGES
 
 _HOW = "Send multipart/form-data with 'file', as in: curl -F model=NAME -F file=@speech.mp3"
 _SPEAKERS = "Whisper does not tell speakers apart."

@@ -20,8 +20,8 @@ from serve_app.gateway.frontend.merging import Unread
 from serve_app.gateway.frontend.served_model import ServedModel
 from serve_app.gateway.frontend.speech.pieces import Piece, pieces_of
 from serve_app.gateway.frontend.speech.recording import Recording
-from serve_app.gateway.frontend.speech.whisper import Heard, Span
 from serve_app.gateway.frontend.usage import Series
+from serve_app.gateway.text.whisper import Heard, Span
 
 # A piece takes up to 0.9 MB. More are read only as replicas start on those that wait.
 _WAITING_PIECES, _OPEN_PIECES = 8, 64
