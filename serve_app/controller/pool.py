@@ -94,7 +94,7 @@ class Pool:
         snapshot = Snapshot(
             now_s=now_s,
             models=self._models(wants, hosts, now_s),
-            hosts=[self._host(host) for host in hosts],
+            hosts=[self._host(host, wants) for host in hosts],
             groups={name: group.node_gpus for name, group in self._groups.items()},
             spans={name: group.nodes for name, group in self._groups.items()},
             nodes=self._node_views(hosts),
@@ -216,7 +216,17 @@ class Pool:
         finally:
             self._measured[key] = footprint
 
-    def _host(self, host: HostView) -> Host:
+    def _running(self, worker: WorkerRecord, want: Want | None) -> int:
+        """A worker's own count is up to a heartbeat old, and must not make it look idle when it is not."""
+        if worker.status.running or worker.state != "awake":
+            # The count is final only once the worker knows that it drains.
+            return worker.status.running or int(worker.state == "draining" != worker.status.state)
+        if want is None or not want.traffic.demand.running:
+            return 0
+        # After a wake, the gateways are the first to say that it has taken the queue.
+        return int(not any(each.status.running for each in self._fleet.workers[worker.model].values()))
+
+    def _host(self, host: HostView, wants: Mapping[str, Want]) -> Host:
         workers = [
             Worker(
                 id=each.id,
@@ -227,8 +237,7 @@ class Pool:
                 share=each.footprint.share,
                 # One that was started with a GPU to itself gives nothing back by sleeping.
                 residue=each.footprint.asleep_share if each.footprint.sleeps else each.footprint.share,
-                # A count of its streams is final only once the worker knows that it drains.
-                running=each.status.running or int(each.state == "draining" != each.status.state),
+                running=self._running(each, wants.get(each.model)),
                 has_weights=each.has_weights,
                 cache_worth=each.status.cache_worth,
                 drain_s=DRAIN_TIMEOUT_S,  # the gateways take sooner whatever streams can migrate
