@@ -12,7 +12,7 @@ _bare_off = BeforeValidator(lambda value: "off" if value is False else value)
 
 
 class JobSettings(Section):
-    """The store of RunPod-style jobs, stored responses, files and batches."""
+    """The store of RunPod-style jobs, responses, files, batches, usage and keys."""
 
     store: Annotated[Literal["sqlite", "redis", "off"], any_case, _bare_off] = "sqlite"
     """`sqlite` serves one machine. `redis` takes its address from `FOREBAY_REDIS_URL`."""
