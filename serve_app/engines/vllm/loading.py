@@ -68,6 +68,11 @@ class Started:
 
 
 def start_llm(model: ModelSettings, hooks: Hooks, grant: Grant) -> Started:
+    if model.nodes > 1 and grant.span is None:  # vLLM would wait for nodes that nobody starts
+        raise StartFailed(
+            f"'{model.name}' spans {model.nodes} nodes, which needs a Ray cluster. "
+            "If this machine has all its GPUs, set 'nodes_per_replica: 1' or --nnodes 1."
+        )
     check_devices(model)
     arguments, earlier = typed_arguments(model), set(multiprocessing.active_children())
     with ExitStack() as stack:

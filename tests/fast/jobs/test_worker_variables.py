@@ -58,7 +58,7 @@ def test_a_variable_overrides_a_config_and_leaves_the_rest_of_it():
         ("MAX_MODEL_LEN", "long"),
         ("MAX_NUM_SEQS", "0"),
         ("ENFORCE_EAGER", "maybe"),
-        ("DISTRIBUTED_EXECUTOR_BACKEND", "ray"),
+        ("DISTRIBUTED_EXECUTOR_BACKEND", "external_launcher"),
         ("OPENAI_RESPONSE_ROLE", "bot"),
         ("ROPE_SCALING", '{"factor": 2}'),
         ("DATA_PARALLEL_SIZE", "2"),
