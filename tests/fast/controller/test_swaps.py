@@ -12,7 +12,7 @@ def test_a_worker_that_has_just_woken_keeps_its_gpu_before_it_has_told_of_its_st
 
     def tell(**demands):
         models = {name: replace(idle, demand=demands.get(name, Demand())) for name in "ab"}
-        cluster.controller.post_gateway(replace(gateway.heartbeat(), models=models, urgent=True))
+        cluster.controller.post_gateway(replace(gateway.heartbeat(), models=models, urgent=list(models)))
 
     cluster.apply(release("a", "b", live={"scaling": dict.fromkeys("ab", at_zero)}))
     while list(cluster.workers().values()) != ["asleep"] * 2:
