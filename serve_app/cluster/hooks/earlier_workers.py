@@ -17,7 +17,7 @@ PREFIX = "Worker-"
 def earlier_workers(app_name: str) -> dict[str, tuple[str, dict[str, Any]]]:
     """The version and Ray options of each that has a replica, by its name."""
     serve_controller = ray.get_actor(SERVE_CONTROLLER_NAME, SERVE_NAMESPACE)
-    running = ray.get(serve_controller._all_running_replicas.remote())
+    running: Any = ray.get(serve_controller._all_running_replicas.remote())
     found = {}
     for id, replicas in running.items():
         if replicas and id.app_name == app_name and id.name.startswith(PREFIX):
