@@ -15,6 +15,11 @@ from serve_app.policy.prefixes import SharedPrefixes, tokens_in, tokens_of
 LEAST_BLOCKS = 18  # 1,536 tokens; a shorter prompt costs too little to schedule
 FOLLOW_UP_SHARE = 0.35
 """Sessions are scheduled while this much of the long prompts' tokens comes in quick follow-up turns."""
+CROWDED_FROM, CROWDED_UNTIL = 0.35, 0.005
+"""Sessions wait for room once so much of those turns has lost its cache and had to queue as well.
+
+Before that, misses are few or the replicas have time for them, and to wait would gain nothing.
+"""
 KEEP_FILLS = 1.0
 """An idle session keeps its room for so many times the time that computing a whole cache takes.
 
@@ -49,7 +54,7 @@ def tip_of(keys: Sequence[int]) -> int | None:
 class _Session:
     key_name: str
     replica_id: str  # of its last turn
-    running: int = 1  # several choices, or questions about one document, are one session
+    running: int = 1  # on that replica; several choices, or questions about one document, are one session
     ended_s: float = 0.0
     keys: Sequence[int] = ()  # only while it has room there
 
@@ -92,7 +97,9 @@ class Sessions:
         self._caches: dict[str, _Cache] = {}
         self.residents = Counter[str]()  # by key
         self._follow_ups, self._usual_tokens, self._pause_s = _Mean(_DECAY), _Mean(_DECAY), _Mean(_DECAY)
-        self._token_s, self._own = _Mean(_SPEED_DECAY), _Mean(_DECAY)
+        self._token_s, self._own, self._lost = _Mean(_SPEED_DECAY), _Mean(_DECAY), _Mean(_DECAY)
+        self.are_crowded = False
+        self._followed_s = 0.0  # when the last quick follow-up came
 
     @property
     def are_common(self) -> bool:
@@ -109,15 +116,27 @@ class Sessions:
         self.clear_replica(replica_id)
         del self._caches[replica_id]
 
-    def arrived(self, keys: Sequence[int], now_s: float) -> None:
+    def arrived(self, keys: Sequence[int], now_s: float) -> int:
+        """Returns the tokens that a turn repeats if it came soon enough for its room to be kept, or 0."""
         if tip_of(keys) is None:
-            return
-        last, tokens = self._by_tip.get(self._find(keys)), tokens_of(len(keys))
+            return 0
+        last, tokens = self._by_tip.get(found := self._find(keys)), tokens_of(len(keys))
         pause_s = now_s - last.ended_s if last and not last.running else _QUICK_S
         self._follow_ups.add(pause_s < _QUICK_S, tokens)
-        if pause_s < _QUICK_S:
-            self._usual_tokens.add(tokens, tokens)
-            self._pause_s.add(pause_s)
+        if last is None or pause_s >= _QUICK_S:
+            return 0
+        self._usual_tokens.add(tokens, tokens)
+        self._pause_s.add(pause_s)
+        self._followed_s = now_s
+        if pause_s > self._keep_s(self._caches[last.replica_id]):
+            self.followed_up(tokens, tokens, 0)  # it counts as a hit, since no waiting would save its cache
+            return 0
+        return tokens_of(keys.index(found) + 1)
+
+    def followed_up(self, repeated_tokens: int, cached_tokens: int, queued_s: float) -> None:
+        lost = 2 * cached_tokens < repeated_tokens and queued_s > self.miss_s(repeated_tokens)
+        self._lost.add(lost, repeated_tokens)
+        self.are_crowded = self._lost.value >= (CROWDED_UNTIL if self.are_crowded else CROWDED_FROM)
 
     def started(self, replica_id: str, keys: Sequence[int], key_name: str, *, own: bool) -> None:
         """A replica has accepted a turn, from this gateway or another."""
@@ -126,7 +145,8 @@ class Sessions:
         self._own.add(own)
         session = _Session(key_name, replica_id)
         if (last := self._by_tip.get(found := self._find(keys))) and (found == tip or not last.running):
-            session.running += last.running
+            # A replica that a stream has left may be gone, and then never tells of the end.
+            session.running += last.running if last.replica_id == replica_id else 0
             self._forget(found)
         if tip in self._by_tip:  # a longer prompt was found first
             self._forget(tip)
@@ -137,8 +157,10 @@ class Sessions:
         self._count(session, 1)
         self._trim(self._caches[replica_id])
 
-    def ended(self, tip: int | None, now_s: float) -> None:
-        if tip is None or (session := self._by_tip.get(tip)) is None or not session.running:
+    def ended(self, replica_id: str, tip: int | None, now_s: float) -> None:
+        if tip is None or (session := self._by_tip.get(tip)) is None:
+            return
+        if session.replica_id != replica_id or not session.running:
             return
         session.running -= 1
         if not session.running:
@@ -166,18 +188,26 @@ class Sessions:
         return min(affordable_s, _EARLY * limit_s / waiting)
 
     def expire(self, now_s: float) -> None:
-        most_s = _KEEP_PAUSES * self._pause_s.value + _LEAST_KEEP_S
+        if now_s - self._followed_s > _QUICK_S:  # the sessions are over
+            self._lost, self.are_crowded = _Mean(_DECAY), False
         for cache in self._caches.values():
-            since_s = now_s - min(KEEP_FILLS * self.miss_s(cache.size_tokens), most_s)
+            since_s = now_s - self._keep_s(cache)
             while cache.idle and (stalest := next(iter(cache.idle))).ended_s < since_s:
                 self._evict(stalest)
-        while self._idle and next(iter(self._idle.values())).ended_s < now_s - max(most_s, _QUICK_S):
+        while self._idle and next(iter(self._idle.values())).ended_s < now_s - max(
+            self._long_pause_s, _QUICK_S
+        ):
             self._forget(next(iter(self._idle)))
 
     def home(self, keys: Sequence[int]) -> str | None:
         """Where room is kept for this turn."""
         last = self._by_tip.get(self._find(keys))
         return last.replica_id if last and last.keys and not last.running else None
+
+    def is_running(self, keys: Sequence[int]) -> bool:
+        """Whether the same prompt runs already, as for another choice of one request."""
+        session = self._by_tip.get(tip_of(keys) or 0)
+        return bool(session and session.keys and session.running)
 
     def is_short(self, keys: Sequence[int]) -> bool:
         """Whether it adds too little to some cache to push a session out."""
@@ -197,8 +227,8 @@ class Sessions:
 
         def excess(rival: str) -> tuple[int, float]:
             its_priority, its_weight = standing(rival)
-            ours = (self.residents[key_name] + 1) / weight
-            return priority - its_priority, (self.residents[rival] - 1) / its_weight - _UNFAIR * ours
+            ours = (_UNFAIR * self.residents[key_name] + 1) / weight
+            return priority - its_priority, (self.residents[rival] - 1) / its_weight - ours
 
         rival = max(self.residents, key=excess, default=None)
         if rival is None or excess(rival) < (0, 0):
@@ -206,6 +236,13 @@ class Sessions:
         stalest_first: Iterable[_Session] = (*self._idle.values(), *self._by_tip.values())
         self._evict(next(each for each in stalest_first if each.keys and each.key_name == rival))
         return True
+
+    @property
+    def _long_pause_s(self) -> float:
+        return _KEEP_PAUSES * self._pause_s.value + _LEAST_KEEP_S
+
+    def _keep_s(self, cache: _Cache) -> float:
+        return min(KEEP_FILLS * self.miss_s(cache.size_tokens), self._long_pause_s)
 
     def _find(self, keys: Sequence[int]) -> int:
         return next(filter(self._by_tip.__contains__, reversed(keys)), 0)

@@ -77,7 +77,7 @@ class Dispatcher:
             request.prefix_keys = prefix_keys(work)
         self.stats.arrived(request)
         if not request.preemptible:
-            self._sessions.arrived(request.prefix_keys, request.arrived_s)
+            request.repeated_tokens = self._sessions.arrived(request.prefix_keys, request.arrived_s)
         self.open[request] = None
         if not self.backlog and not self._turns.route(request) and (choice := self._choose(request)):
             queue.fair.pass_through(lane)
@@ -134,7 +134,7 @@ class Dispatcher:
             for bound in queue.bound.values():
                 while bound and self._place(next(iter(bound)), changed, search=True):
                     pass
-        if changed and changed.id in self.backlog.live.parked:
+        if changed and self.backlog.live.parked:
             self._turns.wake_for(changed, self._clock())
         # Nothing overtakes a head that does not fit, or long prompts would starve.
         while (request := self.backlog.head()) is not None and self._move(request, changed):
@@ -308,7 +308,7 @@ class Dispatcher:
         request.lane.charge(len(result.token_ids))
         if not attempt.prefilled:
             attempt.prefilled, request.precision = True, placement.precision
-            self._turns.prefilled(attempt, self._clock())
+            self._turns.prefilled(attempt, result, self._clock())
             if not request.timed:
                 self.stats.timed(request, self._clock(), self._live(), answered=True)
         if finished:
@@ -355,7 +355,7 @@ class Dispatcher:
         self.backlog.queue_of(request.ticket).fair.release(request.lane, request.promised_tokens)
         if attempt.accepted_s:
             self.stats.ended(attempt, outcome)
-            self._sessions.ended(tip_of(request.prefix_keys), self._clock())
+            self._sessions.ended(request.replica_id, tip_of(request.prefix_keys), self._clock())
         return attempt
 
 

@@ -59,6 +59,7 @@ class RequestState:
         self.common_tokens = 0  # the prefix that most replicas cached at the last search
         self.made_way = False  # it waits because another model or a higher priority took its place
         self.preemptions = 0
+        self.repeated_tokens = 0  # of its session's last turn, if room could have been kept since then
         self.parked_s: float | None = None  # when it first waited as a session
         self.has_turn = False  # it has waited long enough as one
         self.preempts_from_s = now_s  # a replica may refuse, so it tries only now and then

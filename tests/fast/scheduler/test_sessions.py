@@ -1,12 +1,14 @@
 import asyncio
 import inspect
 import json
+from itertools import count
+from random import Random
 
 import pytest
 
 from load.bench.session_trace import Agents, session_trace
 from load.bench.trace_engine import Gpu
-from load.bench.virtual_cluster import VirtualCluster
+from load.bench.virtual_cluster import VirtualCluster, now_s
 from load.bench.virtual_time import VirtualLoop
 from load.client import LoadError
 from load.sessions import Session, Turn
@@ -93,6 +95,112 @@ async def test_parking_does_not_fill_the_queue():
     assert not outcome.refused
 
 
+async def ask(cluster, text, tokens=TOKENS + 1, reply_tokens=25, key="a"):
+    """The time to its first token."""
+    request = Request(model="sim", prompt_ids=[text] * tokens, max_tokens=reply_tokens)
+    return (await cluster.ask(request, key))[0]
+
+
+async def longest_wait_of_chats(cache_tokens, per_s, duration_s, pause_s, reply_tokens):
+    """They start at random, whatever the load, and end after two or three turns."""
+    gpu = Gpu(Capacity(256, cache_tokens, 2048, prefix_cache=True), 40_000)
+    cluster, chance, waits = VirtualCluster(LiveSettings(), gpu, 1, 1), Random(0), []
+
+    async def chat(text, pauses):
+        for turn, pause in enumerate(pauses):
+            waits.append(await ask(cluster, text, 2000 + 300 * turn, reply_tokens))
+            await asyncio.sleep(pause)
+
+    end_s, texts = now_s() + duration_s, count()
+    async with asyncio.TaskGroup() as chats:
+        while now_s() < end_s:
+            pauses = [chance.expovariate(1 / pause_s) for _ in range(chance.randint(2, 3))]
+            chats.create_task(chat(next(texts), pauses))
+            await asyncio.sleep(chance.expovariate(per_s))
+    return max(waits)
+
+
+@pytest.mark.parametrize(
+    ("chats", "crowded"),
+    [((10**7, 7, 15, 2, 20), False), ((10**7, 7, 15, 2, 20), True), ((30_000, 2, 40, 8, 150), False)],
+    ids=["ample cache", "ample cache after a crowded time", "misses that there is time for"],
+)
+@on_a_virtual_clock
+async def test_chats_do_not_wait_where_that_gains_nothing(chats, crowded, monkeypatch):
+    if crowded:
+        monkeypatch.setattr(policy, "CROWDED_FROM", 0)
+        monkeypatch.setattr(policy, "CROWDED_UNTIL", 0)
+    ours = await longest_wait_of_chats(*chats)
+    monkeypatch.setattr(policy, "FOLLOW_UP_SHARE", 2)
+    assert ours < await longest_wait_of_chats(*chats) + 0.3
+
+
+@on_a_virtual_clock
+async def test_nothing_waits_for_room_once_the_sessions_are_over():
+    cluster, agents = fleet()
+    await play(agents, ["a"] * 8, 1)
+    await asyncio.sleep(61)
+    documents = asyncio.gather(*(ask(cluster, text, reply_tokens=300) for text in range(6)))
+    for _ in range(40):
+        await asyncio.sleep(0.25)
+        assert not cluster.gateways[0]._pools["sim"].dispatcher.backlog.live.parked
+    await documents
+
+
+@on_a_virtual_clock
+async def test_the_choices_of_one_request_get_their_turn_together():
+    cluster, agents = fleet(held=3.6)  # a fourth session leaves no room, even for what adds nothing
+    playing = asyncio.create_task(play(agents, ["a"] * 6, 40))
+    await asyncio.sleep(20)
+    waits = await asyncio.gather(*(ask(cluster, 7) for _ in range(3)))
+    assert max(waits) - min(waits) < 1
+    await playing
+
+
+@on_a_virtual_clock
+async def test_a_turn_waits_no_longer_than_a_miss_takes_while_a_replica_is_idle():
+    gpu = Gpu(Capacity(1, 10 * TOKENS, 1024, prefix_cache=True), TOKENS)
+    cluster = VirtualCluster(LiveSettings(), gpu, 2, 1)
+    await asyncio.sleep(0.1)
+    for _ in range(3):
+        await ask(cluster, 7)
+    # Its first blocks draw this to the session's replica, whose only slot it then holds.
+    rival = asyncio.create_task(ask(cluster, 7, 1024, 500))
+    await asyncio.sleep(0.1)
+    assert 1.5 < await ask(cluster, 7) < 2.6
+    await rival
+
+
+def resident(sessions, replica_id, keys, key_name="key"):
+    """Two turns, of which the second still runs."""
+    for last in (False, True):
+        sessions.arrived(keys, 0)
+        sessions.started(replica_id, keys, key_name, own=False)
+        if not last:
+            sessions.ended(replica_id, policy.tip_of(keys), 0)
+
+
+def test_a_stream_that_left_a_lost_replica_gives_up_its_room_when_it_ends():
+    sessions, keys = policy.Sessions(), list(range(1, 40))
+    for replica_id in "ab":
+        sessions.add_replica(replica_id, 20_000)
+    resident(sessions, "a", keys)
+    sessions.started("b", keys, "key", own=False)
+    sessions.remove_replica("a")
+    sessions.ended("b", policy.tip_of(keys), 0)
+    assert sessions.home(keys) == "b"
+    sessions.expire(100)
+    assert not sessions.residents
+
+
+def test_a_key_with_no_room_gets_one_of_two_sessions_rooms():
+    sessions = policy.Sessions()
+    sessions.add_replica("a", 20_000)
+    for first in (1, 101):
+        resident(sessions, "a", list(range(first, first + 39)), "many")
+    assert [sessions.take_from_rival("few", lambda _: (0, 1)) for _ in range(2)] == [True, False]
+
+
 async def test_a_cache_is_worth_what_it_has_lately_saved():
     bench, status = await Bench(prefill_tokens=64).add("a"), ReplicaStatus(id="a", state="running")
     worths = []
@@ -113,11 +221,11 @@ def test_a_prefix_that_sessions_share_takes_room_once_and_leaves_with_the_last()
     for keys in (first, second, first, second):
         sessions.arrived(keys, 0)
         sessions.started("a", keys, "key", own=True)
-        sessions.ended(policy.tip_of(keys), 0)
+        sessions.ended("a", policy.tip_of(keys), 0)
     sessions.started("a", first, "key", own=True)
     assert sessions.room_after("a", first) == empty - 3 * 256
     assert sessions.home([*second, 204]) == "a"
-    sessions.ended(policy.tip_of(first), 0)
+    sessions.ended("a", policy.tip_of(first), 0)
     sessions.expire(100)
     assert sessions.room_after("a", first) == empty and not sessions.residents
 
