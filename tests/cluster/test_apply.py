@@ -10,7 +10,7 @@ import yaml
 
 from serve_app.config.file import document_of
 from tests.support.rollouts import traffic
-from tests.support.server import forebay_up, gateway_of
+from tests.support.server import forebay_up, gateway_of, wait_for
 
 
 def simulated(name, **timing):
@@ -26,6 +26,7 @@ def config_of(*models):
 @pytest.fixture(scope="module")
 def server():
     with forebay_up(config_of(simulated("kept"), simulated("changed")), "--gpus", "4") as server:
+        wait_for(lambda: all(pids(server).values()))
         yield server
 
 
