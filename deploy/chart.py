@@ -7,9 +7,9 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from serve_app.cli.plan.report import as_yaml
 from serve_app.cluster.launch.connections import haproxy_balance
+from serve_app.config.engines import ENGINES
 from serve_app.config.gpus import GPU_TYPES, NODE_GPUS
 from serve_app.config.live import LiveSettings, Scaling
-from serve_app.config.model import ENGINES
 from serve_app.config.settings import Settings
 
 Schema = dict[str, Any]

@@ -15,7 +15,8 @@ from contextlib import suppress
 
 import psutil
 
-from serve_app.config.model import ENGINES, ModelSettings
+from serve_app.config.engines import ENGINES
+from serve_app.config.model import ModelSettings
 from serve_app.core.cpu_priority import stop_giving_way
 from serve_app.core.errors import StartFailed
 from serve_app.core.logs import start_logging

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from serve_app.cli.up.machine import installed_vllm
-from serve_app.config.model import ENGINES
+from serve_app.config.engines import ENGINES
 
 Table = dict[str, dict[str, Any]]
 

@@ -11,10 +11,11 @@ from serve_app.cli.serve.command_line import read_command_line, split_models
 from serve_app.cli.serve.several import flags_of_each, joined
 from serve_app.cli.serve.translate import Translation, translate
 from serve_app.cli.up.machine import installed_vllm, nvidia_gpus
+from serve_app.config.engines import ENGINE_FOR_CPUS, ENGINE_FOR_GPUS, ENGINES
 from serve_app.config.file import ConfigFile
 from serve_app.config.gpus import NODE_GPUS
 from serve_app.config.keys import KEYS_VARIABLE
-from serve_app.config.model import ENGINE_FOR_CPUS, ENGINE_FOR_GPUS, ENGINES, ModelSettings
+from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError, StartFailed
 
 

@@ -10,8 +10,9 @@ from typing import Annotated
 import typer
 
 from serve_app.cli.up.machine import nvidia_gpus
+from serve_app.config.engines import ENGINE_FOR_CPUS, ENGINE_FOR_GPUS
 from serve_app.config.file import ConfigFile, document_of, parse_config, read_config, variables_of
-from serve_app.config.model import ENGINE_FOR_CPUS, ENGINE_FOR_GPUS, ModelSettings
+from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError
 
 

@@ -7,8 +7,9 @@ import pytest
 from pydantic import ValidationError
 
 from serve_app import engines
+from serve_app.config.engines import ENGINES
 from serve_app.config.live import LiveSettings
-from serve_app.config.model import ENGINES, ModelSettings
+from serve_app.config.model import ModelSettings
 from serve_app.config.settings import Settings
 from serve_app.core.engine import EngineSpec
 from serve_app.core.errors import InvalidRequest
