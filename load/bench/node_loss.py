@@ -48,8 +48,9 @@ class SpotCluster:
 
         await node.until("join", started)  # nodes that start together would choose the same sockets
 
-    def kill(self, node_id: str) -> None:
-        _kill(next(node for node in self._nodes if node_id in node.output))
+    async def kill(self, node_id: str) -> None:
+        """In a thread, or the clients on this event loop would count its time as a pause."""
+        await asyncio.to_thread(_kill, next(node for node in self._nodes if node_id in node.output))
 
     async def until(self, what: str, holds: Callable[[Replicas], object]) -> Replicas:
         replicas: Replicas = []
@@ -99,7 +100,8 @@ async def lose_spot_nodes(cluster: SpotCluster, streams: int, notice_s: int) -> 
             while not done.is_set():
                 replies.append((await client.stream(body), text))
 
-        expected = [reply.text for reply in finished(await all_at_once(client, bodies))]
+        undisturbed = finished(await all_at_once(client, bodies))
+        expected = [reply.text for reply in undisturbed]
         async with asyncio.TaskGroup() as clients:
             for body, text in zip(bodies, expected, strict=True):
                 clients.create_task(keep_streaming(body, text))
@@ -116,13 +118,13 @@ async def lose_spot_nodes(cluster: SpotCluster, streams: int, notice_s: int) -> 
             await asyncio.sleep(max(each["deadline"] or 0 for each in replicas) - time.time())
             replicas = await cluster.until("answer", bool)
             left = sum(each["running"] for each in replicas if each["id"] == drained["id"])
-            cluster.kill(drained["node"])
+            await cluster.kill(drained["node"])
             gone_at = perf_counter() + 1
             await cluster.until_on_spot(1)
             await asyncio.sleep(gone_at - perf_counter())
             await cluster.until("load it", lambda found: any(it["spot"] and it["running"] for it in found))
             killed_at = perf_counter()
-            cluster.kill(killed["node"])
+            await cluster.kill(killed["node"])
             await cluster.until_on_spot(0)
             progress(f"the killed node's replica was replaced after {perf_counter() - killed_at:.1f} s")
             done.set()
@@ -140,6 +142,7 @@ async def lose_spot_nodes(cluster: SpotCluster, streams: int, notice_s: int) -> 
     figures = [
         Figure("streams", len(replies)),
         Figure("streams lost or changed", lost, 0, 0, promise=True),
+        Figure("no fault, longest pause of any stream, s", max(max(each.gaps_s) for each in undisturbed)),
         Figure("drained node, streams moved", moved[0], at_least=1),
         Figure("drained node, streams left at its deadline", left, 0, 0),
         Figure(

@@ -148,7 +148,9 @@ class Fleet:
         self._deadlines = deadlines
 
     def is_leaving(self, host: HostView) -> bool:
-        return host.beat.leaving or any(node in self._deadlines for node in host.beat.place.nodes)
+        # A silent spot node has most likely been taken back, which Ray takes 20 s to confirm.
+        is_taken = bool(host.beat.place.group.spot) and host.silent_s > 2 * _GONE_S
+        return is_taken or host.beat.leaving or any(node in self._deadlines for node in host.beat.place.nodes)
 
     def shuns(self, version: str, group: str, now_s: float) -> bool:
         """Whether that version has lately failed to start on the group's hosts."""

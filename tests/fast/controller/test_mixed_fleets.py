@@ -89,6 +89,16 @@ def test_notice_orders_every_replacement_at_once_and_on_demand_too():
     assert (awake_on(cluster), ordered(cluster)) == (["T4-3", "T4-4-spot"], {"T4-spot": 1})
 
 
+def test_a_silent_spot_node_is_replaced_while_serve_still_lists_its_host():
+    cluster = cluster_of({"gpu": "T4", "spot": True}, "T4-1-spot", "T4-2")
+    post = cluster._post
+    cluster._post = lambda place: place.group.spot or post(place)
+
+    cluster.pass_time(7)
+
+    assert "T4-2" in awake_on(cluster)
+
+
 def test_the_floor_stays_on_demand_and_the_rest_returns_to_spot():
     nodes = "T4-1", "T4-2", "T4-3-spot", "T4-4-spot"
     cluster = cluster_of({"gpu": "T4", "spot": True}, *nodes, min_replicas=2, min_on_demand=1)
