@@ -6,25 +6,24 @@ import openai
 import pytest
 
 from tests.support.local import until
-from tests.support.speech import FORMATS, SPOKEN_RATE, sentences, spoken, wav, words
+from tests.support.speech import SPOKEN_RATE, sentences, spoken, wav, words
 from tests.support.speech_contract import SAID, WHISPER, assert_hears, speech_client
 
 MODEL = {"model": WHISPER, "engine": "transformers", "slots": 1}
+# The fast tests show that the other depths and layouts of these decode to the same sound.
+CONTAINERS = ["mp3", "m4a-index-last", "ogg-opus", "webm-with-no-duration", "flac"]
 SENTENCES = int(os.environ.get("FOREBAY_TEST_SENTENCES", "12"))  # 200 make ten minutes
 
 
-async def test_whisper_hears_every_container_also_after_a_sleep():
-    async with speech_client(MODEL) as client:
-        (engine,) = client.service.backend.engines.values()
-        await engine.sleep(keep_weights=False)
-        await engine.wake()
-        await assert_hears(client, FORMATS)
-
-
-async def test_a_killed_replica_loses_and_repeats_no_words():
+async def test_whisper_hears_every_container_after_a_sleep_and_a_killed_replica_costs_no_words():
     said = " ".join(sentences(SENTENCES))
     async with speech_client(MODEL, replicas=2) as client:
         file, engines = wav(spoken(said), SPOKEN_RATE), list(client.service.backend.engines.values())
+        for engine in engines:
+            await engine.sleep(keep_weights=False)
+            await engine.wake()
+        await assert_hears(client, CONTAINERS)
+
         asking = asyncio.create_task(
             client.audio.transcriptions.create(model="ears", file=file, language="en")
         )

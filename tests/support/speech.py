@@ -1,6 +1,7 @@
 """Sounds for tests, and the files that people record them in."""
 
 import io
+import math
 import random
 import re
 import subprocess
@@ -32,8 +33,9 @@ _TIMES = ["yesterday", "on Saturday", "in the morning", "in September", "after d
 
 
 def wav(samples, rate=RATE):
+    """With several channels, each has a column."""
     with wave.open(file := io.BytesIO(), "wb") as sound:
-        sound.setparams((1, 2, rate, 0, "NONE", ""))
+        sound.setparams((math.prod(np.shape(samples)[1:]), 2, rate, 0, "NONE", ""))
         sound.writeframes(np.asarray(samples).astype(np.int16).tobytes())
     return file.getvalue()
 

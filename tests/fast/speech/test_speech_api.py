@@ -7,11 +7,14 @@ import numpy as np
 import openai
 import pytest
 
+from serve_app.config.live import LiveSettings
+from serve_app.core.errors import InvalidRequest
 from serve_app.core.events import Event, Logprob
 from serve_app.core.simulated import EOS_ID
 from serve_app.gateway.api.app import create_app
 from serve_app.gateway.api.stored import open_stored
 from serve_app.gateway.frontend.speech.pieces import pieces_of
+from serve_app.gateway.frontend.speech.recording import Recordings
 from tests.support.api import CHAT, _connect, open_api
 from tests.support.local import simulated_service, until
 from tests.support.speech import FORMATS, RATE, bursts, recorded, wav
@@ -19,7 +22,8 @@ from tests.support.speech import FORMATS, RATE, bursts, recorded, wav
 EARS = {"model": "ears", "task": "transcribe"}
 ROUTE = "/v1/audio/transcriptions"
 SHORT = wav(bursts(0, 1, 1, 0.3, 1))
-LONG = wav(bursts(*[1.5, 0.2] * 40))  # three pieces
+LONG = wav(bursts(*[1.5, 26.5] * 2, 1.5, 10))  # three pieces
+CHIRP = 8000 * np.sin(np.linspace(20, 50, RATE // 5) ** 2)
 
 
 @pytest.fixture
@@ -70,12 +74,48 @@ async def test_every_format_has_the_same_words_through_the_sdk():
     assert translated.language == "english" and translated.text not in ("", plain.text)
 
 
-async def test_each_container_gives_its_sound_at_the_right_time(api):
-    for name in FORMATS:
-        file = recorded(bursts(0, 0.6, 0.2), name, starts_s=(late_s := 2 * (name == "video")))
-        reply = (await post(api, file, language="en", response_format="verbose_json")).json()
-        assert reply["duration"] == pytest.approx(0.8 + late_s, abs=0.06), name
-        assert reply["segments"][0]["start"] == pytest.approx(0.3 + late_s, abs=0.08), name
+async def decoded(file):
+    with Recordings(LiveSettings).open("key") as recording:
+        await recording.write(file)
+        await recording.decode()
+        return np.frombuffer(recording.read(0, recording.size_bytes), np.int16).astype(float)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+async def test_each_container_gives_its_sound_at_the_right_time(name):
+    late_s = 2 * (name == "video")
+    sound = await decoded(recorded(np.r_[np.zeros(RATE // 10), CHIRP], name, starts_s=late_s))
+    assert len(sound) / RATE == pytest.approx(late_s + 0.3, abs=0.06)
+    start = np.correlate(sound, CHIRP).argmax()
+    assert start / RATE == pytest.approx(late_s + 0.1, abs=0.03)
+    assert np.corrcoef(sound[start:][: len(CHIRP)], CHIRP)[0, 1] > 0.9
+
+
+@pytest.mark.parametrize("gains", [(1, 1), (1, -1), (0, 1), (0, 0, 1), (0, 0, 0, 1, 0, 0), (*[0] * 9, 1)])
+async def test_no_channel_is_left_out_or_cancels_another(gains):
+    sound = await decoded(wav(np.outer(CHIRP, gains)))
+    assert np.allclose(sound, CHIRP * np.abs(gains).mean(), atol=2)
+
+
+@pytest.mark.parametrize("name", ["wav-8-bit", "mp3", "m4a-in-fragments", "flac"])
+async def test_a_file_that_ends_long_before_its_header_says_is_refused(name):
+    file = recorded(bursts(2.5), name)
+    with pytest.raises(InvalidRequest, match="cut short"):
+        await decoded(file[: len(file) // 3])
+
+
+@pytest.mark.parametrize("name", ["ogg-opus", "webm-with-no-duration", "flac"])
+async def test_a_file_with_a_hole_is_refused(name):
+    third = len(file := recorded(bursts(4), name)) // 3
+    with pytest.raises(InvalidRequest, match="damaged"):
+        await decoded(file[:third] + bytes(third) + file[2 * third :])
+
+
+async def test_a_file_that_was_written_to_a_pipe_or_joined_is_whole():
+    piped = SHORT[:4] + b"\xff" * 4 + SHORT[8:40] + b"\xff" * 4 + SHORT[44:]
+    assert len(await decoded(piped)) == round(3.3 * RATE)
+    for name in ("mp3", "ogg-opus"):
+        assert len(await decoded(recorded(bursts(1), name) * 2)) / RATE == pytest.approx(2, abs=0.1)
 
 
 async def test_a_playlist_is_not_followed_and_a_bad_file_is_named(api, tmp_path):
@@ -94,7 +134,7 @@ async def test_a_playlist_is_not_followed_and_a_bad_file_is_named(api, tmp_path)
     ]:
         error = (await post(api, file)).json()["error"]
         assert why in error["message"] and error["param"] == "file"
-    assert (await post(api, SHORT[:-20_001])).status_code == 200  # a recorder that was cut off
+    assert (await post(api, SHORT[:-20_001])).status_code == 200  # less than a second is missing
     assert not api.service.recordings.held_bytes
 
 
@@ -164,6 +204,19 @@ async def test_words_that_a_first_pass_misses_are_heard_again(api, replies, text
     assert len(requests) == len(replies)
 
 
+async def test_a_piece_whose_one_segment_runs_out_of_tokens_is_heard_in_halves(api):
+    requests = script(api, [" One tw", None], [" One", 5], [" two", 5])
+    assert (await post(api, wav(bursts(5, 0.2, 5)), language="en")).json()["text"] == "One two"
+    assert requests[1].audio + requests[2].audio == requests[0].audio
+
+
+async def test_speech_under_steady_noise_is_heard_to_its_end_and_its_segments_do_not_overlap(api):
+    script(api, [" One", 1.2, 1.2], [" two", 2.9])
+    sound = bursts(4) * np.where(np.arange(4 * RATE) // (RATE // 10) == 10, 0.7, 1)
+    reply = (await post(api, wav(sound), language="en", response_format="verbose_json")).json()
+    assert reply["text"] == "One two" and reply["segments"][0]["end"] <= reply["segments"][1]["start"]
+
+
 async def test_a_subtitles_text_stays_text(api):
     script(api, *[[" <b> -->\n\n&", " a", 2.6]] * 2)
     assert (await post(api, language="en", response_format="vtt")).text.endswith(
@@ -186,11 +239,11 @@ def test_pieces_end_in_pauses_and_hold_every_sound_once(seed):
 
 
 async def test_pieces_run_on_all_replicas_and_a_lost_one_changes_no_word():
-    model = EARS | {"slots": 1, "simulated": {"step_ms": 0.5}}
+    model = EARS | {"slots": 1, "simulated": {"step_ms": 3}}
     async with open_api(model, {"scaling": {"ears": {"min_replicas": 2}}}) as api:
         engines = list(api.service.backend.engines.values())
         asking = asyncio.create_task(post(api, LONG, language="en", response_format="srt"))
-        await until(lambda: all(each.stats().kv_used_tokens > 10 for each in engines))
+        await until(lambda: all(each.stats().kv_used_tokens > 5 for each in engines))
         await engines[0].close()
         interrupted, calm = await asking, await post(api, LONG, language="en", response_format="srt")
     assert interrupted.text == calm.text and len(re.findall("-->", calm.text)) == 3

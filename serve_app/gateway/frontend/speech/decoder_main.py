@@ -4,7 +4,9 @@ For each recording it is sent three descriptors: the upload, a file for the samp
 answer. It forks a child that can open nothing else, and whose memory and CPU time are limited.
 """
 
+import errno
 import json
+import math
 import os
 import pkgutil
 import resource
@@ -17,6 +19,7 @@ from importlib import import_module
 from typing import Any, BinaryIO
 
 import av
+import numpy as np
 
 # Left out are the formats that name other files or URLs, such as playlists.
 _FORMATS = "aac,ac3,aiff,amr,asf,au,avi,caf,eac3,flac,flv,matroska,mov,mp3,mpeg,mpegts,ogg,w64,wav"
@@ -24,6 +27,9 @@ _MEMORY_BYTES = 2 * 2**30
 _CPU_S, _SLOWEST_PACE = 20, 20  # it gets so many seconds, and one more for each so many of sound
 _LEAST_GAP_S, _MOST_GAP_S = 0.2, 3600  # a shorter one is jitter, and a longer one a clock that was reset
 _DAMAGED_PACKETS, _DAMAGED_SHARE = 2, 0.02  # a tag between joined files, or a cut end, looks like damage
+_MISSING_S, _MISSING_SHARE = 1, 0.005  # of its sound, that a file may lack
+_UNKNOWN_BYTES = 10**9  # a recorder that cannot go back to the header writes a larger size there
+_OPPOSED = -0.5  # the correlation below which a channel is taken to be wired the wrong way round
 
 
 class _Refused(Exception):
@@ -39,14 +45,40 @@ def _open(upload: BinaryIO) -> tuple[Any, Any]:
     return container, stream
 
 
-def _length_s(upload: BinaryIO, most_s: float) -> float:
+def _length_s(upload: BinaryIO, asker: socket.socket, most_s: float) -> float:
     """From the packets, which is quick. A header may have no length, or a wrong one."""
     container, stream = _open(upload)
-    ticks, tick_s = 0, float(stream.time_base)
-    for packet in container.demux(stream):
-        if (ticks := ticks + (packet.duration or 0)) * tick_s > most_s + 1:
-            raise _Refused("too_long", max(ticks * tick_s, (container.duration or 0) / av.time_base))
-    return ticks * tick_s
+    length_s = end_s = 0.0
+    for packet in container.demux():  # a header's length is that of the longest track
+        _require_wanted(asker)
+        if not packet.size:
+            continue
+        ticks, tick_s = packet.duration or 0, float(packet.time_base)
+        end_s = max(end_s, ((packet.pts or packet.dts or 0) + ticks) * tick_s)
+        length_s += ticks * tick_s * (packet.stream_index == stream.index)
+        if length_s > most_s + 1:
+            raise _Refused("too_long", max(length_s, (container.duration or 0) / av.time_base))
+    if (missing_s := _missing_s(upload, container, stream, end_s)) > _MISSING_S + _MISSING_SHARE * end_s:
+        raise _Refused("cut_short", missing_s)
+    return length_s
+
+
+def _missing_s(upload: BinaryIO, container: Any, stream: Any, end_s: float) -> float:
+    """What the header promises and the file lacks. For other formats, FFmpeg only guesses a length."""
+    stated_s, size = (container.duration or 0) / av.time_base, os.fstat(upload.fileno()).st_size
+    match container.format.name.partition(",")[0]:
+        case "matroska" if stream.duration:  # only a guess gives its track a length
+            pass
+        case "flac" | "matroska" | "mov":
+            return float(stated_s - end_s)
+        case "mp3" if stream.bit_rate:  # a guess is made from the size, so it lacks nothing
+            return float(stated_s - 8 * size / stream.bit_rate)
+        case "wav" | "aiff" if stream.bit_rate:
+            header = os.pread(upload.fileno(), 8, 0)
+            stated_size = int.from_bytes(header[4:], "little" if header.startswith(b"R") else "big")
+            if stated_size < _UNKNOWN_BYTES:
+                return float(8 * (stated_size - size) / stream.bit_rate)
+    return 0
 
 
 def _frames(container: Any, stream: Any) -> Iterator[Any]:
@@ -66,39 +98,54 @@ def _samples(upload: BinaryIO, rate: int) -> Iterator[bytes]:
     container, stream = _open(upload)
     due_s = (container.start_time or 0) / av.time_base
     resampler: Any = None
-    kind = None
+    kind, lost_s = None, 0.0
 
     def resampled(frame: Any) -> Iterator[bytes]:
-        for each in resampler.resample(frame) if resampler else ():
-            yield bytes(each.planes[0])[: 2 * each.samples]
+        return map(_mono, resampler.resample(frame) if resampler else ())
 
     for frame in _frames(container, stream):
-        if (found := (frame.format.name, frame.layout.name, frame.sample_rate)) != kind:
+        gap_s = 0 if frame.pts is None or abs(frame.time - due_s) <= _LEAST_GAP_S else frame.time - due_s
+        # A recorder may leave out a silence, but FFmpeg has no complaint about that.
+        if kind and gap_s > 0 and av.logging.get_last_error()[0] and (lost_s := lost_s + gap_s) > _MISSING_S:
+            raise _Refused("damaged")
+        if (found := (frame.format.name, frame.layout.name, frame.sample_rate)) != kind or gap_s:
             yield from resampled(None)
-            kind, resampler = found, av.AudioResampler("s16", "mono", rate)
-        if frame.pts is not None and abs(gap_s := frame.time - due_s) > _LEAST_GAP_S:
-            due_s += gap_s
-            if gap_s < _MOST_GAP_S:
-                yield from (bytes(2 * rate // 50) for _ in range(round(50 * gap_s)))
-        due_s += frame.samples / frame.sample_rate
+            kind, resampler = found, av.AudioResampler("s16", rate=rate, frame_size=rate)
+        if 0 < gap_s < _MOST_GAP_S:
+            yield from (bytes(2 * round(rate * min(gap_s - at, 1))) for at in range(math.ceil(gap_s)))
+        due_s += gap_s + frame.samples / frame.sample_rate
         frame.pts = None
         yield from resampled(frame)
     yield from resampled(None)
 
 
+def _mono(frame: Any) -> bytes:
+    """FFmpeg's own mix leaves some channels out, and makes silence of two that are in opposite phase."""
+    count = frame.layout.nb_channels
+    values = np.frombuffer(frame.planes[0], np.int16, frame.samples * count)
+    mix, *others = values.reshape(-1, count).T.astype(float)
+    for other in others:
+        mix += -other if mix @ other < _OPPOSED * math.sqrt((mix @ mix) * (other @ other)) else other
+    return bytes((mix / count).clip(max=2**15 - 1).astype(np.int16))
+
+
 def _decode(upload: BinaryIO, samples: BinaryIO, asker: socket.socket, rate: int, most_s: float) -> None:
     _limit(resource.RLIMIT_CPU, _CPU_S)
     # Some packets do not say how long they are, so the size counts too.
-    length_s = max(_length_s(upload, most_s), min(most_s, os.fstat(upload.fileno()).st_size / 1000))
+    length_s = max(_length_s(upload, asker, most_s), min(most_s, os.fstat(upload.fileno()).st_size / 1000))
     _limit(resource.RLIMIT_CPU, round(_CPU_S + length_s / _SLOWEST_PACE))
     written = 0
-    for count, data in enumerate(_samples(upload, rate)):
+    for data in _samples(upload, rate):
         if (written := written + len(data)) > 2 * rate * most_s:
             raise _Refused("too_long", written / 2 / rate)
-        if count % 256 == 0 and select.select([asker], [], [], 0)[0]:
-            raise _Refused("unwanted")
+        _require_wanted(asker)
         samples.write(data)
     samples.flush()
+
+
+def _require_wanted(asker: socket.socket) -> None:
+    if select.select([asker], [], [], 0)[0]:
+        raise _Refused("unwanted")
 
 
 def _limit(kind: int, most: int) -> None:
@@ -121,7 +168,8 @@ def _child(rate: int, most_s: float, descriptors: list[int]) -> None:
         except av.FFmpegError:
             answer = ("unreadable",)
         except OSError as error:
-            answer = ("disk", error.strerror)
+            # A damaged file can ask for a place before its own start.
+            answer = ("unreadable",) if error.errno == errno.EINVAL else ("disk", error.strerror)
         asker.sendall(json.dumps(answer).encode())
 
 
@@ -129,6 +177,7 @@ def main() -> None:
     for module in pkgutil.walk_packages(av.__path__, "av."):  # PyAV imports some on use, which no child can
         if module.name not in ("av.__main__", "av.datasets"):
             import_module(module.name)
+    av.logging.set_level(av.logging.ERROR)  # or PyAV does not count them
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(fileno=0) as gateway:
         while (received := socket.recv_fds(gateway, 16, 3))[0]:

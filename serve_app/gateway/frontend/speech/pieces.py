@@ -37,7 +37,14 @@ class Piece:
         if (first := max(near - _MARGIN, 1)) >= len(levels):
             return None
         cut = first + int(_smoothed(levels, _PAUSES[0])[first : near + _MARGIN].argmin())
-        return _trimmed(self.start_s + cut / _FRAMES_PER_S, self.samples[cut * _FRAME_BYTES :], levels[cut:])
+        return _trimmed(self.start_s, self.samples, levels, cut, len(levels))
+
+    def halves(self) -> list["Piece"]:
+        """Cut at the best pause in its middle third."""
+        third = len(levels := _levels(self.samples)) // 3
+        cut = third + int(_loudness(levels)[third:-third].argmin())
+        halves = (_trimmed(self.start_s, self.samples, levels, *it) for it in ((0, cut), (cut, len(levels))))
+        return list(filter(None, halves))
 
 
 def pieces_of(read: Callable[[int, int], bytes]) -> Iterator[Piece]:
@@ -46,16 +53,17 @@ def pieces_of(read: Callable[[int, int], bytes]) -> Iterator[Piece]:
     while samples := read(start * _FRAME_BYTES, (_LONGEST + _SHORTEST_LAST) * _FRAME_BYTES):
         levels = _levels(samples)
         if (cut := len(levels)) > _LONGEST:
-            loudness = _INAUDIBLE + np.sum([_smoothed(levels, frames) for frames in _PAUSES], 0)
-            loudness *= np.linspace(1.5, 1, cut)  # of two like pauses, the later one makes fewer pieces
+            # Of two like pauses, the later one makes fewer pieces.
+            loudness = _loudness(levels) * np.linspace(1.5, 1, cut)
             cut = _SHORTEST + int(loudness[_SHORTEST:-_SHORTEST_LAST].argmin())
-        if piece := _trimmed(start / _FRAMES_PER_S, samples[: cut * _FRAME_BYTES], levels[:cut]):
+        if piece := _trimmed(start / _FRAMES_PER_S, samples, levels, 0, cut):
             yield piece
         start += cut
 
 
-def _trimmed(start_s: float, samples: bytes, levels: _Levels) -> Piece | None:
-    """Whisper invents words for silence, and says that speech begins where its sound does."""
+def _trimmed(start_s: float, samples: bytes, levels: _Levels, begin: int, cut: int) -> Piece | None:
+    """The sound between two frames. Whisper invents words for silence, and times speech from its start."""
+    samples, levels = samples[begin * _FRAME_BYTES : cut * _FRAME_BYTES], levels[begin:cut]
     if (loudest := levels.max()) < _INAUDIBLE:
         return None
     quiet = np.percentile(levels, 10)
@@ -64,7 +72,7 @@ def _trimmed(start_s: float, samples: bytes, levels: _Levels) -> Piece | None:
     sound = _smoothed(levels[loud[0] : loud[-1] + 1], _PAUSES[0])
     is_steady = bool(sound.max() < _STEADY_RATIO * np.percentile(sound, 20))
     kept = samples[first * _FRAME_BYTES : end * _FRAME_BYTES]
-    return Piece(start_s + first / _FRAMES_PER_S, kept, is_steady)
+    return Piece(start_s + (begin + first) / _FRAMES_PER_S, kept, is_steady)
 
 
 def _levels(samples: bytes) -> _Levels:
@@ -72,6 +80,11 @@ def _levels(samples: bytes) -> _Levels:
     values = np.frombuffer(samples, np.int16)
     values = np.pad(values, (0, -len(values) % (_FRAME_BYTES // 2)), "edge")
     return np.asarray(values.reshape(-1, _FRAME_BYTES // 2).std(1, dtype=np.float32), np.float64)
+
+
+def _loudness(levels: _Levels) -> _Levels:
+    """It is lowest in the middle of a long pause."""
+    return np.asarray(_INAUDIBLE + np.sum([_smoothed(levels, frames) for frames in _PAUSES], 0))
 
 
 def _smoothed(levels: _Levels, frames: int) -> _Levels:

@@ -56,7 +56,11 @@ class _Decoder:
             # FFmpeg's errors would quote the file. Ctrl-C must not reach it, since the gateway then drains.
             with theirs:
                 self._process = subprocess.Popen(
-                    command, stdin=theirs.fileno(), stderr=subprocess.DEVNULL, start_new_session=True
+                    command,
+                    stdin=theirs.fileno(),
+                    stderr=subprocess.DEVNULL,
+                    start_new_session=True,
+                    env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # each would use up a child's memory
                 )
         return self._socket
 
@@ -133,6 +137,12 @@ class Recording:
                     raise InvalidRequest(
                         f"The recording lasts at least {found_s:.1f} s, and the limit is {most_s} s. "
                         "Split it, or raise limits.audio_s.",
+                        "file",
+                    )
+                case ["cut_short", missing_s]:
+                    raise InvalidRequest(
+                        f"The file was cut short: it lacks {missing_s:.1f} s of what its header promises. "
+                        "Copy it again, or export what is left as a new file.",
                         "file",
                     )
                 case ["disk", cause]:

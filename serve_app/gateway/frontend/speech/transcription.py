@@ -6,7 +6,7 @@ import secrets
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from time import monotonic
 from typing import Any
 
@@ -33,6 +33,7 @@ _RETRY_TEMPERATURES = (0.2, 0.5, 0.8)
 _LOOP_RATIO, _NO_SPEECH_PROB, _UNSURE_LOGPROB = 2.4, 0.6, -1.0
 _FASTEST_BYTES_PER_S = 30  # a speaker may repeat a phrase too, but not at such a pace
 _SKIPPED_S = 2  # of sound after the last timestamp, which is then heard again by itself
+_UNSPLIT_S = 8  # no speech this short fills the context
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +45,7 @@ class SpeechTask:
     temperature: float = 0
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Segment:
     start_s: float
     end_s: float
@@ -146,12 +147,20 @@ class Transcription:
         piece: Piece | None = whole
         while piece and not _is_noise(heard := await self._hear(piece), piece) and (spans := heard.spans):
             if not heard.finished and spans[-1].end_s is None:
+                if len(spans) == 1 and piece.duration_s > _UNSPLIT_S:  # no time says how far it came
+                    for half in piece.halves():
+                        segments += await self._segments_of(half)
+                    break
                 spans = spans[:-1] or spans
             segments += (self._segment(span, heard, piece) for span in spans)
             piece = piece.after(end_s) if (end_s := spans[-1].end_s) else None
             is_whole = heard.finished and not heard.leaves_more
-            if piece and (piece.is_steady or piece.duration_s < (_SKIPPED_S if is_whole else _SKIPPED_S / 2)):
+            if piece and piece.duration_s < (_SKIPPED_S if is_whole else _SKIPPED_S / 2):
                 break
+            if piece and piece.is_steady and not whole.is_steady:  # under loud noise, speech is steady too
+                break
+        for before, after in pairwise(segments):  # what is heard again may begin a little earlier
+            before.end_s = max(min(before.end_s, after.start_s), before.start_s)
         return [segment for segment in segments if any(map(str.isalnum, segment.text))]
 
     async def _hear(self, piece: Piece) -> Heard:
