@@ -59,7 +59,7 @@ class Fleet:
 
     def heartbeat(self, bounds: Bounds, ready: list[str]) -> ModelHeartbeat:
         dispatcher = self._dispatcher
-        types = dispatcher.stats.by_type([dispatcher.placements[id] for id in ready])
+        types = dispatcher.stats.by_type(dispatcher.placements.values(), ready)
         return ModelHeartbeat(self.demand, bounds, dispatcher.capacity, ready, [], [], types=types)
 
     def running_on(self, replica_id: str) -> int:

@@ -270,7 +270,9 @@ class ModelSettings(Section):
         """Equal for two settings when a stream begun under one can continue under the other."""
         identity = (not self.spec.loads_weights, self.model, self.revision, self.tokenizer, self.task)
         tokenizer = (self.tokenizer_revision,) if self.tokenizer_revision else ()
-        return hashlib.sha256(repr(identity + tokenizer).encode()).hexdigest()[:12]
+        # A folder has no revision to tell that its files were overwritten.
+        stamps = tuple(filter(None, map(self._folder_stamps.get, (self.model, self.tokenizer or ""))))
+        return _digest(identity + tokenizer + stamps)
 
     def precision(self, gpu_type: str | None = None) -> str:
         """How a replica holds the weights. A stream moves only between replicas for which it is equal."""
@@ -281,7 +283,10 @@ class ModelSettings(Section):
             dtype = "float16"
         # Marlin is a kernel for the same weights.
         quantization = str(self.vllm.get("quantization") or "").removesuffix("_marlin")
-        return f"{_DTYPE_NAMES.get(dtype, dtype)} {quantization}".strip()
+        # A digest, since clients may be told the precision.
+        others = [self.vllm.get(key) for key in ("quantization_config", "model_weights")]
+        parts = _DTYPE_NAMES.get(dtype, dtype), quantization, _digest(others) if any(others) else ""
+        return " ".join(filter(None, parts))
 
     def _on_type(self, entry: str | dict[str, Any]) -> "ModelSettings":
         own = {"type": entry} if isinstance(entry, str) else dict(entry)
@@ -417,3 +422,7 @@ class ModelSettings(Section):
         if self.gpu and not self.gpus:
             raise ValueError(f"'gpu: {self.gpu}' needs a 'gpus_per_replica' of at least 1.")
         return self
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]

@@ -258,6 +258,7 @@ class Controller:
         for name in names:
             scaler, model = self.scalers.get(name), models.get(name)
             failure = self.fleet.failures.get(model.version) if model else None
+            gpus = {each.status.gpu for each in self.fleet.workers[name].values()}
             summary = ModelSummary(
                 target_replicas=scaler.target if scaler else None,
                 first_token=scaler.first_token if scaler else None,
@@ -266,6 +267,6 @@ class Controller:
                 failure=failure.cause if failure else self.pool.shortages.get(name),
                 fingerprint=REMOVED if self.superseded else model.fingerprint if model else None,
                 context_tokens=model.settings.context_tokens if model else None,
-                precisions=model.precisions if model else None,
+                precisions=model.precisions(gpus) if model else None,
             )
             self.gateways.publish(name, summary if scaler or summary.replicas or model else None)

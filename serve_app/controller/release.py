@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -114,9 +114,10 @@ class ModelVersion:
         """By GPU type, the preferred first."""
         return {each.gpu_type: each for each in self.settings.variants}
 
-    @cached_property
-    def precisions(self) -> tuple[str, ...]:
-        return tuple(each.precision() for each in self.variants.values())
+    def precisions(self, gpus: Collection[str | None]) -> tuple[str, ...]:
+        """That its replicas may have. If it names no GPU type, that depends on the `gpus` that it is on."""
+        found = {each.precision(gpu) for each in self.variants.values() for gpu in gpus or [None]}
+        return tuple(sorted(found))
 
     def settings_on(self, group: Group) -> ModelSettings:
         return self.variants.get(group.gpu, self.settings)

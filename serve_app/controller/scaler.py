@@ -15,6 +15,7 @@ from serve_app.protocol.heartbeats import ModelHeartbeat
 logger = logging.getLogger("forebay")
 
 _COUNTERS = ("arrived", "finished", "timed", "missed", "slow")
+_LONGEST_NODE_START_S = 600  # a replica that waited longer for its GPU was held up by a shortage
 
 
 class Scaler:
@@ -74,7 +75,9 @@ class Scaler:
         for replica_id in ready - self._ready:
             # The first replica was ordered before there was a controller, but knows its own part.
             since_order_s = now_s - self._ordered_s.popleft() if self._ordered_s else 0
-            startup_s = max(since_order_s, startups_s.get(replica_id, 0))
+            startup_s = startups_s.get(replica_id, 0)
+            if startup_s < since_order_s < startup_s + _LONGEST_NODE_START_S:
+                startup_s = since_order_s
             if startup_s and replica_id not in self._started:
                 self._policy.replica_started(startup_s)
         self._ready, self._started = ready, (self._started & startups_s.keys()) | ready

@@ -46,9 +46,10 @@ class Ticket:
     # What its key is charged. The scheduler adds up the work done, and a complete reply sets it to its usage.
     used_tokens: int = 0
     gpu_s: float = 0.0  # its part of the GPU time of the replicas that ran it, as the scheduler adds it up
-    # Only the scheduler writes these two.
+    # Only the scheduler writes these three.
     queued_prompt_tokens: int = 0  # the part of `prompt_tokens` that generations have been counted with
     begun: bool = False  # a replica has accepted one of its generations, so a full queue refuses none
+    precision: str | None = None  # of the generation that ended last, which the next stage goes on from
 
 
 class Backend(Protocol):

@@ -38,7 +38,7 @@ class ModelHeartbeat(Struct):
     silent: list[str]  # those that have not reported for `kill_after_s`
     stalled: list[str]
     kill_after_s: float = 15
-    types: list[ReplicaType] = []  # of GPU, once it has met more than one
+    types: list[ReplicaType] = []  # each type of GPU that it has met
 
 
 class GatewayHeartbeat(Struct, kw_only=True):

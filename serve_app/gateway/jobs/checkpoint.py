@@ -42,9 +42,9 @@ class Checkpoint(Struct, frozen=True, omit_defaults=True):
             )
 
 
-def _fingerprints(model: ModelSettings) -> tuple[str, str]:
-    """A checkpoint from format 1 names the model's branch, and not its commit."""
-    return model.fingerprint, model.as_configured.fingerprint
+def _fingerprints(model: ModelSettings) -> tuple[str, ...]:
+    """Older checkpoints leave out what a folder held. One from format 1 names a branch, not its commit."""
+    return model.fingerprint, model.at_version({}, {}).fingerprint, model.as_configured.fingerprint
 
 
 def _adapter_digest(generation: Generation) -> str:

@@ -71,6 +71,9 @@ class Dispatcher:
         queue = self.backlog.queue_of(ticket)
         lane = queue.fair.lane(ticket.key_name, share.weight, share.priority)
         request = RequestState(work, ticket, lane, self._clock())
+        # The next stage of a reply. Its replica may be draining, and then any other is better than an error.
+        if request.resumes and request.output_ids and self._offers(ticket.precision):
+            request.precision = ticket.precision
         while not ticket.begun and (displaced := self.backlog.displaced_by(request, self._live().limits)):
             self._fail_queued(*displaced)
         if self.capacity.prefix_cache or not self.placements:
@@ -98,6 +101,7 @@ class Dispatcher:
         if not request.timed:
             self.stats.timed(request, self._clock(), self._live(), answered=False)
         self.stats.left(request)
+        request.ticket.precision = request.precision
         del self.open[request]
 
     def time_out(self, limit_s: float, error: ForebayError, *, swapped_too: bool) -> None:
@@ -150,7 +154,7 @@ class Dispatcher:
         self.claims.adapter_slot()
         since_s = self._clock() - self._live().limits.queue_wait_s
         for precision, bound in [each for queue in self.backlog.queues for each in queue.bound.items()]:
-            if bound and not any(each.precision == precision for each in self.offered.values()):
+            if bound and not self._offers(precision):
                 for request in [each for each in bound if each.waiting_since_s < since_s]:
                     self._fail_queued(request, TransientFailure(_STRANDED.format(precision)))
 
@@ -237,6 +241,9 @@ class Dispatcher:
             cut_short=max((each.idle_yields for each in running), default=0),
             kv_tokens=self.backlog.kv_tokens(self.capacity) + sum(each.kv_held_tokens for each in busy),
         )
+
+    def _offers(self, precision: str | None) -> bool:
+        return any(each.precision == precision for each in self.offered.values())
 
     def _choose(self, request: RequestState, known: Candidate | None = None) -> Candidate | None:
         request.common_tokens = self.directory.prefixes.common_tokens(request.prefix_keys, len(self.offered))

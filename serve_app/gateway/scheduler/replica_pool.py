@@ -126,16 +126,16 @@ class ReplicaPool:
         kill_after_s = max(live.recovery.kill_after_s, live.recovery.heartbeat_timeout_s)
         faulty = [each for each in self.replicas.values() if each.fault]
         # The empty slots of one that is about to go would pass for a limit that every replica has.
-        ready = [it for id in self.usable if (it := self.dispatcher.placements[id]).reply_tokens is None]
+        ready = [id for id in self.usable if self.dispatcher.placements[id].reply_tokens is None]
         return ModelHeartbeat(
             self.dispatcher.demand(),
             Bounds(**live.scaling_of(self.model.name).model_dump()),
             self.dispatcher.capacity,
-            ready=[each.id for each in ready],
+            ready=ready,
             silent=[each.id for each in faulty if each.fault == "frozen" and each.silent_s >= kill_after_s],
             stalled=[each.id for each in faulty if each.fault == "stalled"],
             kill_after_s=kill_after_s,
-            types=self.dispatcher.stats.by_type(ready),
+            types=self.dispatcher.stats.by_type(self.dispatcher.placements.values(), ready),
         )
 
     def status(self, scaling: Scaling, summary: ModelSummary) -> ModelStatus:

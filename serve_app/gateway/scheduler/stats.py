@@ -57,13 +57,14 @@ class TrafficStats:
         self.totals.finished += request.is_demand and request.started
         self._finished[request.gpu] += request.is_demand and request.started
 
-    def by_type(self, ready: Collection[Placement]) -> list[ReplicaType]:
-        """Empty while all replicas have been of one type."""
-        types = []
-        for gpu, capacity in self.capacities.items() if len(self.capacities) > 1 else ():
-            own = [each for each in ready if each.gpu == gpu]
+    def by_type(self, placements: Collection[Placement], ready: Collection[str]) -> list[ReplicaType]:
+        """Like `finished`, `running` counts the requests on replicas that are not ready too."""
+        types, ready = [], set(ready)
+        for gpu, capacity in self.capacities.items():
+            own = [each for each in placements if each.gpu == gpu]
             running = sum(attempt.request.is_demand for each in own for attempt in each.attempts.values())
-            types.append(ReplicaType(gpu, capacity, len(own), running, self._finished[gpu]))
+            replicas = sum(each.id in ready for each in own)
+            types.append(ReplicaType(gpu, capacity, replicas, running, self._finished[gpu]))
         return types
 
     def evacuated(self, replica_id: str, cause: Cause, requests: int) -> None:

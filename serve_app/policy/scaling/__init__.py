@@ -45,7 +45,7 @@ class Observation(NamedTuple):
     ready: int
     starting: int
     startup_s: float | None = None  # what the next replica would take, as when it only has to wake
-    types: Sequence[ReplicaType] = ()  # of a mixed fleet, the preferred first
+    types: Sequence[ReplicaType] = ()  # the preferred first; none until a replica has reported
 
 
 class Decision(NamedTuple):

@@ -110,9 +110,9 @@ class Workload:
 
     def _measure(self, seen: Observation, elapsed_s: float) -> None:
         demand, running_s, finished, found = seen.demand, ASSUMED_SERVICE_S, 1.0, []
-        for each in seen.types or [
-            ReplicaType("", seen.capacity, seen.ready, demand.running, demand.finished)
-        ]:
+        name = next(reversed(self._throughputs), "")  # the best guess, until a replica has reported its type
+        guess = ReplicaType(name, seen.capacity, seen.ready, demand.running, demand.finished)
+        for each in seen.types or [guess]:
             learnt = self._throughputs[each.name] = self._throughputs.get(each.name) or Throughput()
             in_cache = (
                 each.capacity.kv_tokens // max(self._kv_tokens, 1) if each.capacity.kv_tokens else math.inf

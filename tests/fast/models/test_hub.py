@@ -248,16 +248,18 @@ async def test_status_shows_each_commit(hub, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
-def test_a_folder_that_was_overwritten_starts_no_process(tmp_path, name):
+def test_a_folder_that_was_overwritten_starts_no_process_and_continues_no_stream(tmp_path, name):
     write_llama_style_model(tmp_path)
     (tmp_path / "model.safetensors").write_bytes(bytes(10**6))
     model = pinned(ModelSettings(model=str(tmp_path)), {})
     (tmp_path / name).write_bytes(same := (tmp_path / name).read_bytes())
     check_files(model)
+    assert pinned(model.as_configured, {}).fingerprint == model.fingerprint
 
     (tmp_path / name).write_bytes(same[::-1].replace(b"\0", b"\1"))
     with pytest.raises(StartFailed, match="never mixes two versions"):
         check_files(model)
+    assert pinned(model.as_configured, {}).fingerprint != model.fingerprint
 
 
 async def test_stored_work_outlasts_an_outage_of_its_adapters_hub(hub, tmp_path, monkeypatch):

@@ -4,11 +4,15 @@ import asyncio
 import time
 
 import pytest
+from msgspec.structs import replace
 
+from serve_app.config.model import ModelSettings
+from serve_app.controller.release import Build
 from serve_app.core.errors import TransientFailure
 from serve_app.core.status import ReplicaStatus
 from serve_app.protocol.heartbeats import ModelSummary, Summary
-from tests.support.fleet import Bench, make_request
+from tests.support.controller import release
+from tests.support.fleet import Bench, make_request, ticket_for
 
 LONG = 50_000
 
@@ -122,6 +126,38 @@ async def test_a_stream_stays_on_a_draining_replica_that_has_no_like_and_fails_c
     await bench.pass_time(1.5)
     with pytest.raises(TransientFailure, match="no other has its precision"):
         await stream
+
+
+@pytest.mark.parametrize(("offered", "goes_to"), [(["first", "other"], "first"), (["other"], "other")])
+async def test_the_next_stage_of_a_reply_keeps_its_precision_while_a_replica_has_it(offered, goes_to):
+    bench, request = Bench(), make_request(max_tokens=LONG)
+    tasks, ticket = await running_on(bench, "first"), ticket_for(request)
+    await bench.gateway.run(request, ticket, lambda _: True)
+    await add_quantized(bench, "other")
+    bench.list(offered)
+    await bench.pass_time(0.25)
+    before, during = counts(bench), []
+
+    await bench.gateway.run(
+        replace(request, delivered_ids=[7]), ticket, lambda _: during.append(counts(bench)) or True
+    )
+
+    assert during == [before | {goes_to: before[goes_to] + 1}]
+    await cancel(*tasks)
+
+
+def test_other_weights_or_another_way_to_quantize_them_are_another_precision():
+    blocks = [{}, {"model_weights": "s3://a/b"}, {"model_weights": "s3://a/c"}]
+    blocks += [{"quantization_config": {"linear": "fp8_per_block"}}, {"enforce_eager": True}]
+
+    assert len({ModelSettings(model="m", vllm=each).precision() for each in blocks}) == 4
+
+
+def test_a_model_that_takes_any_gpu_has_the_precisions_of_those_that_it_is_on():
+    config = release({"model": "m", "engine": "vllm"})
+    model = Build.of(config, config.settings.models, {}, None, 0).models["m"]
+
+    assert (model.precisions({"T4"}), model.precisions({"L4"})) == (("float16",), ("auto",))
 
 
 async def test_the_autoscaler_hears_of_each_type():
