@@ -18,10 +18,8 @@ from serve_app.protocol.hosts import HostHeartbeat, HostReply, Order, OrderKind,
 _GONE_S = 2  # of silence, from a host that Serve does not list
 _LISTED_GONE_S = 20
 _LONGEST_BACKOFF_S = 60
-_SHUN_AFTER, _SHUN_S = (
-    2,
-    600,
-)  # failed starts in a row on one group, and for how long the others then come first
+_SHUN_AFTER = 2  # failed starts in a row on one group
+_SHUN_S = 600  # for how long the other groups then come first
 _BEGUN: dict[OrderKind, tuple[State, EventKind | None]] = {
     "start": ("starting", "replica_started"),
     "wake": ("waking", "replica_woke"),
