@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request
 from starlette.responses import Response
 
 from serve_app.core.changes import Applied, ConfigState, Deployer
-from serve_app.core.errors import ConfigError, Forbidden, InvalidRequest, StartFailed, SwitchedOff
+from serve_app.core.errors import ConfigError, Conflict, Forbidden, InvalidRequest, StartFailed
 from serve_app.core.fleet_events import record_event
 from serve_app.gateway.api.http.body import read_body
 from serve_app.gateway.api.http.exchange import json_reply
@@ -24,7 +24,7 @@ def router(service: Service, deployer: Deployer | None) -> APIRouter:
             )
         service.keys.require_operator(request.state.key_name, "change the config")
         if deployer is None:
-            raise SwitchedOff("This server runs without Ray, so its config cannot change.")
+            raise Conflict("This server runs without Ray, so its config cannot change.")
         return deployer
 
     @routes.put("/config", openapi_extra=describe(reply=Applied))
