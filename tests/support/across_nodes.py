@@ -12,7 +12,9 @@ from tests.support.server import gone, wait_for
 
 def deploy(cluster, model, replicas):
     bounds = {"min_replicas": replicas, "max_replicas": replicas}
-    cluster.deploy(document_of(model | {"name": "m", "nodes_per_replica": 2}, {"scaling": {"m": bounds}}, {}))
+    config = document_of(model | {"name": "m", "nodes_per_replica": 2}, {"scaling": {"m": bounds}}, {})
+    # The nodes share one port, and a stream through a node's own proxy would be lost with that node.
+    cluster.deploy(config | {"proxy_location": "HeadOnly"})
 
 
 def running(cluster):

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from serve_app.config.live import LiveSettings, Recovery, Scaling
 from serve_app.config.model import ModelSettings
+from serve_app.core.engine import Capacity
 from serve_app.core.errors import ModelReplaced, QueueTimeout
 from serve_app.core.fleet_events import record_event
 from serve_app.core.status import ModelStatus, ReplicaState, ReplicaStatus
@@ -33,6 +34,7 @@ class ReplicaView:
     """Only its `ReplicaPool` writes it."""
 
     id: str
+    capacity: Capacity
     running: int = 0
     silent_s: float = 0.0
     fault: Cause | None = None
@@ -59,7 +61,7 @@ class ReplicaPool:
         if (replica := self.replicas.get(report.replica_id)) is None:
             if report.state == "asleep":
                 return
-            replica = self.replicas[report.replica_id] = ReplicaView(report.replica_id)
+            replica = self.replicas[report.replica_id] = ReplicaView(report.replica_id, report.capacity)
         replica.running, replica.draining, replica.silent_s = report.running, report.state != "running", 0.0
         placement = self.dispatcher.receive(report)
         if not report.alive:
@@ -145,7 +147,10 @@ class ReplicaPool:
             view = self.replicas.get(posted.id)
             unheard = posted.state if posted.state in ("asleep", "waking") else "starting"
             if state := self.state(view.id) if view else unheard:
-                replicas.append(replace(posted, state=state, running=view.running if view else 0))
+                shown = replace(posted, state=state, running=view.running if view else 0)
+                if view:  # a new replica's first report gets here before its heartbeat does
+                    shown.slots, shown.kv_tokens = view.capacity.slots, view.capacity.kv_tokens
+                replicas.append(shown)
         target = scaling.min_replicas if summary.target_replicas is None else summary.target_replicas
         unplaced = target - len(replicas)
         replicas += [
