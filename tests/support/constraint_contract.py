@@ -97,7 +97,11 @@ class _Borrowed:
 
     def __init__(self, subject, **capacity):
         self._capacity, self.can_resume = replace(subject.capacity, **capacity), subject.engine.can_resume
-        self.submit, self.stats = subject.engine.submit, subject.engine.stats
+        self.submit, self.stats, self.grant = (
+            subject.engine.submit,
+            subject.engine.stats,
+            subject.engine.grant,
+        )
 
     async def start(self):
         return self._capacity
