@@ -197,6 +197,7 @@ class Controller:
         if not self.superseded:
             follow = gateways.all_serve(self._generation)
             paused = {name for name, each in self._traffic.items() if each.demand.paused}
+            rollout.has_heard_gateway = bool(gateways.contacts())
             rollout.step(follow, gateways.refusal(self._generation), paused, self.now_s)
         self._follow_catalog(rollout.history)
         assert rollout.build is not None

@@ -62,6 +62,7 @@ class Rollout:
         self.untried: set[str] = set()  # models that start one worker, to show that they can
         self.changed: set[str] = set()  # models whose workers are being replaced
         self.gateway_failure: str | None = None  # in its own words
+        self.has_heard_gateway = False  # Serve says so later, and not at all once it has another config
         self._deployed: Deployed | None = None
         self._refusal: str | None = None
         self._waiting: list[str] | None = None  # for these models' workers; None until it has looked
@@ -172,7 +173,7 @@ class Rollout:
                 record_event("rollout_finished", "The new config serves.")
             history.served, history.finished, self.changed = build, True, set()
             self._keep_working(build.release, build.is_valid)
-        elif self.working is None and has_gateways and any(map(self._answers, build.models)):
+        elif self.working is None and self.has_heard_gateway and any(map(self._answers, build.models)):
             history.served = build  # clients can use it already, so it is what a bad config must not cost
             self._keep_working(build.release, build.is_valid)
 

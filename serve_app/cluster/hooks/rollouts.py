@@ -4,6 +4,7 @@ import contextlib
 import json
 import pickle
 import re
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,9 @@ def with_version(deployment: serve.Deployment, version: str) -> serve.Deployment
     """Make the deployment's replicas restart only when `version` or their Ray options change."""
     config = _OwnVersion.model_construct(**dict(deployment._deployment_config))
     config._own_version = version
+    # After a build, Serve stops autoscaling every deployment whose config has not changed. So each build
+    # changes, by too little to matter, a setting that no replica reads.
+    config.rolling_update_percentage += time.time() * 1e-15
     deployment._deployment_config = config
     return deployment
 
