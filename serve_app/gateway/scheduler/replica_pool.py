@@ -148,7 +148,7 @@ class ReplicaPool:
             unheard = posted.state if posted.state in ("asleep", "waking") else "starting"
             if state := self.state(view.id) if view else unheard:
                 shown = replace(posted, state=state, running=view.running if view else 0)
-                if view:  # a new replica's first report gets here before its heartbeat does
+                if view and not posted.kv_tokens:  # a new replica's first report outruns its heartbeat
                     shown.slots, shown.kv_tokens = view.capacity.slots, view.capacity.kv_tokens
                 replicas.append(shown)
         target = scaling.min_replicas if summary.target_replicas is None else summary.target_replicas
