@@ -64,7 +64,7 @@ _PANELS: list[tuple[str, str, dict[str, str]]] = [
         "percentunit",
         {
             "{{model}}": _rate("replica_accepted_draft_tokens_total")
-            + f" / {_rate('replica_draft_tokens_total')}"
+            + f" / clamp_min({_rate('replica_draft_tokens_total')}, 1e-9)"
         },
     ),
     ("Preemptions in the engine", "short", {"{{model}}": _rate("replica_engine_preemptions_total")}),
