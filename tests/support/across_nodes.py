@@ -50,7 +50,8 @@ def engine_processes(node):
 
 def nodes_of(cluster, replica, nodes):
     """Its leader's node and its follower's, of `nodes`, which is by id."""
-    (host,) = (each for each in cluster.status()["hosts"] if each["id"] == replica["host"])
+    # A new host is listed at the controller's next tick, which its first replica can outrun.
+    (host,) = wait_for(lambda: [each for each in cluster.status()["hosts"] if each["id"] == replica["host"]])
     return [nodes[id] for id in (host["node"], *host["other_nodes"])]
 
 
