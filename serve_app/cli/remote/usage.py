@@ -25,6 +25,7 @@ _TITLES = {
     "input_cached_tokens": "cached",
     "output_tokens": "output",
     "errors": "errors",
+    "seconds": "audio seconds",
     "gpu_seconds": "gpu seconds",
     "cost": "cost",
 }
@@ -86,10 +87,8 @@ def usage(
     )
     if rows:
         labels = [*([period] if period else []), *groups]
-        titles = _TITLES | {
-            name: name.replace("_", " ") for name in rows[0] if name not in (*labels, *_TITLES)
-        }
-        print_table([*labels, *titles.values()], ([row[name] for name in (*labels, *titles)] for row in rows))
+        cells = ([row[name] for name in (*labels, *_TITLES)] for row in rows)
+        print_table([*labels, *_TITLES.values()], cells)
 
 
 def _grouping(options: list[str]) -> tuple[list[str], str | None]:
