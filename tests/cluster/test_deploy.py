@@ -97,6 +97,9 @@ def test_with_no_spare_gpu_requests_wait_while_the_old_version_comes_back(cluste
         assert "CUDA out of memory." in roll_out(cluster, cluster.deploy, config)["message"]
         assert [replica["slots"] for replica in wait_for(cluster.replicas, 180)] == [16]
     assert cluster.status()["gateway_pids"] == gateways
+    # Until Serve has the working config back, it would take the next test's config for the one that it has.
+    restored = "serves again. A new replica of"
+    wait_for(lambda: restored in " ".join(cluster.serve("status").replace("\\", " ").split()), 180)
 
 
 def test_the_failed_config_costs_nothing_when_an_operator_submits_it_again(cluster, one_replica):
