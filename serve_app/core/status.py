@@ -24,8 +24,8 @@ class Demand(Struct, kw_only=True):
     # The rest only ever rises.
     arrived: int = 0
     finished: int = 0  # left a replica for good, cancelled or not
-    timed: int = 0  # live requests that got a first token, or that left after waiting too long for one
-    missed: int = 0  # those of them that waited longer than `first_token_s`
+    timed: int = 0  # live requests that got a first token, and the missed
+    missed: int = 0  # waited longer than `first_token_s`, or were refused or timed out by the queue
     slow: int = 0  # those of the missed that would have been late on an idle replica too
 
 

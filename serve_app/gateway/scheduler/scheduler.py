@@ -14,7 +14,7 @@ from serve_app.config.settings import Settings
 from serve_app.core.backend import Ticket, current_urgency
 from serve_app.core.background import every, in_background
 from serve_app.core.engine import Capacity
-from serve_app.core.errors import ForebayError, Unavailable
+from serve_app.core.errors import ForebayError, QueueFull, Unavailable
 from serve_app.core.hooks import lost_hooks
 from serve_app.core.request import Work
 from serve_app.core.status import Quota, Status, TargetStatus
@@ -110,7 +110,12 @@ class Scheduler:
 
     def check_queue(self, model: str, key_name: str) -> None:
         if current_urgency.get() == "live" and (pool := self._pools.get(model)):
-            pool.dispatcher.backlog.check(model, key_name, self._live.share_of(key_name), self._live.limits)
+            live, dispatcher = self._live, pool.dispatcher
+            try:
+                dispatcher.backlog.check(model, key_name, live.share_of(key_name), live.limits)
+            except QueueFull:
+                dispatcher.stats.turned_away()
+                raise
 
     def admit(self, ticket: Ticket) -> AbstractAsyncContextManager[None]:
         if self._view.summary.closing:
@@ -122,11 +127,19 @@ class Scheduler:
         if pool is None or (pool.retired and not ticket.begun):
             raise replaced(work.model)
         dispatcher, self._active[pool] = pool.dispatcher, None
-        request = dispatcher.submit(work, ticket, self._live.share_of(ticket.key_name))
+        try:
+            request = dispatcher.submit(work, ticket, self._live.share_of(ticket.key_name))
+        except QueueFull:
+            if ticket.urgency == "live":
+                dispatcher.stats.turned_away()
+            raise
         if not pool.usable and len(dispatcher.backlog.queue_of(ticket)) == 1:
             self._call_for(pool)
         try:
             await request.deliver(take, self._coalescer)
+        except ForebayError as error:
+            dispatcher.stats.failed(request, error)
+            raise
         finally:
             dispatcher.withdraw(request)
             ticket.used_tokens += request.used_tokens

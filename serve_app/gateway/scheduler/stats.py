@@ -7,6 +7,7 @@ from typing import get_args
 
 from serve_app.config.live import LiveSettings
 from serve_app.core.engine import Capacity
+from serve_app.core.errors import ForebayError, InvalidRequest, QueueFull, QueueTimeout
 from serve_app.core.fleet_events import record_event
 from serve_app.core.status import Demand
 from serve_app.core.trail import AttemptRecord
@@ -44,6 +45,18 @@ class TrafficStats:
         self.totals.timed += answered or missed
         self.totals.missed += missed
         self.totals.slow += request.started and (now_s - request.started_s) * request.prefill_share > target_s
+
+    def turned_away(self) -> None:
+        """A miss however short the wait was, or a fleet could meet its target by refusing its backlog."""
+        self.totals.timed += 1
+        self.totals.missed += 1
+
+    def failed(self, request: RequestState, error: ForebayError) -> None:
+        if not request.timed and isinstance(error, QueueFull | QueueTimeout):
+            request.timed = True
+            self.turned_away()
+        elif isinstance(error, InvalidRequest):  # no fleet would have answered it
+            request.timed = True
 
     def ended(self, attempt: Attempt, outcome: str) -> None:
         request = attempt.request

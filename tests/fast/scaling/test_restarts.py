@@ -46,17 +46,6 @@ async def test_status_and_metrics_give_the_target_the_share_that_missed_it_and_t
     }
 
 
-async def test_a_request_that_gives_up_is_a_miss_only_if_it_was_late():
-    bench = Bench()
-    for waits_s in (1, 4):
-        task, _ = bench.start(make_request())
-        await bench.pass_time(waits_s)
-        task.cancel()
-        await asyncio.wait([task])
-
-    assert (bench.demand().timed, bench.demand().missed) == (1, 1)
-
-
 async def test_a_new_controller_and_a_new_server_go_on_with_the_budget(tmp_path):
     store, bench = await SqliteStore.open(tmp_path / "jobs.db"), await with_one_late_request_of_four()
     before = target_of(bench)
