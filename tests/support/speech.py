@@ -26,6 +26,13 @@ FORMATS = {
     "flac": ("flac", "flac", 48_000, "stereo", {}),
     "video": ("mp4", "aac", 44_100, "stereo", {}),
 }
+RARE_FORMATS = {
+    "aac": ("adts", "aac", RATE, "mono", {}),
+    "avi": ("avi", "libmp3lame", RATE, "mono", {}),
+    "caf": ("caf", "pcm_s16le", RATE, "mono", {}),
+    "flv": ("flv", "libmp3lame", 22_050, "mono", {}),
+    "mp3-with-no-length": ("mp3", "libmp3lame", RATE, "mono", {"write_xing": "0"}),
+}
 _PEOPLE = ["The doctor", "My brother", "The teacher", "Our manager", "The student", "My sister"]
 _DEEDS = ["opened", "described", "remembered", "discovered", "ordered", "delivered"]
 _THINGS = ["the computer", "the window", "the television", "the newspaper", "the piano", "the picture"]
@@ -41,8 +48,8 @@ def wav(samples, rate=RATE):
 
 
 def recorded(samples, name, rate=RATE, *, starts_s=0):
-    """The file of one of `FORMATS`. In a video the sound may start late."""
-    kind, codec, stored_rate, layout, options = FORMATS[name]
+    """The file of one of the formats. In a video the sound may start late."""
+    kind, codec, stored_rate, layout, options = (FORMATS | RARE_FORMATS)[name]
     with av.open(file := io.BytesIO(), "w", kind, container_options=options) as container:
         sound = container.add_stream(codec, stored_rate, layout=layout)
         if name == "video":

@@ -97,18 +97,31 @@ async def test_no_channel_is_left_out_or_cancels_another(gains):
     assert np.allclose(sound, CHIRP * np.abs(gains).mean(), atol=2)
 
 
-@pytest.mark.parametrize("name", ["wav-8-bit", "mp3", "m4a-in-fragments", "flac"])
+@pytest.mark.parametrize("name", ["wav-8-bit", "mp3", "m4a-in-fragments", "flac", "caf", "flv"])
 async def test_a_file_that_ends_long_before_its_header_says_is_refused(name):
     file = recorded(bursts(2.5), name)
     with pytest.raises(InvalidRequest, match="cut short"):
         await decoded(file[: len(file) // 3])
 
 
-@pytest.mark.parametrize("name", ["ogg-opus", "webm-with-no-duration", "flac"])
+@pytest.mark.parametrize("name", ["ogg-opus", "webm-with-no-duration", "flac", "mp3-with-no-length", "aac"])
 async def test_a_file_with_a_hole_is_refused(name):
     third = len(file := recorded(bursts(4), name)) // 3
     with pytest.raises(InvalidRequest, match="damaged"):
         await decoded(file[:third] + bytes(third) + file[2 * third :])
+
+
+@pytest.mark.parametrize("name", ["webm-with-no-duration", "mp3-with-no-length", "aac", "avi"])
+async def test_a_download_that_stopped_in_a_file_of_full_size_is_refused(name):
+    half = len(file := recorded(bursts(4), name)) // 2
+    with pytest.raises(InvalidRequest, match=r"damaged|cut short"):
+        await decoded(file[:half] + bytes(half))
+
+
+@pytest.mark.parametrize("name", ["mp3-with-no-length", "aac"])
+async def test_a_tag_with_a_picture_is_no_damage(name):
+    file, tag = recorded(bursts(1), name), b"ID3\3\0\0\0\4\0\0" + np.random.default_rng(0).bytes(4 << 14)
+    assert 2 < len(await decoded(file + tag + file + tag)) / RATE < 3
 
 
 async def test_a_file_that_was_written_to_a_pipe_or_joined_is_whole():

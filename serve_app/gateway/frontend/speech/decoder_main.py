@@ -26,7 +26,7 @@ _FORMATS = "aac,ac3,aiff,amr,asf,au,avi,caf,eac3,flac,flv,matroska,mov,mp3,mpeg,
 _MEMORY_BYTES = 2 * 2**30
 _CPU_S, _SLOWEST_PACE = 20, 20  # it gets so many seconds, and one more for each so many of sound
 _LEAST_GAP_S, _MOST_GAP_S = 0.2, 3600  # a shorter one is jitter, and a longer one a clock that was reset
-_DAMAGED_PACKETS, _DAMAGED_SHARE = 2, 0.02  # a tag between joined files, or a cut end, looks like damage
+_TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")  # between or after MP3 frames, one looks like damage
 _MISSING_S, _MISSING_SHARE = 1, 0.005  # of its sound, that a file may lack
 _UNKNOWN_BYTES = 10**9  # a recorder that cannot go back to the header writes a larger size there
 _OPPOSED = -0.5  # the correlation below which a channel is taken to be wired the wrong way round
@@ -45,32 +45,41 @@ def _open(upload: BinaryIO) -> tuple[Any, Any]:
     return container, stream
 
 
-def _length_s(upload: BinaryIO, asker: socket.socket, most_s: float) -> float:
-    """From the packets, which is quick. A header may have no length, or a wrong one."""
+def _survey(upload: BinaryIO, asker: socket.socket, most_s: float) -> tuple[float, float]:
+    """The seconds of sound, and those that the bytes after the last packet would hold.
+
+    They are told from the packets, which is quick. A header may have no length, or a wrong one.
+    """
     container, stream = _open(upload)
-    length_s = end_s = 0.0
+    length_s, end_s, read_bytes = 0.0, 0.0, 1
     for packet in container.demux():  # a header's length is that of the longest track
         _require_wanted(asker)
         if not packet.size:
             continue
         ticks, tick_s = packet.duration or 0, float(packet.time_base)
         end_s = max(end_s, ((packet.pts or packet.dts or 0) + ticks) * tick_s)
+        read_bytes = max(read_bytes, (packet.pos or 0) + packet.size)
         length_s += ticks * tick_s * (packet.stream_index == stream.index)
         if length_s > most_s + 1:
             raise _Refused("too_long", max(length_s, (container.duration or 0) / av.time_base))
     if (missing_s := _missing_s(upload, container, stream, end_s)) > _MISSING_S + _MISSING_SHARE * end_s:
         raise _Refused("cut_short", missing_s)
-    return length_s
+    kind, size = container.format.name.partition(",")[0], os.fstat(upload.fileno()).st_size
+    # The other formats may end with an index.
+    ends_with_packet = kind in ("aac", "flv", "mpegts") or (kind == "matroska" and not container.duration)
+    return length_s, length_s * (size / read_bytes - 1) * ends_with_packet
 
 
 def _missing_s(upload: BinaryIO, container: Any, stream: Any, end_s: float) -> float:
     """What the header promises and the file lacks. For other formats, FFmpeg only guesses a length."""
     stated_s, size = (container.duration or 0) / av.time_base, os.fstat(upload.fileno()).st_size
     match container.format.name.partition(",")[0]:
-        case "matroska" if stream.duration:  # only a guess gives its track a length
+        case "flv" | "matroska" if stream.duration:  # only a guess gives its track a length
             pass
-        case "flac" | "matroska" | "mov":
+        case "au" | "flac" | "flv" | "matroska" | "mov":
             return float(stated_s - end_s)
+        case "avi" | "caf" if stream.frames < _UNKNOWN_BYTES:  # FFmpeg fits their duration to the file
+            return float(stream.frames * stream.time_base - end_s)
         case "mp3" if stream.bit_rate:  # a guess is made from the size, so it lacks nothing
             return float(stated_s - 8 * size / stream.bit_rate)
         case "wav" | "aiff" if stream.bit_rate:
@@ -82,14 +91,23 @@ def _missing_s(upload: BinaryIO, container: Any, stream: Any, end_s: float) -> f
 
 
 def _frames(container: Any, stream: Any) -> Iterator[Any]:
-    packets = damaged = 0
+    """Where frames have no times, a hole of any size comes as one packet. So damage is told by size too."""
+    sound_s, sound_bytes, lost_s, lost_bytes, tag_s = 0.0, 0, 0.0, 0, -math.inf
     for packet in container.demux(stream):
-        packets += 1
         try:
-            yield from packet.decode()
+            frames = packet.decode()
         except av.InvalidDataError:
-            damaged += 1
-    if damaged > _DAMAGED_PACKETS + _DAMAGED_SHARE * packets:
+            # A tag with a picture can come as several packets, with next to no sound between them.
+            if bytes(packet).startswith(_TAGS) or sound_s - tag_s < _LEAST_GAP_S:
+                tag_s = sound_s
+            else:
+                lost_s += (packet.duration or 0) * stream.time_base
+                lost_bytes += packet.size
+            continue
+        sound_s += sum(frame.samples / frame.sample_rate for frame in frames)
+        sound_bytes += packet.size
+        yield from frames
+    if max(lost_s, sound_s * lost_bytes / max(sound_bytes, 1)) > _MISSING_S:
         raise _Refused("damaged")
 
 
@@ -131,8 +149,9 @@ def _mono(frame: Any) -> bytes:
 
 def _decode(upload: BinaryIO, samples: BinaryIO, asker: socket.socket, rate: int, most_s: float) -> None:
     _limit(resource.RLIMIT_CPU, _CPU_S)
+    length_s, unread_s = _survey(upload, asker, most_s)
     # Some packets do not say how long they are, so the size counts too.
-    length_s = max(_length_s(upload, asker, most_s), min(most_s, os.fstat(upload.fileno()).st_size / 1000))
+    length_s = max(length_s, min(most_s, os.fstat(upload.fileno()).st_size / 1000))
     _limit(resource.RLIMIT_CPU, round(_CPU_S + length_s / _SLOWEST_PACE))
     written = 0
     for data in _samples(upload, rate):
@@ -140,6 +159,8 @@ def _decode(upload: BinaryIO, samples: BinaryIO, asker: socket.socket, rate: int
             raise _Refused("too_long", written / 2 / rate)
         _require_wanted(asker)
         samples.write(data)
+    if unread_s > _MISSING_S and av.logging.get_last_error()[0]:  # with no complaint, they are a tag
+        raise _Refused("damaged")
     samples.flush()
 
 
