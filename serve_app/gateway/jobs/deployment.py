@@ -51,6 +51,11 @@ class Listing(Struct, frozen=True, kw_only=True):
     def shares_port(self, other: "Listing") -> bool:
         return self.address.rpartition(":")[2] == other.address.rpartition(":")[2]
 
+    def is_twin_of(self, other: "Listing") -> bool:
+        """Alike but for the models. Between machines, a port alone says little."""
+        shares_key = self.key_names & other.key_names or not (self.key_names and other.key_names)
+        return bool(shares_key) and (self.application, self.address) == (other.application, other.address)
+
 
 def is_same_deployment(earlier: Listing, now: Listing, *, running: bool | None) -> bool:
     """`running` is None on a store that spans machines, where an upgrade runs two clusters at once."""
@@ -60,9 +65,9 @@ def is_same_deployment(earlier: Listing, now: Listing, *, running: bool | None) 
         return False
     if running is False and earlier.shares_port(now):
         return earlier.shares_model(now)
-    same_keys = earlier.key_names == now.key_names or not (earlier.key_names and now.key_names)
     if earlier.address == now.address:
-        return bool(earlier.models & now.models and (same_keys or earlier.key_names & now.key_names))
+        return bool(earlier.models & now.models) and earlier.is_twin_of(now)
+    same_keys = earlier.key_names == now.key_names or not (earlier.key_names and now.key_names)
     # This may be a second server. Within one deployment, each would cancel the work of keys that it lacks.
     keys_kept = same_keys or (running is False and earlier.key_names <= now.key_names)
     return keys_kept and earlier.models <= now.models
@@ -95,7 +100,7 @@ class Deployment:
         if (own := self._listing) is not None:
             for other in _decoded(await self._store.deployments()):
                 if other.name == name:
-                    return other.shares_model(own) or not await self._store.attended(other.cluster)
+                    return other.shares_model(own) or not await self._runs(other)
         return False
 
     async def predecessors(self) -> list[str]:
@@ -103,19 +108,22 @@ class Deployment:
         name = await self.name()
         if (own := self._listing) is None:
             return []
+        is_like = own.is_twin_of if self._store.spans_machines else own.shares_port
         return [
             other.name
             for other in _decoded(await self._store.deployments())
-            if other.name != name
-            and other.shares_port(own)
-            and await self._store.attended(other.cluster) is False
+            if other.name != name and is_like(other) and not await self._store.attended(other.cluster)
         ]
 
     async def accounts_name(self) -> str:
         """Whose usage and keys it has. They stay with a port, even when a change of models renames it."""
         name, tables = await self.name(), self._store.tables()
         while name not in (homes := await tables.read("homes")):
-            home = next((homes[one] for one in await self.predecessors() if one in homes), name.encode())
+            listed = _decoded(await self._store.deployments())
+            # Those of a stopped deployment may have gone to one that runs.
+            in_use = {homes.get(each.name) for each in listed if await self._store.attended(each.cluster)}
+            left = (homes[one] for one in await self.predecessors() if one in homes)
+            home = next((each for each in left if each not in in_use), name.encode())
             try:
                 await tables.write(Guard("homes", name, b"", home), {})
             except StoreUnavailable:
@@ -184,9 +192,12 @@ class Deployment:
 
         # Of equals, the list has the latest first.
         for each in sorted(listed, key=likeness, reverse=True):
-            if is_same_deployment(each, now, running=await self._store.attended(each.cluster)):
+            if is_same_deployment(each, now, running=await self._runs(each)):
                 return each
         return None
+
+    async def _runs(self, other: Listing) -> bool | None:
+        return None if self._store.spans_machines else await self._store.attended(other.cluster)
 
 
 def _decoded(stored: bytes) -> list[Listing]:
@@ -220,7 +231,8 @@ class Index:
     async def listed(self, key_name: str) -> list[str]:
         """A key's files or batches: those of this deployment, and those that its predecessors finished."""
         ids = await self.ids("owned", key_name)
-        for name in await self.deployment.predecessors():
+        # On another machine, a server that is down for a moment may only look like this one.
+        for name in () if self.store.spans_machines else await self.deployment.predecessors():
             ids += await self.store.ids(label_in(name, "finished", key_name))
         return ids
 

@@ -5,6 +5,7 @@ import copy
 import logging
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import msgspec
@@ -13,6 +14,7 @@ from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from serve_app.core.background import every
 from serve_app.core.errors import StartFailed
 from serve_app.gateway.jobs.job import Job, Kind
 from serve_app.gateway.jobs.redis_scripts import ADD, DEPLOYMENTS_KEY, FORMAT_KEY, SWAP, SWAP_DEPLOYMENTS
@@ -27,6 +29,7 @@ _PREFIXES: dict[Kind, str] = {
     "batch": "forebay:batches:",
     "file": "forebay:files:",
 }
+_CHANNELS = "forebay:running:"
 _TIMEOUT_S = 5
 # Exactly these types. A refused password is a kind of ConnectionError that waiting will not mend.
 _PASSING = (
@@ -43,10 +46,13 @@ _NAME = "The Redis at FOREBAY_REDIS_URL"
 
 
 class RedisStore:
+    spans_machines = True
+
     def __init__(self, redis: Redis, *, may_forget: bool) -> None:
         self._may_forget = may_forget
         self._redis = redis
         self._prefix = _PREFIXES["job"]
+        self._channel = _CHANNELS
         self._commands: Batcher[tuple[Any, ...]] = Batcher(self._send)
         self._memory: dict[str, Any] = {}  # from INFO once it has passed the check; shared by all kinds
 
@@ -55,7 +61,7 @@ class RedisStore:
         try:
             pool = BlockingConnectionPool.from_url(
                 url,
-                max_connections=2,
+                max_connections=3,  # `attend` keeps one
                 timeout=_TIMEOUT_S,
                 socket_timeout=_TIMEOUT_S,
                 socket_connect_timeout=_TIMEOUT_S,
@@ -143,10 +149,39 @@ class RedisStore:
         return bool(await self._commands(("EVAL", SWAP_DEPLOYMENTS, 0, old, new)))
 
     async def attend(self, cluster: str) -> Callable[[], None]:
-        return lambda: None
+        """A subscription ends with its process, where a lease would outlast a quick restart."""
+        tried, self._channel = asyncio.Event(), _CHANNELS + cluster
 
-    async def attended(self, cluster: str) -> None:
-        return None
+        async def subscribe() -> None:
+            with suppress(RedisError, OSError):
+                async with self._redis.pubsub() as subscription:
+                    await subscription.subscribe(self._channel)
+                    async for _ in subscription.listen():
+                        tried.set()
+            tried.set()
+
+        def leave() -> None:
+            staying.cancel()
+
+        staying = asyncio.create_task(every(_TIMEOUT_S, subscribe))
+        try:
+            await tried.wait()
+        except asyncio.CancelledError:
+            leave()
+            raise
+        return leave
+
+    async def attended(self, cluster: str) -> bool:
+        """A Redis that does not count this gateway's own subscription says nothing of another's."""
+        try:
+            _, own, _, theirs = await self._redis.execute_command(
+                "PUBSUB", "NUMSUB", self._channel, _CHANNELS + cluster
+            )
+        except exceptions.ResponseError:
+            return True
+        except (RedisError, OSError) as error:
+            raise _unavailable(error) from error
+        return bool(theirs or not own)
 
     async def close(self) -> None:
         await self._commands.idle()

@@ -32,6 +32,8 @@ class SqliteStore:
     In a statement, `@` stands for the prefix of this kind's tables.
     """
 
+    spans_machines = False
+
     def __init__(self, db: sqlite3.Connection, thread: ThreadPoolExecutor, path: Path) -> None:
         self._path = path
         self._whole = self  # the parts that `of` makes share its state of erasing

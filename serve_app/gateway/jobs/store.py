@@ -33,6 +33,8 @@ class Holding(NamedTuple):
 class Store(Protocol):
     """Every method is atomic, leaves the event loop free, and may raise `StoreUnavailable`."""
 
+    spans_machines: bool
+
     def of(self, kind: Kind) -> Self:
         """The part of the store that holds this kind, over the same connection."""
 
@@ -85,8 +87,8 @@ class Store(Protocol):
     async def attend(self, cluster: str) -> Callable[[], None]:
         """Show that this cluster runs, until the result is called or the process dies."""
 
-    async def attended(self, cluster: str) -> bool | None:
-        """None if the store cannot tell."""
+    async def attended(self, cluster: str) -> bool:
+        """True too if the store cannot tell."""
 
     async def close(self) -> None: ...
 

@@ -343,14 +343,17 @@ async def test_with_keys_off_nobody_makes_one(sqlite, monkeypatch):
         assert (await api.usage(group_by="api_key_id"))[0]["api_key_id"] == "anonymous"
 
 
-async def test_accounts_stay_with_a_port_and_apart_from_another_deployment(sqlite):
-    async with server(sqlite, site=Site("app", "a", "host:1")) as api:
+async def test_accounts_stay_with_a_port_and_apart_from_another_deployment(connect):
+    async with server(await connect(), site=Site("app", "a", "host:1")) as api:
         await api.complete(ann := await api.key("ann"))
-        async with server(sqlite, site=Site("app", "b", "host:2")) as other:
+        async with server(await connect(), site=Site("app", "b", "host:2"), model={"model": "b"}) as other:
             assert ((await other.complete(ann)).status_code, await other.usage()) == (401, [])
-    async with server(sqlite, site=Site("app", "c", "host:1"), model={"model": "newer"}) as api:
+    async with server(await connect(), site=Site("app", "c", "host:1"), model={"model": "newer"}) as api:
         await api.complete(ann)
         assert (await api.counts())[0] == 2
+        # As in a second container, which may have the same address.
+        async with server(await connect(), site=Site("app", "d", "host:1"), model={"model": "d"}) as other:
+            assert ((await other.complete(ann)).status_code, await other.usage()) == (401, [])
 
 
 async def test_users_are_bounded_and_safe_in_a_spreadsheet(sqlite, monkeypatch):
