@@ -193,7 +193,8 @@ class Controller:
         rollout, gateways = self.rollout, self.gateways
         if (target := rollout.history.target) is None or self._listen_ticks or not self.nodes.totals:
             return
-        self.pool.survey(target.environments)
+        assert rollout.build is not None
+        self.pool.survey(target.environments, rollout.build.models.values())
         if not self.superseded:
             follow = gateways.all_serve(self._generation)
             paused = {name for name, each in self._traffic.items() if each.demand.paused}

@@ -69,7 +69,7 @@ class Fleet:
         self.touched: set[str] = set()  # the models whose workers have changed; the reader empties it
         self.moved = False  # whether a host or a worker's state has changed; the reader resets it
         self._deadlines: Mapping[str, float | None] = {}  # of the nodes that are leaving, in Unix time
-        self._shunned_s: dict[tuple[str, str], float] = {}  # until when, by version and group
+        self._shunned_s: dict[tuple[str, str], float] = {}  # until when, by version and kind of host
         self._listed: dict[str, Collection[str]] = {}  # by group
 
     def post(self, beat: HostHeartbeat, now_s: float) -> None:
@@ -100,7 +100,7 @@ class Fleet:
                 self._shunned_s = {
                     key: until_s for key, until_s in self._shunned_s.items() if until_s > now_s
                 }
-                self._shunned_s[failure.version, beat.place.group.name] = now_s + _SHUN_S
+                self._shunned_s[failure.version, beat.place.group.kind] = now_s + _SHUN_S
             record_event("start_failed", failure.cause, model=failure.model, replica=failure.worker)
             self.touched.add(failure.model)
 
@@ -150,9 +150,9 @@ class Fleet:
         is_taken = bool(host.beat.place.group.spot) and host.silent_s > 2 * _GONE_S
         return is_taken or host.beat.leaving or any(node in self._deadlines for node in host.beat.place.nodes)
 
-    def shuns(self, version: str, group: str, now_s: float) -> bool:
-        """Whether that version has lately failed to start on the group's hosts."""
-        return now_s < self._shunned_s.get((version, group), now_s)
+    def shuns(self, version: str, kind: str, now_s: float) -> bool:
+        """Whether that version has lately failed to start on hosts of that kind."""
+        return now_s < self._shunned_s.get((version, kind), now_s)
 
     def list_hosts(self, group: str, host_ids: Collection[str]) -> None:
         """Serve's word on which of a group's hosts are alive."""

@@ -23,7 +23,7 @@ class Nodes:
         self.growth: Growth = "by hand"
         self.totals: dict[str, Mapping[str, float]] = {}
         self.leaving: Collection[str] = ()
-        self._spot: set[str] = set()
+        self.spot: set[str] = set()
         self._looks: dict[str, deque[tuple[float, float]]] = {}
         self._foreign: dict[str, tuple[float, float]] = {}  # the GPUs and CPUs that others hold
 
@@ -31,7 +31,7 @@ class Nodes:
         """A host holds its GPUs for some seconds before it posts. So only what stays held is another's."""
         self.growth, self.totals = growth, {name: node.total for name, node in nodes.items()}
         self._looks = {name: self._looks.get(name, deque(maxlen=_REMEMBERED_LOOKS)) for name in nodes}
-        self._spot = {name for name, node in nodes.items() if node.spot}
+        self.spot = {name for name, node in nodes.items() if node.spot}
         ours = _held(hosts)
         for name, (total, available, _) in nodes.items():
             gpus, cpus = (
@@ -60,7 +60,7 @@ class Nodes:
         }
 
     def takes(self, node: str, group: Group) -> bool:
-        if node in self.leaving or group.spot not in (None, node in self._spot):
+        if node in self.leaving or group.spot not in (None, node in self.spot):
             return False
         return group.gpu is None or f"accelerator_type:{group.gpu}" in self.totals[node]
 

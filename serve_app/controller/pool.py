@@ -53,8 +53,9 @@ class Pool:
         self._fleet, self._nodes, self._measure = fleet, nodes, measure
         self._measured: dict[_Measured, Footprint | None] = {}  # None while it is measured
         self._footprints: dict[tuple[str, str], Footprint] = {}  # by model and group, for the next start
-        self._wanted_hosts: dict[str, int] | None = None
-        self._groups: dict[str, Group] = {}
+        self._wanted_hosts: dict[str, int] | None = None  # by deployment, as is the next
+        self._deployed: dict[str, Group] = {}
+        self._groups: dict[str, Group] = {}  # by kind, the one that gets the new hosts
         self._room: dict[str, float] = {}  # for more hosts, by group
         self._supply = Supply()
         self.shortages: dict[str, str] = {}  # why a model lacks replicas that no swap can give it
@@ -62,29 +63,35 @@ class Pool:
 
     def hosts_wanted(self, group: str, *, at_hand: bool = False) -> int | None:
         """None until it is known. `at_hand` leaves out those that would wait for a node."""
-        if self._wanted_hosts is None or group not in self._groups:
+        if self._wanted_hosts is None or group not in self._deployed:
             return None
         wanted = self._wanted_hosts.get(group, 0)
         if not (at_hand or self._nodes.growth == "never"):
             return wanted
         # Not by what is free, since a host that is starting holds its GPUs before it is known.
-        return int(min(wanted, self._nodes.room_for(self._groups[group], self._nodes.totals)))
+        return int(min(wanted, self._nodes.room_for(self._deployed[group], self._nodes.totals)))
 
     def has_room(self, model: ModelVersion) -> bool:
         """Whether a worker of it could start now, and take nothing from another."""
         for group in model.groups:
-            share = self._footprints.get((model.name, group.name), Footprint()).share
-            if self._room.get(group.name, 0) >= 1 or any(
+            share = self._footprints.get((model.name, group.kind), Footprint()).share
+            if self._room.get(group.kind, 0) >= 1 or any(
                 sum(map(_share_of, host.workers.values())) + share <= 1 + _ROUNDING
-                for host in self._usable(group.name)
+                for host in self._usable(group.kind)
             ):
                 return True
         return False
 
-    def survey(self, groups: Iterable[Group]) -> None:
-        """Take the groups that may have hosts, and count the room for more."""
+    def survey(self, groups: Iterable[Group], models: Iterable[ModelVersion]) -> None:
+        """Take the groups that may have hosts and the models that are to run, and count the room for more."""
+        hosted = (host.beat.place.group for host in self._fleet.hosts.values() if not host.released)
+        self._deployed = {group.name: group for group in (*hosted, *groups)}
+        wanted = (group for model in models for group in model.groups)
+        self._groups = {group.kind: group for group in (*self._deployed.values(), *wanted)}
+        self._count_room()
+
+    def _count_room(self) -> None:
         places = [host.beat.place for host in self._fleet.hosts.values() if not host.released]
-        self._groups = {group.name: group for group in {*groups, *(place.group for place in places)}}
         self._free = self._nodes.free(places)
         self._room = {name: self._nodes.room_for(group, self._free) for name, group in self._groups.items()}
 
@@ -110,12 +117,18 @@ class Pool:
         for host in map(self._fleet.hosts.__getitem__, decision.release):
             # Serve may have made it for a draining node's workers, whose host it has yet to tell.
             host.released = bool(host.last_order or host.workers) or now_s - host.met_s > _NEW_HOST_S
-        # Serve no longer counts a host that it has told to stop. It looks only at a host's first node.
-        told = (it for it in hosts if it.beat.leaving or it.beat.place.node in self._nodes.leaving)
-        leaving = Counter(each.beat.place.group.name for each in told if not each.released)
-        self._wanted_hosts = {name: max(count - leaving[name], 0) for name, count in decision.hosts.items()}
+        wanted = Counter({self._groups[kind].name: count for kind, count in decision.hosts.items()})
+        for host in hosts:
+            place = host.beat.place
+            if place.id not in decision.release:  # it may be of an earlier group of its kind
+                wanted[self._groups[place.group.kind].name] -= 1
+                wanted[place.group.name] += 1
+            # Serve no longer counts a host that it has told to stop. It looks only at a host's first node.
+            if not host.released and (host.beat.leaving or place.node in self._nodes.leaving):
+                wanted[place.group.name] -= 1
+        self._wanted_hosts = +wanted
         if decision.release:
-            self.survey(list(self._groups.values()))
+            self._count_room()
 
     def _note_shortages(self, snapshot: Snapshot) -> None:
         """A cluster may be given nodes by hand, so a config whose `min_replicas` do not fit is kept."""
@@ -146,7 +159,7 @@ class Pool:
             neighbours = neighbours_of(len(on_gpus), gpus)
         gpu_bytes: dict[str, int | None] = {}
         for host in hosts:
-            name, own = host.beat.place.group.name, host.beat.gpu_bytes
+            name, own = host.beat.place.group.kind, host.beat.gpu_bytes
             gpu_bytes[name] = min(filter(None, (gpu_bytes.get(name), own)), default=None)
         for name, group in self._groups.items():
             gpu_bytes.setdefault(name, int(GPU_TYPES[group.gpu].memory_gib * _GIB) if group.gpu else None)
@@ -157,13 +170,13 @@ class Pool:
 
     def _model(self, want: Want, gpu_bytes: dict[str, int | None], neighbours: int, now_s: float) -> Model:
         model, fits, is_measured = want.model, [], True
-        groups = [each for each in model.groups if not self._fleet.shuns(model.version, each.name, now_s)]
+        groups = [each for each in model.groups if not self._fleet.shuns(model.version, each.kind, now_s)]
         ranks = {gpu: rank for rank, gpu in enumerate(model.variants)}
         for group in groups or model.groups:
-            measured = self._footprint(model, group, gpu_bytes[group.name], neighbours)
+            measured = self._footprint(model, group, gpu_bytes[group.kind], neighbours)
             is_measured &= measured is not None
-            footprint = self._footprints[model.name, group.name] = measured or Footprint()
-            fits.append(Fit(group.name, footprint.share, footprint.asleep_share, ranks.get(group.gpu, 0)))
+            footprint = self._footprints[model.name, group.kind] = measured or Footprint()
+            fits.append(Fit(group.kind, footprint.share, footprint.asleep_share, ranks.get(group.gpu, 0)))
         failure, workers = self._fleet.failures.get(model.version), self._fleet.workers[model.name].values()
         took_s, footprint = self._fleet.took_s[model.name], self._footprints[model.name, fits[0].group]
         # A sleeper keeps it too. Ranks share it, so no process counts it as its own.
@@ -197,7 +210,7 @@ class Pool:
             return Footprint()
         if not group.gpus:
             # A worker has a host, and so a CPU, of its own while the cluster has one or can get one.
-            alone = group.cpus and (self._room[group.name] or self._nodes.growth == "on demand")
+            alone = group.cpus and (self._room[group.kind] or self._nodes.growth == "on demand")
             return Footprint(share=1.0 if alone else 0.0)
         settings = model.settings_on(group)
         if (key := (model.version, settings.gpu_type, gpu_bytes, neighbours)) not in self._measured:
@@ -247,11 +260,11 @@ class Pool:
         place = host.beat.place
         return Host(
             id=place.id,
-            group=place.group.name,
+            group=place.group.kind,
             node=place.node,
             other_nodes=place.other_nodes,
             workers=workers,
-            leaving=self._fleet.is_leaving(host),
+            leaving=self._is_leaving(host),
         )
 
     def _node_views(self, hosts: list[HostView]) -> dict[str, Node]:
@@ -281,7 +294,7 @@ class Pool:
                 model=model.name,
                 version=model.version,
                 fingerprint=settings.fingerprint,
-                footprint=self._footprints[model.name, place.group.name],
+                footprint=self._footprints[model.name, place.group.kind],
                 status=ReplicaStatus(
                     id=worker_id,
                     state="starting",
@@ -298,11 +311,15 @@ class Pool:
             return
         self._fleet.order(host, action.kind, replace(record, reason=action.reason), now_s, settings)
 
-    def _usable(self, group: str) -> list[HostView]:
-        hosts = (
-            host for host in self._fleet.hosts.values() if not (host.released or self._fleet.is_leaving(host))
-        )
-        return [host for host in hosts if host.beat.place.group == self._groups.get(group)]
+    def _is_leaving(self, host: HostView) -> bool:
+        """Also one that got onto a spot node before the config had a model with `spot`."""
+        place = host.beat.place
+        strays = self._groups[place.group.kind].spot is False and not self._nodes.spot.isdisjoint(place.nodes)
+        return strays or self._fleet.is_leaving(host)
+
+    def _usable(self, kind: str) -> list[HostView]:
+        hosts = (host for host in self._fleet.hosts.values() if host.beat.place.group.kind == kind)
+        return [host for host in hosts if not (host.released or self._is_leaving(host))]
 
 
 def _share_of(worker: WorkerRecord) -> float:

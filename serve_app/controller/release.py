@@ -160,15 +160,14 @@ class Build:
             models[model.name] = ModelVersion(
                 model.name,
                 model.fingerprint,
-                digest_of(replica_settings(model), model.folder_stamps, stamp, has_spot),
+                digest_of(replica_settings(model), model.folder_stamps, stamp),
                 digest_of(model.model_dump(), model.folder_stamps),
                 tuple(dict.fromkeys(usable)),
                 model,
             )
         if served is not None:
-            environments |= {
-                it: served.environments[it] for each in served.models.values() for it in each.groups
-            }
+            kinds = {it.kind for each in served.models.values() for it in each.groups}
+            environments |= {it: own for it, own in served.environments.items() if it.kind in kinds}
         live = release.live if release.is_valid else LiveSettings()
         bounds = {name: Bounds(**live.scaling_of(name).model_dump()) for name in models}
         # A copy, so that what `release` has parsed does not travel with it.

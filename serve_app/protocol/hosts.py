@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from serve_app.core.gpus import Footprint
 from serve_app.core.status import ReplicaStatus
@@ -19,7 +20,7 @@ Step = Literal["start", "wake", "reload", "sleep"]
 
 
 class Group(Struct, frozen=True, dict=True, cache_hash=True):
-    """A kind of host. Each has a Serve deployment of its own."""
+    """Hosts that are alike. Each group has a Serve deployment of its own."""
 
     gpus: int
     gpu: str | None = None  # their type; None for any
@@ -34,10 +35,16 @@ class Group(Struct, frozen=True, dict=True, cache_hash=True):
 
     @cached_property
     def name(self) -> str:
-        kind = f"{self.gpus}x{self.gpu or 'GPU'}" if self.gpus else f"{self.cpus}xCPU"
+        """Of its deployment."""
+        size = f"{self.gpus}x{self.gpu or 'GPU'}" if self.gpus else f"{self.cpus}xCPU"
         market = {None: "", True: "-spot", False: "-ondemand"}[self.spot]
         spread = f"-{self.nodes}nodes" if self.nodes > 1 else ""
-        return f"Host-{kind}{spread}{market}-{self.environment[:6]}"
+        return f"Host-{size}{spread}{market}-{self.environment[:6]}"
+
+    @cached_property
+    def kind(self) -> str:
+        """What the pool calls it. Hosts on any node and on demand are one kind, so one can stand in."""
+        return replace(self, spot=self.spot or None).name
 
 
 class Place(Struct, frozen=True, kw_only=True):

@@ -34,6 +34,9 @@ class Supply:
                 self._ordered_s[group] = since_s = ordered_s.get(group, now_s)
                 # A cloud takes a spot machine back because it has run out of them.
                 if now_s - since_s >= patience_s or (group in lost and group in snapshot.spot):
+                    # The other spot types may be as scarce, so the wait for them does not come on top.
+                    for each in () if group in self._overdue_s else _spot_after(group, snapshot):
+                        self._overdue_s[each] = now_s
                     self._overdue_s[group] = now_s
             elif group in came:
                 self._overdue_s.pop(group, None)
@@ -45,3 +48,10 @@ class Supply:
             group: at_s for group, at_s in self._overdue_s.items() if now_s - at_s < _REMEMBERED_S
         }
         self.short = frozenset(self._overdue_s)
+
+
+def _spot_after(group: str, snapshot: Snapshot) -> set[str]:
+    """The spot groups that some model falls back to from this one."""
+    orders = ([fit.group for fit in model.fits] for model in snapshot.models)
+    later = (each for order in orders if group in order for each in order[order.index(group) :])
+    return {each for each in later if each in snapshot.spot}

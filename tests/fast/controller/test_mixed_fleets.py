@@ -64,6 +64,17 @@ def test_the_next_type_is_ordered_only_once_the_first_is_overdue_and_goes_when_t
     assert (awake_on(cluster), ordered(cluster)) == (["L4-1", "L4-2"], {})
 
 
+def test_on_demand_is_ordered_after_one_wait_however_many_spot_types_there_are():
+    cluster = cluster_of({"gpu": ["L4", "A10G", "T4"], "spot": True}, min_replicas=1)
+    assert ordered(cluster) == {"L4-spot": 1}
+
+    cluster.pass_time(60)
+    assert ordered(cluster) == {"L4-spot": 1, "A10G-spot": 1, "T4-spot": 1, "L4": 1}
+    join(cluster, "A10G-1-spot")
+    cluster.pass_time(5)
+    assert (awake_on(cluster), ordered(cluster)) == (["A10G-1-spot"], {"L4-spot": 1})
+
+
 def test_a_type_on_which_the_model_does_not_start_is_passed_over():
     broken = {"type": "L4", "simulated": {"start_error": "Out of memory."}}
     cluster = cluster_of({"gpu": [broken, "T4"]}, "L4-1", "T4-1")
@@ -120,6 +131,30 @@ def test_a_model_without_spot_keeps_off_the_spot_nodes_of_another():
     cluster = cluster_of({"gpu": "T4", "spot": True}, "T4-1-spot", "T4-2-spot", others=["steady"])
 
     assert (list(cluster.workers("m").values()), cluster.workers("steady")) == (["awake"], {})
+
+
+def test_the_first_spot_model_moves_only_the_replicas_that_are_on_spot_nodes():
+    def apply(*others, **more):
+        model = {"model": "m", "gpu": "T4", **more}
+        time_s = cluster.apply(release(model, *others, live={"scaling": {"m": {"min_replicas": 2}}}))
+        cluster.pass_time(8)
+        return cluster.controller.verdict(time_s)
+
+    cluster = cluster_of({"gpu": "T4"}, "T4-1", "T4-2-spot", min_replicas=2)
+    before, thrifty = cluster.workers("m"), {"model": "thrifty", "gpu": "L4", "spot": True}
+    join(cluster, "L4-1-spot")
+
+    assert apply(thrifty) is True
+    assert (cluster.workers("m"), ordered(cluster)) == (before, {"T4": 1})
+    join(cluster, "T4-3")
+    cluster.pass_time(6)
+    assert (awake_on(cluster), ordered(cluster)) == (["L4-1-spot", "T4-1", "T4-3"], {})
+    assert len((after := cluster.workers("m")).keys() & before) == 1
+
+    for others, alias in (([thrifty], "a"), ([], "b"), ([], "c")):
+        assert apply(*others, aliases=[alias]) is True
+        assert {place.group for place in cluster.hosts} <= cluster.rollout.build.environments.keys()
+        assert (cluster.workers("m"), ordered(cluster)) == (after, {})
 
 
 def test_a_types_settings_go_over_the_models():
