@@ -10,8 +10,8 @@ from pydantic.fields import FieldInfo
 
 from serve_app.config.base import Section
 from serve_app.config.live import LiveSettings
-from serve_app.config.model import SHARED_WITH_VLLM
 from serve_app.config.settings import Settings
+from serve_app.config.variants import SHARED_WITH_VLLM
 
 EXAMPLE = """\
 http_options:

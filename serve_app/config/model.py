@@ -10,7 +10,6 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
-    ValidationError,
     create_model,
     field_validator,
     model_validator,
@@ -27,6 +26,8 @@ from serve_app.config.engines import (
 from serve_app.config.formats import ReasoningFormatSetting, ToolFormatSetting
 from serve_app.config.gpus import GPU_TYPES, NODE_GPUS
 from serve_app.config.live import Scaling
+from serve_app.config.model_checks import check_together
+from serve_app.config.variants import SHARED_WITH_VLLM, in_our_names, on_type
 from serve_app.core.engine import EngineSpec
 from serve_app.core.request import OPTION_TYPES, OPTIONS
 
@@ -37,33 +38,6 @@ if TYPE_CHECKING:
 else:
     _EngineName = Literal[*ENGINES]
 
-# vLLM's names for the settings that every engine shares. Either spelling may be used.
-SHARED_WITH_VLLM = {
-    "max_model_len": "context_tokens",
-    "max_num_seqs": "slots",
-    "max_num_batched_tokens": "prefill_tokens",
-    "max_logprobs": "max_logprobs",
-    "revision": "revision",
-    "tokenizer": "tokenizer",
-    "tokenizer_revision": "tokenizer_revision",
-    "trust_remote_code": "trust_remote_code",
-    "tensor_parallel_size": "gpus_per_replica",
-    "nnodes": "nodes_per_replica",
-    "enable_lora": "lora",
-    "max_loras": "max_loras",
-    "max_cpu_loras": "max_cpu_loras",
-    "max_lora_rank": "max_lora_rank",
-    "kv_offloading_size": "host_cache_gib",
-}
-OTHER_PARALLEL_SIZES = ("pipeline_parallel_size", "prefill_context_parallel_size")
-
-# What may differ between a model's GPU types. The rest is promised to clients, whichever replica answers.
-_BLOCKS = ("vllm", "transformers", "simulated")
-_OF_A_TYPE = ["gpus_per_replica", "slots", "prefill_tokens", "spare_prefill_tokens", "host_cache_gib"]
-_OF_A_TYPE += ["nodes_per_replica", "max_loras", "max_cpu_loras", *_BLOCKS]
-# These arguments of vLLM's choose the weights, or tell the gateway what a prompt may be.
-_OF_THE_MODEL = ["hf_overrides", "model_weights", "tokenizer_mode", "config_format", "disable_sliding_window"]
-_OF_THE_MODEL += ["language_model_only", "limit_mm_per_prompt", "mm_processor_kwargs"]
 _DTYPE_NAMES = {"half": "float16", "float": "float32"}
 
 
@@ -230,7 +204,7 @@ class ModelSettings(Section):
     @property
     def variants(self) -> "list[ModelSettings]":
         """The settings on each of its GPU types, the preferred first. None of them has a list in `gpu`."""
-        return [self._on_type(entry) for entry in self.gpu] if isinstance(self.gpu, list) else [self]
+        return [on_type(self, entry) for entry in self.gpu] if isinstance(self.gpu, list) else [self]
 
     @property
     def gpu_type(self) -> str | None:
@@ -288,32 +262,6 @@ class ModelSettings(Section):
         parts = _DTYPE_NAMES.get(dtype, dtype), quantization, _digest(others) if any(others) else ""
         return " ".join(filter(None, parts))
 
-    def _on_type(self, entry: str | dict[str, Any]) -> "ModelSettings":
-        own = {"type": entry} if isinstance(entry, str) else dict(entry)
-        if not isinstance(gpu := own.pop("type", None), str):
-            raise ValueError("each entry of 'gpu' is a GPU type, or a block that names one in 'type'.")
-        data = {name: getattr(self, name) for name in self.model_fields_set} | own | {"gpu": gpu}
-        for name in _BLOCKS:
-            if isinstance(block := own.get(name), dict):
-                data[name] = self.model_dump(include={name}, exclude_unset=True).get(name, {}) | block
-        for key in own["vllm"] if isinstance(own.get("vllm"), dict) else ():
-            if (ours := SHARED_WITH_VLLM.get(str(key).replace("-", "_"), "")) not in own:
-                data.pop(ours, None)
-        try:
-            checked = ModelSettings.model_validate(data)
-        except ValidationError as error:
-            first = error.errors()[0]
-            where = "".join(f"{part}: " for part in first["loc"] if part != "gpu")
-            raise ValueError(f"gpu {gpu}: {where}{first['msg'].removeprefix('Value error, ')}") from None
-        changed = {name: value for name, value in checked if value != getattr(self, name)}
-        shared = [f"vllm.{key}" for key in _OF_THE_MODEL if checked.vllm.get(key) != self.vllm.get(key)]
-        if shared := shared or sorted(changed.keys() - {"gpu", *_OF_A_TYPE}):
-            raise ValueError(
-                f"gpu {gpu}: '{shared[0]}' must be the same on every type, so that any replica can take any "
-                f"request. Set it on the model. A type takes: {', '.join(_OF_A_TYPE)}."
-            )
-        return self.model_copy(update=changed)
-
     @classmethod
     def explain_unknown(cls, key: str) -> str:
         if key == "adapters":
@@ -332,18 +280,7 @@ class ModelSettings(Section):
     def _fill_in(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        data = {**data, "name": data.get("name") or data.get("model")}
-        if isinstance(data.get("vllm"), dict):
-            data["vllm"] = {str(key).replace("-", "_"): value for key, value in data["vllm"].items()}
-            for theirs, ours in SHARED_WITH_VLLM.items():
-                if (value := data["vllm"].pop(theirs, None)) is None:
-                    continue
-                if theirs == "tensor_parallel_size" and isinstance(value, int):
-                    others = (data["vllm"].get(key) for key in OTHER_PARALLEL_SIZES)
-                    value *= math.prod(each for each in others if isinstance(each, int) and each > 0)
-                if data.get(ours) not in (None, value):
-                    raise ValueError(f"'{ours}' and 'vllm.{theirs}' are one setting and differ. Keep one.")
-                data[ours] = value
+        data = in_our_names({**data, "name": data.get("name") or data.get("model")})
         if data.get("max_loras") is None and data.get("max_cpu_loras") in range(1, _MAX_LORAS):
             data["max_loras"] = data["max_cpu_loras"]
         return data
@@ -364,63 +301,8 @@ class ModelSettings(Section):
         return gpu
 
     @model_validator(mode="after")
-    def _keeps_running_adapters(self) -> Self:
-        if self.kept_adapters < self.max_loras:
-            raise ValueError(f"max_cpu_loras ({self.max_cpu_loras}) is below max_loras ({self.max_loras}).")
-        return self
-
-    @model_validator(mode="after")
-    def _has_one_tier(self) -> Self:
-        tiers = {
-            "host_cache_gib": self.host_cache_gib,
-            "shared_cache": self.shared_cache,
-            "vllm.kv_transfer_config": self.vllm_arguments.get("kv_transfer_config"),
-        }
-        if len(given := [name for name, value in tiers.items() if value]) > 1:
-            raise ValueError(f"'{given[0]}' and '{given[1]}' each set a cache beyond the GPU. Keep one.")
-        if given and not self.spec.cache_tiers:
-            raise ValueError(
-                f"the {self.engine} engine has only its own KV cache. Remove '{given[0]}', "
-                f"or use 'engine: {ENGINE_FOR_GPUS}'."
-            )
-        if self.tier_bytes and self.task != "generate":
-            raise ValueError(f"'{given[0]}' is for models that generate. Remove it.")
-        return self
-
-    @model_validator(mode="after")
-    def _can_span_nodes(self) -> Self:
-        if self.nodes == 1 or isinstance(self.gpu, list):  # each type is checked by itself
-            return self
-        if not self.spec.spans_nodes:
-            raise ValueError(f"the {self.engine} engine runs on one node. Use 'engine: {ENGINE_FOR_GPUS}'.")
-        if self.gpus % self.nodes:
-            raise ValueError(
-                f"{self.gpus} GPUs do not spread evenly over {self.nodes} nodes. "
-                "Change 'gpus_per_replica' or 'nodes_per_replica'."
-            )
-        for name in ("lora", "host_cache_gib", "shared_cache"):
-            if getattr(self, name):
-                raise ValueError(f"'{name}' needs a replica on one node, not on {self.nodes}. Remove it.")
-        return self
-
-    @model_validator(mode="after")
-    def _engine_can_serve(self) -> Self:
-        spec, other = self.spec, f"use 'engine: {ENGINE_FOR_GPUS}'"
-        if self.task not in spec.tasks:
-            raise ValueError(f"the {self.engine} engine cannot {self.task}. Change 'task', or {other}.")
-        if self.lora and not spec.adapters:
-            raise ValueError(f"the {self.engine} engine runs no adapters. Remove 'lora', or {other}.")
-        if self.gpus > 1 and spec.loads_weights and not spec.uses_gpus:
-            raise ValueError(
-                f"the {self.engine} engine runs on one GPU at most. Lower 'gpus_per_replica', or {other}."
-            )
-        types = [each.gpu for each in self.variants]
-        if twice := [gpu for gpu in types if types.count(gpu) > 1]:
-            raise ValueError(f"'gpu' names the {twice[0]} twice. Keep one.")
-        if self.spot and not self.gpus:
-            raise ValueError("'spot' is for models on GPUs. Remove it, or set 'gpu'.")
-        if self.gpu and not self.gpus:
-            raise ValueError(f"'gpu: {self.gpu}' needs a 'gpus_per_replica' of at least 1.")
+    def _can_work(self) -> Self:
+        check_together(self)
         return self
 
 

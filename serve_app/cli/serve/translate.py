@@ -14,7 +14,7 @@ from serve_app.config.engines import ENGINES
 from serve_app.config.file import ConfigFile, document_of, parse_config
 from serve_app.config.keys import KEYS_VARIABLE, is_guessable, name_for
 from serve_app.config.live import Limits
-from serve_app.config.model import SHARED_WITH_VLLM
+from serve_app.config.variants import SHARED_WITH_VLLM
 from serve_app.core.errors import ConfigError
 from serve_app.engines.vllm.refusals import refusal_of
 

@@ -7,7 +7,8 @@ from typing import Any, get_args
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
-from serve_app.config.model import OTHER_PARALLEL_SIZES, ModelSettings
+from serve_app.config.model import ModelSettings
+from serve_app.config.variants import OTHER_PARALLEL_SIZES
 from serve_app.core.errors import ConfigError
 from serve_app.engines.vllm.refusals import refusal_of
 from serve_app.engines.vllm.tiers import connector_of
