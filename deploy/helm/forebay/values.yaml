@@ -60,7 +60,7 @@ pods:
   # Also: resources, tolerations, nodeSelector, affinity, volumes, volumeMounts, envFrom, serviceAccountName,
   # priorityClassName and runtimeClassName.
   drainWaitSeconds: 600 # how long an evicted pod waits for its replacement, before 660 s for its streams
-  spotNoticeSeconds: 10 # the least time that a pod on a spot node has, from its stop hook to its end
+  spotNoticeSeconds: 10 # the deadline that a spot pod's stop hook gives Ray; keep it 5 s below the cloud's notice
 head:
   resources:
     requests: {cpu: "2", memory: 8Gi}

@@ -128,6 +128,18 @@ async def test_a_failed_request_is_freed_without_a_collection(route):
         running.cancel()
 
 
+async def test_the_servers_own_objects_for_a_request_are_freed_without_a_collection():
+    def exchanges():
+        return sum(type(each).__name__ == "RequestResponseCycle" for each in gc.get_objects(0))
+
+    async with open_api(sockets=True) as api:
+        with no_collections():
+            before = exchanges()
+            for _ in range(5):
+                (await COMPLETIONS_STREAM.post(api)).raise_for_status()
+            await until(lambda: exchanges() <= before + 1)  # the connection keeps its last
+
+
 async def test_a_full_queue_keeps_its_status_on_every_dialect(monkeypatch):
     async with stuck_api({"limits": {"queue_requests": 1}}) as api:
         held = [await occupy(api), await occupy(api, expected=(1, 1))]

@@ -14,7 +14,7 @@ from serve_app.gateway.api.http.errors import ClientLeft, ErrorForm, openai_form
 from serve_app.gateway.api.http.handover import BODY, Successor, hand_over
 from serve_app.gateway.api.http.origins import RawHeaders, check_host, cors_headers, preflight_response
 from serve_app.gateway.api.http.records import Records
-from serve_app.gateway.api.http.streaming import SERVER_SEND
+from serve_app.gateway.api.http.streaming import OPEN_WRITER, SERVER_SEND
 from serve_app.gateway.frontend.service import Service
 
 PUBLIC_PATHS = frozenset({"/", "/health", "/ping", "/ui"})
@@ -148,6 +148,8 @@ class Gate:
             if not status:
                 await self._error_form(path, headers)(error)(scope, receive, reply)
         finally:
+            # The server's `send` leads back to the scope, and that cycle would wait for a collection.
+            scope[SERVER_SEND] = scope[OPEN_WRITER] = None
             current_trail.reset(outer_trail)
             current_tab.reset(outer_tab)
             tab.close(failed=counted and state.get("outcome", "ok") not in ("ok", ClientLeft.code))
