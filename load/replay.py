@@ -62,8 +62,10 @@ class Replay:
             max_tokens = max(round(turn.output_tokens * self.scale), 1)
             if turn.input_tokens * self.scale + max_tokens > (self.context_tokens or inf):
                 return
-            parts: list[tuple[str, str]] = []
-            for place, block in enumerate(turn.block_ids):
+            # The generator shares its cores with the server, so it does not loop over what is repeated.
+            blocks = turn.block_ids
+            parts = list(map(known.__getitem__, takewhile(known.__contains__, blocks)))
+            for place, block in enumerate(blocks[len(parts) :], len(parts)):
                 if block not in known:
                     role = "system" if place < system_blocks else "user"
                     # What is new begins with the last reply, which cannot come before a user's turn.
@@ -75,7 +77,7 @@ class Replay:
                 parts.append(known[block])
             parts.append(("user", self._text(chance, len(parts) * BLOCK_TOKENS, turn.input_tokens) or " go"))
             messages = [
-                {"role": role, "content": "".join(text for _, text in run)}
+                {"role": role, "content": "".join(map(itemgetter(1), run))}
                 for role, run in groupby(parts, itemgetter(0))
             ]
             body = {"model": self.model, "messages": messages, "max_tokens": max_tokens, "temperature": 0}

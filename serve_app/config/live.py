@@ -101,7 +101,7 @@ class Limits(Section):
     tokenize_tokens: PositiveInt = 262_144
     """Tokens in one call to `/tokenize` or `/detokenize`. A model's whole context always passes."""
     token_cache_bytes: NonNegativeInt = 256 * 2**20
-    """A gateway's memory for the tokens of recent conversations, at about 6 bytes a token."""
+    """A gateway's memory for the tokens of recent conversations, at about 10 bytes a token."""
     constraint_bytes: PositiveInt = 256 * 2**10
     """The size of a schema or regex."""
     constraint_compile_s: PositiveFloat = 2

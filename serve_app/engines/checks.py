@@ -1,8 +1,11 @@
 """The last checks before a request or an adapter reaches a model."""
 
 from collections.abc import Container
+from functools import cache
 from itertools import chain
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ContextExceeded, InvalidRequest
@@ -39,19 +42,28 @@ def check_request(request: Request | EmbedRequest, *, vocab_size: int, context_t
     """One id out of range would fail its whole batch."""
     if not request.prompt_ids:
         raise InvalidRequest("The prompt has no tokens.", "prompt")
-    ids, tokens = request.prompt_ids, len(request.prompt_ids)
+    others, tokens = list[int](), len(request.prompt_ids)
     if isinstance(request, Request):
         sampling = request.sampling
-        ids = list(chain(ids, request.delivered_ids, sampling.logit_bias, sampling.stop_token_ids))
-        ids += chain(sampling.allowed_token_ids or (), sampling.logprob_token_ids, *sampling.bad_word_ids)
+        others += chain(request.delivered_ids, sampling.logit_bias, sampling.stop_token_ids)
+        others += chain(sampling.allowed_token_ids or (), sampling.logprob_token_ids, *sampling.bad_word_ids)
         tokens += request.max_tokens
-    if min(ids) < 0 or max(ids) >= vocab_size:
-        raise InvalidRequest(f"A token id is outside the model's vocabulary, 0 to {vocab_size - 1}.")
+    try:  # four times as fast as `min` and `max`, and every stream waits meanwhile
+        msgspec.convert([request.prompt_ids, others], _lists_of_ids(vocab_size))
+    except msgspec.ValidationError:
+        raise InvalidRequest(
+            f"A token id is outside the model's vocabulary, 0 to {vocab_size - 1}."
+        ) from None
     if tokens > context_tokens:
         raise ContextExceeded(
             f"The request needs {tokens} tokens, and the model's context holds {context_tokens}. "
             f"Cut {tokens - context_tokens} tokens."
         )
+
+
+@cache
+def _lists_of_ids(vocab_size: int) -> Any:
+    return list[list[Annotated[int, msgspec.Meta(ge=0, lt=vocab_size)]]]
 
 
 def why_not_frozen(name: str, saved: Any, own: Any) -> str | None:

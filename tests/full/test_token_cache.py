@@ -30,6 +30,7 @@ def test_real_chat_models_tokenize_less_for_the_same_ids(tmp_path, name):
     model = load(name, chat_template=template)
     added = model.text.tokenizer.backend.get_added_tokens_decoder().values()
     assert check_conversations(model, [token.content for token in added][:40], 4, turns=16) < 0.6
+    assert len(list(model.text.tokenizer.cutter("").pieces("cut between words", 1))) == 3
 
 
 @pytest.mark.parametrize(

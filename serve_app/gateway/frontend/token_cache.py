@@ -5,7 +5,6 @@ does to earlier turns, and it keeps no text.
 """
 
 import threading
-from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,14 +16,16 @@ from serve_app.policy.prefixes import block_hashes
 
 LEAST_CHARS = 2048  # of a piece: a longer one makes fewer entries, and more to tokenize again at each turn
 _LONG_CHARS = 8192  # a few milliseconds of tokenizing, for which another thread may as well run
-_ENTRY_BYTES = 500  # beside its ids and their hashes
-_TOKEN_BYTES = 5  # an id, and its share of a block's hash
+_ENTRY_BYTES = 600  # beside its ids
+_TOKEN_BYTES = 8
 _EVICTED_SHARE = 16  # a key gives up a sixteenth at once, since finding that key looks at all of them
+# One object for each id that has been seen. A prompt is made of these 20 times as fast as of new ones.
+_IDS: dict[int, int] = {}
 
 
 @dataclass(slots=True)
 class _Piece:
-    ids: "array[int]"
+    ids: tuple[int, ...]
     # A hash of all text up to its end when it was last seen, and the hashes of the blocks that ended in it.
     blocks: tuple[int | None, list[int]]
 
@@ -68,12 +69,13 @@ class TokenCache:
         # In one call, since each must wait to get the GIL back.
         encodings = cutter.backend.encode_batch_fast(list(new.values()), add_special_tokens=False)
         for digest, encoding in zip(new, encodings, strict=True):
-            pieces[digest] = _Piece(array("I", encoding.ids), (None, []))
+            found = encoding.ids
+            pieces[digest] = _Piece(tuple(map(_IDS.setdefault, found, found)), (None, []))
 
         ids, hashes, chain = list[int](), list[int](), 0
-        for place, digest in enumerate(digests):
+        for place, (digest, each) in enumerate(zip(digests, texts, strict=True)):
             piece, chain = pieces[digest], hash((chain, digest))
-            ids += (piece.ids[1:] if place else piece.ids).tolist()
+            ids += piece.ids[1:] if place and each[0] != " " else piece.ids
             if (blocks := piece.blocks)[0] != chain:
                 piece.blocks = blocks = chain, block_hashes(ids, len(hashes))
             hashes += blocks[1]

@@ -13,7 +13,7 @@ from tests.support.api import open_api, script
 from tests.support.conversations import FILLERS, check_text, random_text
 
 # Some overlap each other, or hold one another.
-SPELLINGS = ["<|a|>", "<|b|>", "[END]", "<|a|>x", "|><", "aXa", "\n\n", " <s>", "END", "§"]
+SPELLINGS = ["<|a|>", "<|b|>", "[END]", "<|a|>x", "|><", "aXa", "\n\n", " <s>", "END", "§", "a a", " The"]
 NORMALIZERS = [
     None,
     normalizers.Sequence([]),
@@ -21,13 +21,32 @@ NORMALIZERS = [
     normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase(), normalizers.Strip()]),
     normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]),
 ]
-SPLITTERS = [None, pre_tokenizers.Metaspace(prepend_scheme="first"), pre_tokenizers.ByteLevel()]
+WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|\s+(?!\S)|\s+"
+SPLITTERS = [
+    None,
+    pre_tokenizers.Metaspace(prepend_scheme="first"),
+    pre_tokenizers.ByteLevel(),
+    pre_tokenizers.ByteLevel(use_regex=False),
+    *(
+        pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Split(tokenizers.Regex(regex), behavior),
+                pre_tokenizers.ByteLevel(False, use_regex=False),
+            ]
+        )
+        for regex, behavior in [
+            (WORDS, "isolated"),
+            (WORDS, "merged_with_next"),
+            (f" river +|{WORDS}", "isolated"),
+        ]
+    ),
+]
 TOKENIZER = simulated_model_text().tokenizer
 END = TOKENIZER.token_text(TOKENIZER.eos_ids[0])
 
 
 def random_tokenizer(draw):
-    merges = [(" ", " "), ("▁", "▁"), ("▁", "a"), ("a", "a"), ("Ġ", "Ġ"), ("\n", "a")]
+    merges = [(" ", " "), ("▁", "▁"), ("▁", "a"), ("a", "a"), ("Ġ", "Ġ"), ("\n", "a"), ("a", "Ġ"), ("r", "Ġ")]
     tokens = sorted({"?", *"".join([*FILLERS, *SPELLINGS, "▁ĠĊ"]), *map("".join, merges)})
     vocabulary = {token: at for at, token in enumerate(tokens)}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, unk_token="?", fuse_unk=True))
@@ -54,6 +73,16 @@ def test_any_tokenizer_gives_the_ids_of_the_whole():
             check_text(cache, tokenizer, text)
             chars += len(text)
     assert cache.tokenized_chars < chars
+
+
+def test_a_message_that_grows_is_tokenized_only_at_its_end():
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "Ġ": 1, "Ġa": 2}, [("Ġ", "a")]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel()
+    tokenizer, cache = Tokenizer(backend, eos_ids=[], bos_id=None), TokenCache(lambda: 2**20, least_chars=10)
+    check_text(cache, tokenizer, "aa " * 100)
+    before = cache.tokenized_chars
+    check_text(cache, tokenizer, "aa " * 100 + "a")
+    assert cache.tokenized_chars - before <= 12
 
 
 def tokenized(cache, text, key_name, salt=None):
