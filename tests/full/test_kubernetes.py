@@ -133,6 +133,10 @@ def test_each_kind_of_host_of_the_spot_example_has_one_group_whose_pods_land_on_
         assert ("karpenter.sh/do-not-disrupt" in pod["metadata"]["annotations"]) != host.spot
 
     assert found == [("l4-spot", 1), ("t4-spot", 0), ("l4", 1), ("t4", 0)]
+    for group in (spec["rayClusterConfig"]["headGroupSpec"], groups["gateway"]):
+        affinity = group["template"]["spec"]["affinity"]["nodeAffinity"]
+        (term,) = affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+        assert {it["operator"] for it in term["matchExpressions"]} == {"NotIn"}
 
 
 @pytest.mark.parametrize("gpu", GPU_TYPES)

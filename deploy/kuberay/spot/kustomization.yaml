@@ -45,6 +45,52 @@ patches:
                         max_replicas: 8
                         min_on_demand: 1
                         min_replicas: 2
+      - op: add
+        path: /spec/rayClusterConfig/headGroupSpec/template/spec/affinity
+        value:
+          nodeAffinity:
+            requiredDuringSchedulingIgnoredDuringExecution:
+              nodeSelectorTerms:
+                - matchExpressions:
+                    - key: cloud.google.com/gke-spot
+                      operator: NotIn
+                      values:
+                        - 'true'
+                    - key: eks.amazonaws.com/capacityType
+                      operator: NotIn
+                      values:
+                        - SPOT
+                    - key: karpenter.sh/capacity-type
+                      operator: NotIn
+                      values:
+                        - spot
+                    - key: kubernetes.azure.com/scalesetpriority
+                      operator: NotIn
+                      values:
+                        - spot
+      - op: add
+        path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/affinity
+        value:
+          nodeAffinity:
+            requiredDuringSchedulingIgnoredDuringExecution:
+              nodeSelectorTerms:
+                - matchExpressions:
+                    - key: cloud.google.com/gke-spot
+                      operator: NotIn
+                      values:
+                        - 'true'
+                    - key: eks.amazonaws.com/capacityType
+                      operator: NotIn
+                      values:
+                        - SPOT
+                    - key: karpenter.sh/capacity-type
+                      operator: NotIn
+                      values:
+                        - spot
+                    - key: kubernetes.azure.com/scalesetpriority
+                      operator: NotIn
+                      values:
+                        - spot
       - op: replace
         path: /spec/rayClusterConfig/workerGroupSpecs/1/groupName
         value: l4-spot

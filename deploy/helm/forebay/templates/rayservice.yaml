@@ -1,6 +1,12 @@
 {{- if not (regexMatch "^[a-z][a-z0-9-]{0,40}$" .Release.Name) }}
 {{- fail "The release names Services, so its name needs a letter first, no dot, and at most 41 characters." }}
 {{- end }}
+{{- $groups := (include "forebay.groups" . | fromYaml).groups }}
+{{- /* Spot nodes need not have a taint, and a gateway's streams would be lost with one. */}}
+{{- $steady := dict }}
+{{- if (first $groups).market }}
+  {{- $_ := set $steady "affinity" (include "forebay.affinity" (dict "name" "" "type" dict "market" "on-demand" "spotLabels" .Values.spotLabels) | fromYaml) }}
+{{- end }}
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -34,7 +40,7 @@ spec:
     {{- end }}
     headGroupSpec:
       rayStartParams: {num-cpus: "0", num-gpus: "0"}
-      template: {{- include "forebay.pod" (dict "root" . "role" "head" "given" .Values.head) | nindent 8 }}
+      template: {{- include "forebay.pod" (dict "root" . "role" "head" "own" (deepCopy $steady) "given" .Values.head) | nindent 8 }}
     workerGroupSpecs:
       # Pods follow the Serve config. KubeRay ignores a later change to these bounds, so they never change.
       - groupName: gateway
@@ -45,7 +51,7 @@ spec:
           num-cpus: "0"
           num-gpus: "0"
           resources: '"{\"gateway\": 1}"' # one gateway a pod, and nothing else
-        template: {{- include "forebay.pod" (dict "root" . "role" "gateway" "given" .Values.gateways) | nindent 10 }}
-      {{- range (include "forebay.groups" . | fromYaml).groups }}
+        template: {{- include "forebay.pod" (dict "root" . "role" "gateway" "own" (deepCopy $steady) "given" .Values.gateways) | nindent 10 }}
+      {{- range $groups }}
       - {{ include "forebay.workerGroup" (dict "root" $ "group" .) | indent 8 | trim }}
       {{- end }}
