@@ -150,6 +150,7 @@ class RedisStore:
 
     async def attend(self, cluster: str) -> Callable[[], None]:
         """A subscription ends with its process, where a lease would outlast a quick restart."""
+        await self._commands(("PING",))  # while Redis is down, the caller must try again
         tried, self._channel = asyncio.Event(), _CHANNELS + cluster
 
         async def subscribe() -> None:
@@ -174,9 +175,7 @@ class RedisStore:
     async def attended(self, cluster: str) -> bool:
         """A Redis that does not count this gateway's own subscription says nothing of another's."""
         try:
-            _, own, _, theirs = await self._redis.execute_command(
-                "PUBSUB", "NUMSUB", self._channel, _CHANNELS + cluster
-            )
+            (_, own), (_, theirs) = await self._redis.pubsub_numsub(self._channel, _CHANNELS + cluster)
         except exceptions.ResponseError:
             return True
         except (RedisError, OSError) as error:

@@ -5,6 +5,7 @@ import asyncio
 from msgspec.structs import replace
 
 from serve_app.gateway.jobs.job import Job, label, parts_of
+from serve_app.gateway.jobs.redis_store import RedisStore
 from serve_app.gateway.jobs.store import change
 
 WAITING = label("waiting", "org/model", "alice")
@@ -132,3 +133,15 @@ async def test_a_lease_lasts_until_it_runs_out_or_is_ended(store):
 
     leased = [runner for runner in ("steady", "gone", "dead", "unknown") if await store.leased(runner)]
     assert leased == ["steady"]
+
+
+async def test_a_redis_that_forbids_subscriptions_takes_no_cluster_for_stopped(redis_server):
+    redis_server.client.execute_command(
+        "ACL", "SETUSER", "mute", "on", ">secret", "~*", "+@all", "resetchannels"
+    )
+    store = await RedisStore.open(redis_server.url.replace("//", "//mute:secret@"), may_forget=False)
+    leave = await store.attend("own")
+
+    assert await store.attended("another")
+    leave()
+    await store.close()
