@@ -24,6 +24,7 @@ from serve_app.core.request import Work
 from serve_app.core.status import ReplicaStatus
 from serve_app.models.adapter_files import copy_adapter
 from serve_app.models.hub import adapter_folder
+from serve_app.policy.capacity import Need
 from serve_app.protocol.messages import Assignment
 from serve_app.worker.occupancy import Reservation
 
@@ -65,8 +66,8 @@ class ReplicaAdapters:
             return True
         if assignment.claims_adapter_slot:
             self._capacity = None
-            for reservation in self._slots.claim(assignment.gateway_id, adapter.digest):
-                reservation.make_way_for(assignment.need)
+            for reservation in self._slots.claim(assignment.gateway_id, adapter.digest, assignment.need):
+                reservation.preempt()
         return False
 
     def add(self, adapter: Adapter, reservation: Reservation) -> None:
@@ -150,6 +151,7 @@ class ReplicaAdapters:
 @dataclass
 class _SlotClaim:
     digest: str
+    need: Need
     leaving: str = ""  # the adapter that gets no new requests, so that its slot comes free
     beats_left: int = _CLAIM_BEATS
 
@@ -168,23 +170,29 @@ class _Slots:
     def offer(self) -> tuple[frozenset[str], int]:
         """The adapters that have a slot for new requests, and the slots left for others."""
         running, free = set(self.users), self._slots - len(self.users)
-        for claim in self._claims.values():
+        for claim in sorted(self._claims.values(), key=lambda claim: -claim.need.priority):
             if claim.digest in running or claim.digest in self.users:
                 continue
             if free:
                 running.add(claim.digest)
                 free -= 1
-            elif others := running.intersection(self.users):
+            elif others := self._may_leave(running.intersection(self.users), claim.need):
                 if claim.leaving not in others:
                     claim.leaving = min(others, key=self._busy)
                 running.remove(claim.leaving)
         return frozenset(running), free
 
-    def claim(self, gateway_id: str, digest: str) -> set[Reservation]:
-        """Keep the next slot for the adapter. Returns the attempts that it waits for."""
-        claim = self._claims.setdefault(gateway_id, _SlotClaim(digest))
-        claim.digest, claim.beats_left = digest, _CLAIM_BEATS
-        return self.users.get(claim.leaving, set()) if digest not in self.offer()[0] else set()
+    def claim(self, gateway_id: str, digest: str, need: Need) -> list[Reservation]:
+        """Keep the next slot for the adapter. Returns the attempts that must make way now."""
+        claim = self._claims.setdefault(gateway_id, _SlotClaim(digest, need))
+        claim.digest, claim.need, claim.beats_left = digest, need, _CLAIM_BEATS
+        if digest in (running := self.offer()[0]) or claim.leaving in running:
+            return []
+        users = self.users.get(claim.leaving, set())
+        # To pause a live stream gains nothing while another keeps the slot.
+        if all(each.makes_way_for(need) for each in users):
+            return list(users)
+        return [each for each in users if each.need.preemptible and each.makes_way_for(need)]
 
     def add(self, digest: str, reservation: Reservation) -> None:
         self.users.setdefault(digest, set()).add(reservation)
@@ -199,6 +207,13 @@ class _Slots:
         for claim in self._claims.values():
             claim.beats_left -= 1
         self._claims = {id: claim for id, claim in self._claims.items() if claim.beats_left}
+
+    def _may_leave(self, digests: set[str], need: Need) -> list[str]:
+        """Those whose requests would all make way, or else those that serve no higher priority."""
+        at_once = [it for it in digests if all(each.makes_way_for(need) for each in self.users[it])]
+        return at_once or [
+            it for it in digests if not any(_outranks(each.need, need) for each in self.users[it])
+        ]
 
     def _busy(self, digest: str) -> tuple[int, str]:
         return sum(not reservation.need.preemptible for reservation in self.users[digest]), digest
@@ -226,6 +241,10 @@ class _Copies:
             shutil.rmtree(folder, ignore_errors=True)
             raise
         return folder
+
+
+def _outranks(need: Need, other: Need) -> bool:
+    return not (need.preemptible or other.preemptible) and need.priority > other.priority
 
 
 def _close(root: Path, lock: int) -> None:

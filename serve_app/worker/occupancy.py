@@ -34,10 +34,11 @@ class Reservation:
     counted_step: int | None = None
     yielding: bool = False
 
-    def make_way_for(self, need: Need) -> None:
-        """Only preemptible work does, and only for live work."""
-        if self.need.preemptible and not need.preemptible:
-            self.preempt()
+    def makes_way_for(self, need: Need) -> bool:
+        """Preemptible work does for live work, and live work for a higher priority."""
+        if need.preemptible or self.need.preemptible:
+            return not need.preemptible
+        return self.resumable and not self.need.insistent and self.need.priority < need.priority
 
     def preempt(self) -> None:
         if not self.yielding:

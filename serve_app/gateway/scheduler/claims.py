@@ -29,7 +29,7 @@ class Claims:
         self._directory, self._offered, self._backlog = directory, directory.offered, backlog
         self._turns, self._send, self._live, self._clock = turns, send, live, clock
         self._claimed = ""  # the replica that is saving capacity for this gateway
-        self.slot_claimant: RequestState | None = None  # the oldest whose adapter has no slot anywhere
+        self.slot_claimant: RequestState | None = None  # the foremost whose adapter has no slot anywhere
         self._slot_claimed = ""  # the replica that is freeing one for it
 
     def capacity(self) -> None:
@@ -45,7 +45,8 @@ class Claims:
             return
         live = self._backlog.live
         suspects = [each for each in itertools.islice(live.suspects, 1) if self._lacks_adapter_slot(each)]
-        self.slot_claimant = request = next(iter(suspects or live.aside or self._backlog.due.aside), None)
+        waiting = suspects or live.aside or self._backlog.due.aside
+        self.slot_claimant = request = max(waiting, key=lambda each: each.priority, default=None)
         self._slot_claimed = self._claim(request, self._slot_claimed) if request else ""
 
     def accepted_by(self, replica_id: str) -> None:
@@ -63,13 +64,18 @@ class Claims:
             return False
         lower = self._directory.below(request.priority) & among
         if adapter := request.work.adapter:
-            lower &= self._directory.adapters.able(adapter.digest)
+            if able := lower & self._directory.adapters.able(adapter.digest):
+                lower = able
+            elif lower:
+                self.slot_claimant = request  # the replica refuses it, and pauses an adapter's streams
         # After a refusal, the same replica must not be the choice every time.
         looks = 1 if request.preempts_from_s > request.arrived_s else _LOOKS
         request.preempts_from_s = self._clock() + HEARTBEAT_S
         warm = self._directory.prefixes.warmest(request.prefix_keys, lower) if looks > 1 else 0
         full = self._directory.some_of(warm, 1) + self._directory.some_of(lower, looks)
-        return bool(self._offer(request, full))
+        if (chosen_id := self._offer(request, full)) and request is self.slot_claimant:
+            self._slot_claimed = chosen_id
+        return bool(chosen_id)
 
     def _claim(self, request: RequestState, claimed_id: str) -> str:
         """Send it to a replica that has no room for it, and return that replica's id.

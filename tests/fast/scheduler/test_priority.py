@@ -52,6 +52,26 @@ async def test_the_choices_of_one_request_with_an_adapter_continue_unchanged(tmp
     assert bench.resumes("preempted") == 2
 
 
+@pytest.mark.parametrize(("gateway", "slots"), [(0, 8), (1, 8), (1, 3)])
+async def test_it_takes_the_slot_of_an_adapter_that_only_lower_priorities_use(gateway, slots, tmp_path):
+    def adapter(name):
+        folder = write_adapter(tmp_path / name, name)
+        return Adapter(name, read_adapter(folder).digest(), str(folder))
+
+    bench = await Bench(SHARES, gateways=2, slots=slots, lora=True, max_loras=2).add("a")
+    peers, lower = adapter("peers"), adapter("lower")
+    running = [("urgent", peers), ("plain", lower), ("low", lower)]
+    streams = [bench.start(make_request([1], LONG, key, adapter=its))[1] for key, its in running]
+    await until(lambda: all(streams))
+    await bench.pass_time(0.25)
+    _, ids = urgent = bench.start(make_request([2], 5, "urgent", adapter=adapter("own")), gateway)
+    await until(lambda: ids)  # with no tick
+    await urgent[0]
+    assert bench.resumes("preempted") == 2
+    before = [len(ids) for ids in streams]
+    await until(lambda: all(len(ids) > had for ids, had in zip(streams, before, strict=True)))
+
+
 async def test_a_burst_displaces_one_stream_each_and_the_lowest_priority_first():
     bench = await Bench(SHARES, slots=4).add("a")
     streams = [bench.start(make_request([1], LONG, key))[1] for key in ("low", "low", "plain", "plain")]
