@@ -14,6 +14,7 @@ from unittest.mock import patch
 from typer import Argument, Option
 
 from load.bench.child import progress
+from load.bench.mooncake import BLOCK_TOKENS as CACHE_BLOCK_TOKENS
 from load.bench.result import Count, Figure, Result, Seconds
 from load.bench.trace_engine import BlockCache, Gpu, whole_blocks
 from load.bench.virtual_cluster import VirtualCluster, now_s
@@ -24,7 +25,7 @@ from serve_app.config.live import LiveSettings
 from serve_app.core.engine import Capacity
 from serve_app.core.errors import TryLater
 from serve_app.core.request import ANONYMOUS, Request
-from serve_app.policy import sessions as policy
+from serve_app.policy import session_traffic as policy
 
 _WARM_UP_S = 300
 
@@ -35,6 +36,9 @@ class Served(NamedTuple):
     cached_tokens: int
     shared_tokens: int  # that one cache of the whole fleet's size had
     first_token_s: float
+    repeated_tokens: int  # that an endless cache would have had
+    reply_tokens: int
+    pause_s: float  # before it
 
 
 @dataclass(frozen=True)
@@ -65,21 +69,24 @@ async def session_trace(
     capacity = Capacity(256, round(held * clients * usual_tokens / replicas), 8192, prefix_cache=True)
     gpu, sides = Gpu(capacity, prefill_tokens_per_s), dict[str, Outcome]()
 
-    async def run() -> Outcome:
+    async def run() -> Agents:
         agents = Agents(
             VirtualCluster(LiveSettings(), gpu, replicas, gateways), replicas * capacity.kv_tokens
         )
         await agents.play(recorded, [ANONYMOUS] * clients, longest_pause_s, _WARM_UP_S, duration_s)
-        return agents.outcome(duration_s)
+        return agents
 
-    def simulate(side: str) -> Outcome:
+    def simulate(side: str) -> Agents:
         off = patch.object(policy, "FOLLOW_UP_SHARE", math.inf) if side == "requests" else nullcontext()
         with off, asyncio.Runner(loop_factory=VirtualLoop) as runner:
             return runner.run(run())
 
     figures = [Figure("KV cache of a replica, tokens", capacity.kv_tokens)]
     for side in ("sessions", "requests"):
-        sides[side] = outcome = await asyncio.to_thread(simulate, side)
+        agents = await asyncio.to_thread(simulate, side)
+        sides[side] = outcome = agents.outcome(duration_s)
+        if side == "sessions":
+            ceiling = most_turns_per_s(agents.served, gpu, replicas, clients)
         progress(side)
         figures += [
             Figure(f"{side}, turns/s", outcome.turns_per_s),
@@ -94,10 +101,32 @@ async def session_trace(
         ours.hit_percent / (ours.shared_hit_percent or math.inf),
     )
     figures += [
+        Figure("ceiling, turns/s", ceiling),
+        Figure("turns/s, ceiling / requests", ceiling / theirs.turns_per_s),
         Figure("turns/s, sessions / requests", gain, at_least=3 if held <= 0.5 else None),
         Figure("hits, of one shared cache's", hits, at_least=0.98 if held >= 1 else None),
     ]
     return Result(figures, {side: asdict(outcome) for side, outcome in sides.items()})
+
+
+def most_turns_per_s(turns: Sequence[Served], gpu: Gpu, replicas: int, clients: int) -> float:
+    """No scheduler serves this mix of turns faster, even if it knows every pause and chooses what to evict.
+
+    A replica's time goes to prefill and to steps, and a step serves at most a cache full of prompts.
+    What a turn repeats either took room throughout its pause, or is computed again.
+    """
+    cache_tokens, token_s = gpu.capacity.kv_tokens, 1 / gpu.prefill_tokens_per_s
+    new_s = sum(each.tokens - each.repeated_tokens for each in turns) * token_s
+    steps_s = sum(min(each.tokens / cache_tokens, 1) * each.reply_tokens for each in turns) * gpu.step_s
+    # Both are in seconds of a whole replica. To keep the shortest pauses saves the most time for its room.
+    time_s, room_s = steps_s + new_s + sum(each.repeated_tokens for each in turns) * token_s, steps_s
+    for each in sorted(turns, key=lambda each: each.pause_s):
+        if room_s >= time_s:
+            break
+        time_s -= each.repeated_tokens * token_s
+        room_s += each.repeated_tokens / cache_tokens * each.pause_s
+    clients_s = new_s + sum(each.pause_s + each.reply_tokens * gpu.step_s for each in turns)
+    return len(turns) / max(time_s / replicas, clients_s / clients)
 
 
 class Agents:
@@ -105,6 +134,7 @@ class Agents:
 
     def __init__(self, cluster: VirtualCluster, shared_tokens: int) -> None:
         self._cluster, self._shared = cluster, BlockCache(shared_tokens)
+        self._seen_blocks = set[int]()
         self.served: list[Served] = []
         self.refused, self.longest_wait_s = 0, 0.0
 
@@ -122,10 +152,11 @@ class Agents:
 
         async def client(key_name: str) -> None:
             for turn, request in _requests(upcoming):
-                await asyncio.sleep(min(turn.think_s, longest_pause_s, max(end_s - now_s(), 0)))
+                pause_s = min(turn.think_s, longest_pause_s)
+                await asyncio.sleep(min(pause_s, max(end_s - now_s(), 0)))
                 if now_s() >= end_s:
                     return
-                served = await self._ask(request, key_name)
+                served = await self._ask(request, key_name, pause_s)
                 if now_s() >= start_s:
                     self.longest_wait_s = max(self.longest_wait_s, served.first_token_s)
                     self.served += [served] if now_s() < end_s else []
@@ -145,9 +176,11 @@ class Agents:
             self.refused,
         )
 
-    async def _ask(self, request: Request, key_name: str) -> Served:
+    async def _ask(self, request: Request, key_name: str, pause_s: float) -> Served:
         shared_tokens, sent_s = self._shared.hold(blocks := whole_blocks(request.prompt_ids)), now_s()
         self._shared.release(blocks)
+        repeated_tokens = CACHE_BLOCK_TOKENS * len(self._seen_blocks.intersection(blocks))
+        self._seen_blocks.update(blocks)
         while True:
             lost_s = now_s() - sent_s
             try:
@@ -157,7 +190,14 @@ class Agents:
                 await asyncio.sleep(5)
             else:
                 return Served(
-                    key_name, len(request.prompt_ids), cached_tokens, shared_tokens, lost_s + wait_s
+                    key_name,
+                    len(request.prompt_ids),
+                    cached_tokens,
+                    shared_tokens,
+                    lost_s + wait_s,
+                    repeated_tokens,
+                    request.max_tokens,
+                    pause_s,
                 )
 
 

@@ -6,7 +6,7 @@ from serve_app.policy.routing import Candidate, Candidates
 
 _LIGHT_LOOKS, _ROOMY_LOOKS, _WARM_LOOKS, _ADAPTER_LOOKS = 3, 2, 3, 4
 # Without a bound, one popular adapter or image would draw all traffic to one replica.
-_EXTRA_REQUESTS = 8
+EXTRA_REQUESTS = 8
 
 
 def candidates_for(request: RequestState, directory: Directory, known: Candidate | None) -> Candidates:
@@ -55,7 +55,7 @@ class _FleetCandidates:
         for image in reversed(self._request.work.images):
             home = directory.offered.get(directory.image_homes.get(image.digest, ""))
             seen = home.candidate(self._request) if home and not home.capacity.prefix_cache else None
-            if seen and (other is None or seen.running - other.running <= _EXTRA_REQUESTS):
+            if seen and (other is None or seen.running - other.running <= EXTRA_REQUESTS):
                 return seen
         return other
 
@@ -94,7 +94,7 @@ class _AdapterCandidates(_FleetCandidates):
 
     def readiest(self) -> Candidate | None:
         loaded, other = self._lightest_of(self._loaded), self.lightest()
-        if loaded and (other is None or loaded.running - other.running <= _EXTRA_REQUESTS):
+        if loaded and (other is None or loaded.running - other.running <= EXTRA_REQUESTS):
             return loaded
         # Where there is a free place, loading pushes out no other adapter.
         roomy = self._lightest_of(self._able & ~self._loaded & self._directory.adapters.with_place)

@@ -10,6 +10,7 @@ from serve_app.gateway.scheduler.placement import Placement
 from serve_app.gateway.scheduler.request_state import RequestState
 from serve_app.policy.prefixes import PrefixIndex, PrefixMemory
 from serve_app.policy.ranking import Ranking
+from serve_app.policy.session_traffic import SessionTraffic
 from serve_app.policy.sessions import Sessions
 from serve_app.protocol.messages import Report
 
@@ -103,7 +104,7 @@ class Directory:
         self.image_homes: LRUCache[str, str] = LRUCache(_IMAGES)  # by digest, the replica that last got it
         self.prefixes = PrefixIndex()
         self._shared: PrefixMemory | None = None  # the shared cache's prefixes, which outlive any replica
-        self.sessions = Sessions()
+        self.sessions, self.traffic = Sessions(random), SessionTraffic()
         self.adapters = AdapterIndex()
         self._by_number: dict[int, Placement] = {}  # by the position of its bit
         self._bits = 0
@@ -118,7 +119,8 @@ class Directory:
             self._shared = PrefixMemory(PrefixIndex(), 1, shared_tokens)
         placement = Placement(report, bit, self.prefixes, self._shared if shared_tokens else None)
         self.placements[placement.id] = self._by_number[bit.bit_length() - 1] = placement
-        self.sessions.add_replica(placement.id, placement.capacity.remembered_tokens)
+        self.sessions.add_replica(placement.id, placement.capacity)
+        self.traffic.cache_tokens = placement.capacity.remembered_tokens
         return placement
 
     def forget(self, replica_id: str) -> None:

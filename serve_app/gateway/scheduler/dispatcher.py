@@ -62,7 +62,7 @@ class Dispatcher:
         self.placements, self.offered = self.directory.placements, self.directory.offered
         self.backlog, self._quarantine = Backlog(), Quarantine()
         self._sessions = self.directory.sessions
-        self._turns = SessionTurns(self.directory, self.backlog.live, live)
+        self._turns = SessionTurns(self.directory, self.backlog.live, live, clock)
         self.claims = Claims(self.directory, self.backlog, self._turns, self._send, live, clock)
         self._blocked: RequestState | None = None  # the head, when it last fitted nowhere
         self.open: dict[RequestState, None] = {}  # from `submit` to `withdraw`, the oldest first
@@ -79,8 +79,7 @@ class Dispatcher:
         if self.capacity.prefix_cache or not self.placements:
             request.prefix_keys = prefix_keys(work)
         self.stats.arrived(request)
-        if not request.preemptible:
-            request.repeated_tokens = self._sessions.arrived(request.prefix_keys, request.arrived_s)
+        self._turns.arrived(request)
         self.open[request] = None
         if not self.backlog and not self._turns.route(request) and (choice := self._choose(request)):
             queue.fair.pass_through(lane)
@@ -139,7 +138,7 @@ class Dispatcher:
                 while bound and self._place(next(iter(bound)), changed, search=True):
                     pass
         if changed and self.backlog.live.parked:
-            self._turns.wake_for(changed, self._clock())
+            self._turns.wake_for(changed)
         # Nothing overtakes a head that does not fit, or long prompts would starve.
         while (request := self.backlog.head()) is not None and self._move(request, changed):
             pass
@@ -148,7 +147,7 @@ class Dispatcher:
     def tick(self) -> None:
         """Call every `HEARTBEAT_S`."""
         was_parked = bool(self.backlog.live.parked)
-        self._turns.tick(self._clock())
+        self._turns.tick()
         if was_parked:
             self.pump()
         self.claims.adapter_slot()
@@ -164,7 +163,7 @@ class Dispatcher:
             placement = self.directory.add(report)
             self.capacity = self.stats.capacities[report.gpu] = report.capacity
         if report.turns:
-            self._turns.hear(report, self._clock())
+            self._turns.hear(report)
         attempts = placement.attempts
         for number in report.accepted:
             if number in attempts:
@@ -255,7 +254,7 @@ class Dispatcher:
             if not self._place(request, changed, search=True):
                 self.backlog.queue_of(request.ticket).bind(request, request.precision)
             return True
-        if (route := self._turns.route(request)) is None:
+        if (route := self._turns.route(request, changed)) is None:
             placed = self._place(request, changed, search=changed is None or request is not self._blocked)
             return placed or self.claims.preempt(request) or self.claims.set_aside(request)
         if route.choice:
@@ -267,7 +266,7 @@ class Dispatcher:
         if self.claims.preempt(request, route.replicas if can_pass else -1) or self.claims.set_aside(request):
             return True
         if can_pass:
-            self._turns.park(request, route.home, self._clock())
+            self._turns.park(request, route.home)
         return can_pass
 
     def _place(self, request: RequestState, changed: Placement | None, *, search: bool) -> bool:
@@ -300,7 +299,7 @@ class Dispatcher:
         placement.accept(attempt, time.time())
         request = attempt.request
         if placement.capacity.prefix_cache and not request.preemptible:
-            self._sessions.started(placement.id, request.prefix_keys, request.ticket.key_name, own=True)
+            self._turns.started(placement.id, request.prefix_keys, request.ticket.key_name, own=True)
         self.claims.accepted_by(placement.id)
         if not request.started:
             request.started_s = self._clock()
@@ -315,7 +314,7 @@ class Dispatcher:
         request.lane.charge(len(result.token_ids))
         if not attempt.prefilled:
             attempt.prefilled, request.precision = True, placement.precision
-            self._turns.prefilled(attempt, result, self._clock())
+            self._turns.prefilled(attempt, result)
             if not request.timed:
                 self.stats.timed(request, self._clock(), self._live(), answered=True)
         if finished:

@@ -1,6 +1,7 @@
 import asyncio
 import inspect
 import json
+import math
 from itertools import count
 from random import Random
 
@@ -16,11 +17,11 @@ from serve_app.config.live import LiveSettings
 from serve_app.core.engine import Capacity
 from serve_app.core.request import Request
 from serve_app.core.status import ReplicaStatus
-from serve_app.policy import sessions as policy
+from serve_app.policy import session_traffic as policy
+from serve_app.policy.sessions import Sessions, tip_of
 from tests.support.fleet import Bench, make_request
 
 TOKENS = 4096
-ENDLESS = Session([Turn(0, TOKENS + 1, 25, [(0, TOKENS // 64)])] * 1000)
 
 
 def on_a_virtual_clock(test):
@@ -32,16 +33,17 @@ def on_a_virtual_clock(test):
     return run
 
 
-def fleet(held=4, replicas=1, gateways=1, **live):
+def fleet(held=4, replicas=1, gateways=1, tokens=TOKENS, **live):
     """A miss takes 1 s, a reply half of that, and a cache holds so many sessions."""
-    gpu = Gpu(Capacity(64, int((held + 0.5) * TOKENS), 1024, prefix_cache=True), TOKENS)
+    gpu = Gpu(Capacity(64, int((held + 0.5) * tokens), tokens // 4, prefix_cache=True), tokens)
     live = LiveSettings(**{"limits": {"queue_wait_s": 40}, **live})
     cluster = VirtualCluster(live, gpu, replicas, gateways)
     return cluster, Agents(cluster, replicas * gpu.capacity.kv_tokens)
 
 
-async def play(agents, keys, duration_s=30):
-    await agents.play([ENDLESS], keys, 0, 20, duration_s)
+async def play(agents, keys, duration_s=30, tokens=TOKENS):
+    endless = Session([Turn(0, tokens + 1, 25, [(0, tokens // 64)])] * 1000)
+    await agents.play([endless], keys, 0, 20, duration_s)
     return agents.outcome(duration_s)
 
 
@@ -49,13 +51,13 @@ def turns_of(agents, key):
     return sum(each.key_name == key for each in agents.served)
 
 
-@pytest.mark.parametrize("gateways", [1, 2])
+@pytest.mark.parametrize(("gateways", "tokens"), [(1, 1024), (2, TOKENS)])
 @on_a_virtual_clock
-async def test_sessions_that_outgrow_the_cache_take_bounded_turns(gateways, monkeypatch):
-    keys, (_, agents) = [f"user-{n}" for n in range(8)], fleet(gateways=gateways)
-    ours = await play(agents, keys, 40)
+async def test_sessions_that_outgrow_the_cache_take_bounded_turns(gateways, tokens, monkeypatch):
+    keys, (_, agents) = [f"user-{n}" for n in range(8)], fleet(gateways=gateways, tokens=tokens)
+    ours = await play(agents, keys, 40, tokens)
     monkeypatch.setattr(policy, "FOLLOW_UP_SHARE", 2)
-    theirs = await play(fleet(gateways=gateways)[1], keys)
+    theirs = await play(fleet(gateways=gateways, tokens=tokens)[1], keys, 15, tokens)
     assert ours.turns_per_s > 3 * theirs.turns_per_s
     assert ours.longest_wait_s < 40 and not ours.refused
     assert all(turns_of(agents, key) for key in keys)
@@ -86,6 +88,7 @@ async def test_short_requests_pass_parked_sessions_and_the_autoscaler_sees_those
     for number in range(10):
         wait_s, _ = await cluster.ask(Request(model="sim", prompt_ids=[number] * 200, max_tokens=10), "a")
         assert wait_s < 2  # the miss that may be under way
+    assert await ask(cluster, 77, key="with no room") < 3
     await playing
 
 
@@ -128,8 +131,8 @@ async def longest_wait_of_chats(cache_tokens, per_s, duration_s, pause_s, reply_
 @on_a_virtual_clock
 async def test_chats_do_not_wait_where_that_gains_nothing(chats, crowded, monkeypatch):
     if crowded:
-        monkeypatch.setattr(policy, "CROWDED_FROM", 0)
-        monkeypatch.setattr(policy, "CROWDED_UNTIL", 0)
+        for name in ("CROWDED_FROM", "CROWDED_UNTIL", "GAIN_FROM", "GAIN_UNTIL"):
+            monkeypatch.setattr(policy, name, 0)
     ours = await longest_wait_of_chats(*chats)
     monkeypatch.setattr(policy, "FOLLOW_UP_SHARE", 2)
     assert ours < await longest_wait_of_chats(*chats) + 0.3
@@ -171,34 +174,94 @@ async def test_a_turn_waits_no_longer_than_a_miss_takes_while_a_replica_is_idle(
     await rival
 
 
-def resident(sessions, replica_id, keys, key_name="key"):
-    """Two turns, of which the second still runs."""
-    for last in (False, True):
-        sessions.arrived(keys, 0)
-        sessions.started(replica_id, keys, key_name, own=False)
-        if not last:
-            sessions.ended(replica_id, policy.tip_of(keys), 0)
+def traffic_after(turns, pause_s, cached_tokens):
+    """A miss takes 1 s, and a fill 10 s."""
+    traffic = policy.SessionTraffic()
+    traffic.cache_tokens = 10 * TOKENS
+    traffic.computed(TOKENS, 1)
+    for number in range(300):
+        if traffic.arrived(TOKENS, pause_s if number % turns else math.inf, 0):
+            traffic.followed_up(TOKENS, cached_tokens(number))
+        traffic.tick(0, some_wait=False)
+    return traffic
+
+
+@pytest.mark.parametrize(
+    ("turns", "pause_s", "crowded"), [(30, 3, True), (3, 0, True), (3, 3, False), (30, 9.5, False)]
+)
+def test_sessions_wait_only_if_keeping_their_room_saves_more_than_it_costs(turns, pause_s, crowded):
+    assert traffic_after(turns, pause_s, lambda _: 0).is_crowded == crowded
+
+
+def test_a_few_losses_make_long_sessions_wait_and_that_lasts_until_none_does():
+    traffic = traffic_after(30, 0, lambda number: TOKENS * bool(number % 8))
+    for _ in range(1000):
+        traffic.followed_up(TOKENS, TOKENS)
+    traffic.tick(0, some_wait=True)
+    assert traffic.is_crowded
+    traffic.tick(0, some_wait=False)
+    assert not traffic.is_crowded
+
+
+@on_a_virtual_clock
+async def test_a_new_session_is_tried_on_only_a_few_replicas(monkeypatch):
+    cluster, _ = fleet(replicas=8)
+    await asyncio.sleep(0.1)
+    for _ in range(3):
+        await ask(cluster, 7, reply_tokens=1)
+    tried, room_after = set(), Sessions.room_after
+    monkeypatch.setattr(Sessions, "room_after", lambda *call: tried.add(call[1]) or room_after(*call))
+    await ask(cluster, 8, reply_tokens=1)
+    assert 0 < len(tried) <= 6
+
+
+def table(replica_ids="a", cache_tokens=20_000, window_tokens=0):
+    sessions = Sessions(Random(0))
+    for replica_id in replica_ids:
+        sessions.add_replica(replica_id, Capacity(8, cache_tokens, 1024, True, window_tokens))
+    return sessions
+
+
+def resident(sessions, first_key, blocks=39, key_name="key", *, idle=False):
+    """39 blocks are about 7,000 tokens."""
+    sessions.started("a", keys := list(range(first_key, first_key + blocks)), key_name, keep_room=True)
+    if idle:
+        sessions.ended("a", tip_of(keys), 0)
+    return keys
 
 
 def test_a_stream_that_left_a_lost_replica_gives_up_its_room_when_it_ends():
-    sessions, keys = policy.Sessions(), list(range(1, 40))
-    for replica_id in "ab":
-        sessions.add_replica(replica_id, 20_000)
-    resident(sessions, "a", keys)
-    sessions.started("b", keys, "key", own=False)
+    keys = resident(sessions := table("ab"), 1)
+    sessions.started("b", keys, "key", keep_room=True)
     sessions.remove_replica("a")
-    sessions.ended("b", policy.tip_of(keys), 0)
+    sessions.ended("b", tip_of(keys), 0)
     assert sessions.home(keys) == "b"
     sessions.expire(100)
-    assert not sessions.residents
+    assert not sessions.held_tokens
 
 
 def test_a_key_with_no_room_gets_one_of_two_sessions_rooms():
-    sessions = policy.Sessions()
-    sessions.add_replica("a", 20_000)
+    sessions = table()
     for first in (1, 101):
-        resident(sessions, "a", list(range(first, first + 39)), "many")
-    assert [sessions.take_from_rival("few", lambda _: (0, 1)) for _ in range(2)] == [True, False]
+        resident(sessions, first, key_name="many")
+    assert [sessions.take_from_rival("few", 7000, lambda _: (0, 1)) for _ in range(2)] == [True, False]
+
+
+def test_keys_share_the_room_by_tokens_and_not_by_sessions():
+    sessions = table(cache_tokens=100_000)
+    for first in range(1, 500, 100):
+        resident(sessions, first, 20, "small")
+    for first in (1000, 2000):
+        resident(sessions, first, 150, "large")
+    assert not sessions.take_from_rival("large", 36_000, lambda _: (0, 1))
+    assert sessions.take_from_rival("small", 2000, lambda _: (0, 1))
+    assert sessions.held_tokens["large"] < 40_000
+
+
+def test_a_session_takes_no_more_room_than_a_sliding_window():
+    sessions = table(window_tokens=2000)
+    prompts = [resident(sessions, first, idle=True) for first in range(1, 800, 100)]
+    assert all(map(sessions.home, prompts)) and sessions.room_after("a", range(1000, 1039)) > 0
 
 
 async def test_a_cache_is_worth_what_it_has_lately_saved():
@@ -214,20 +277,18 @@ async def test_a_cache_is_worth_what_it_has_lately_saved():
 
 
 def test_a_prefix_that_sessions_share_takes_room_once_and_leaves_with_the_last():
-    sessions, common = policy.Sessions(), list(range(1, 40))
-    sessions.add_replica("a", 20_000)
+    sessions, common = table(), list(range(1, 40))
     first, second = [*common, 101, 102, 103], [*common, 201, 202, 203]
     empty = sessions.room_after("a", first)
     for keys in (first, second, first, second):
-        sessions.arrived(keys, 0)
-        sessions.started("a", keys, "key", own=True)
-        sessions.ended("a", policy.tip_of(keys), 0)
-    sessions.started("a", first, "key", own=True)
-    assert sessions.room_after("a", first) == empty - 3 * 256
+        sessions.started("a", keys, "key", keep_room=True)
+        sessions.ended("a", tip_of(keys), 0)
+    sessions.started("a", first, "key", keep_room=True)
+    assert sessions.room_after("a", first) == empty - 4 * 256  # with half a block for the end of each
     assert sessions.home([*second, 204]) == "a"
-    sessions.ended("a", policy.tip_of(first), 0)
+    sessions.ended("a", tip_of(first), 0)
     sessions.expire(100)
-    assert sessions.room_after("a", first) == empty and not sessions.residents
+    assert sessions.room_after("a", first) == empty and not sessions.held_tokens
 
 
 async def test_the_simulator_takes_a_file_of_sessions(tmp_path):
@@ -235,5 +296,7 @@ async def test_the_simulator_takes_a_file_of_sessions(tmp_path):
     (path := tmp_path / "sessions.jsonl").write_text(json.dumps({"turns": [turn] * 9}))
     result = await session_trace(path, clients=1, held=2, duration_s=60, replicas=1, gateways=1)
     assert result.figures[-1].value == 1 and result.figures[-1].met
+    ceiling = next(each.value for each in result.figures if each.name == "ceiling, turns/s")
+    assert ceiling == pytest.approx(1 / 50, rel=0.01)
     with pytest.raises(LoadError, match="no session after"):
         await session_trace(path, skip=1)
