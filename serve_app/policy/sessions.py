@@ -129,11 +129,6 @@ class Sessions:
         last = self._idle.get(self._find(keys))
         return last.replica_id if last and last.tokens else None
 
-    def is_running(self, keys: Sequence[int]) -> bool:
-        """Whether the same prompt runs already, as for another choice of one request."""
-        session = self._by_tip.get(tip_of(keys) or 0)
-        return bool(session and session.tokens and session.running)
-
     def roomiest(self) -> Iterator[str]:
         """All replicas, in order."""
         return (self._by_room[place] for place in range(len(self._by_room)))

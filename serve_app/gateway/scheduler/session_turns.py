@@ -160,8 +160,9 @@ class SessionTurns:
         return 0 if request.parked_s is None else self._clock() - request.parked_s
 
     def _waits_in_vain(self, request: RequestState, home_id: str) -> bool:
-        if not home_id and self._traffic.is_crowded and self._waited_s(request) > _NEWS_S:
-            return self._sessions.is_running(request.prefix_keys)
+        is_settled = not home_id and self._traffic.is_crowded and self._waited_s(request) > _NEWS_S
+        if is_settled and not self._is_short(request.prefix_keys):  # as it is once another choice runs
+            return False
         route = self.route(request)
         return not route or bool(route.choice) or (route.home.id if route.home else "") != home_id
 
