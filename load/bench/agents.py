@@ -10,6 +10,7 @@ from functools import partial
 from math import inf
 from pathlib import Path
 from statistics import mean, median
+from time import process_time
 from typing import Annotated
 
 from typer import Argument, Option
@@ -41,6 +42,7 @@ async def agents(
     rounds: Rounds = 3,
     tokenizer: str = MODEL,
     device: Device = Device.CPU,
+    against: Annotated[Path | None, Option(help="A checkout of another release, to add that side.")] = None,
 ) -> Result:
     """Turns a second with no pauses, on a one-layer model with a real tokenizer, against `vllm serve`."""
     try:
@@ -66,6 +68,8 @@ async def agents(
             # As on one GPU. Otherwise the engine is two processes that spin while they wait for each other.
             sides.env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         starts = {OURS: sides.forebay(python), VLLM_SERVE: sides.vllm_serve(python)}
+        if against:
+            starts["the other release"] = sides.forebay(python, against.absolute())
         async with asyncio.TaskGroup() as group:
             servers = {
                 name: group.create_task(stack.enter_async_context(each)) for name, each in starts.items()
@@ -76,6 +80,7 @@ async def agents(
         async def measure(name: str, turns: int) -> float:
             server = servers[name].result()
             before, chance = cpu_seconds(server.child.process.pid), random.Random(chances[name].random())
+            own_before_s = process_time()
             with Client(server.url, keep_text=False) as client:
                 await replay.run(client, recorded, chance, clients=clients, turns=turns)
             spent, replies = cpu_seconds(server.child.process.pid) - before, finished(client.replies)
@@ -88,8 +93,10 @@ async def agents(
                 "CPU ms a turn outside the engine core": 1000 * spent.total() / len(replies),
                 **{
                     f"CPU ms a turn in {kind}": 1000 * each / len(replies)
-                    for kind, each in spent.most_common(2)
+                    for kind, each in spent.most_common(3)
                 },
+                "CPU ms a turn in the load generator": 1000 * (process_time() - own_before_s) / len(replies),
+                "cores that the server used": (engine_s + spent.total()) / (end - start),
             }.items():
                 details[label][name].append(value)
             return len(replies) / (end - start)

@@ -18,6 +18,8 @@ from serve_app.core.events import Event, Logprob, Result, Vector
 from serve_app.core.request import Request, Work
 from serve_app.engines.vllm.outputs import DIED, Progress, logprob_of
 
+_RANGE_CHECK = "BaseRenderer.validate_token_ids"
+
 
 @dataclass(slots=True)
 class _Open:
@@ -40,6 +42,9 @@ class Steps:
         self._ids = map(f"{token_hex(6)}-{{}}".format, count())
         # vLLM asks the tokenizer again for each request, which is a sixth of the request's cost here.
         llm.renderer.get_eos_token_id = cache(llm.renderer.get_eos_token_id)
+        # `check_request` has looked at every id. Some models' renderers check more than their range.
+        if getattr(getattr(llm.renderer, "validate_token_ids", None), "__qualname__", "") == _RANGE_CHECK:
+            llm.renderer.validate_token_ids = lambda *args, **options: None
         self._next_step, self._core.get_output_async = self._core.get_output_async, self._step_for_vllm
 
     @property
