@@ -84,7 +84,7 @@ def test_a_mistyped_model_leaves_the_same_replica_serving(cluster, one_replica):
     config["applications"][0]["args"]["models"][0] |= {"name": "sim", "model": "Qwen/Qwn3", "engine": "vllm"}
     with traffic(cluster, "sim", max_tokens=5):
         assert "Qwen/Qwn3" in roll_out(cluster, cluster.deploy, config)["message"]
-        wait_for(lambda: "StoppedRollout" in (status := cluster.serve("status")) and "Qwn3" in status, 180)
+        cluster.until_status_says("StoppedRollout", "Qwn3")
     assert "Qwen/Qwn3" in cluster.status()["stopped_rollout"]
     assert pids(cluster) == before
 
@@ -98,8 +98,7 @@ def test_with_no_spare_gpu_requests_wait_while_the_old_version_comes_back(cluste
         assert [replica["slots"] for replica in wait_for(cluster.replicas, 180)] == [16]
     assert cluster.status()["gateway_pids"] == gateways
     # Until Serve has the working config back, it would take the next test's config for the one that it has.
-    restored = "serves again. A new replica of"
-    wait_for(lambda: restored in " ".join(cluster.serve("status").replace("\\", " ").split()), 180)
+    cluster.until_status_says("serves again. A new replica of")
 
 
 def test_the_failed_config_costs_nothing_when_an_operator_submits_it_again(cluster, one_replica):
@@ -108,7 +107,7 @@ def test_the_failed_config_costs_nothing_when_an_operator_submits_it_again(clust
     model["slots"], model["simulated"]["start_error"] = 99, "CUDA out of memory."
     with traffic(cluster, "sim", max_tokens=5):
         assert "CUDA out of memory." in roll_out(cluster, cluster.deploy, config)["message"]
-        wait_for(lambda: "StoppedRollout" in cluster.serve("status"), 180)
+        cluster.until_status_says("StoppedRollout")
     assert pids(cluster) == before
 
 
@@ -116,7 +115,7 @@ def test_a_mistyped_import_path_is_taken_back_too(cluster, one_replica):
     before, config = pids(cluster), deepcopy(one_replica)
     config["applications"][0]["import_path"] = "serve_app:biuld"
     assert "biuld" in roll_out(cluster, cluster.deploy, config)["message"]
-    wait_for(lambda: "StoppedRollout" in cluster.serve("status"), 180)
+    cluster.until_status_says("StoppedRollout")
     assert pids(cluster) == before
 
 

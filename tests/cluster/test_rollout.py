@@ -1,9 +1,13 @@
-"""Changing a running `forebay up` with SIGHUP. The tests follow one another on one server."""
+"""Changing a running `forebay up` with SIGHUP and `forebay apply`. The tests follow one another."""
 
+import json
+import subprocess
+import sys
 from copy import deepcopy
 
 import psutil
 import pytest
+import yaml
 
 from tests.support.adapters import blank_adapter
 from tests.support.hub import running_hub
@@ -51,6 +55,16 @@ def server(started):
     return started
 
 
+@pytest.fixture
+def apply(server, tmp_path):
+    def run(config, *flags):
+        (path := tmp_path / "new.yaml").write_text(yaml.safe_dump(config))
+        command = [sys.executable, "-m", "serve_app", "apply", path, "--url", server.url, *flags]
+        return subprocess.run(command, capture_output=True, text=True, timeout=240)
+
+    return run
+
+
 def test_a_bad_config_that_follows_ready_at_once_is_taken_back(started, config):
     broken = deepcopy(config)
     for model in models_of(broken):
@@ -80,36 +94,63 @@ def test_a_mistyped_model_changes_nothing(server, config):
     assert pids(server) == before
 
 
-def test_a_replica_that_cannot_start_stops_the_rollout_before_an_old_one_stops(server, config):
+def test_a_replica_that_cannot_start_stops_the_rollout_before_an_old_one_stops(server, config, apply):
     before, broken = (pids(server), server.status()["gateway_pids"]), deepcopy(config)
     models_of(broken)[0]["simulated"]["start_error"] = "CUDA out of memory."
     with traffic(server, "kept", "changed"):
-        assert "CUDA out of memory." in roll_out(server, server.apply, broken)["message"]
+        failed = apply(broken)
         wait_for(lambda: "Rollout stopped: A new replica of 'kept' did not start. CUDA" in server.output())
-    assert "start_failed" in [each["kind"] for each in server.status()["events"]]
+    assert failed.returncode == 1 and "CUDA out of memory." in failed.stderr
+    events = {each["kind"]: each["message"] for each in server.status()["events"]}
+    assert "start_failed" in events and "CUDA out of memory." in events["rollout_stopped"]
     assert (pids(server), server.status()["gateway_pids"]) == before
 
 
-def test_a_change_restarts_only_the_model_whose_replicas_it_touches(server, config):
+def test_a_mended_config_then_serves(server, config, apply):
+    gateway_of(config)["user_config"]["scaling"]["kept"]["max_replicas"] = 3
+    with traffic(server, "kept"):
+        done = apply(config)
+    assert done.returncode == 0 and "scaling.kept.max_replicas" in done.stdout, done.stderr
+    assert server.status()["models"][0]["max_replicas"] == 3 and not server.status()["stopped_rollout"]
+
+
+def test_apply_restarts_only_what_it_said_and_returns_once_that_serves(server, config, apply):
     before, gateways = pids(server), server.status()["gateway_pids"]
-    models_of(config)[0]["chat_template"] = "{% for each in messages %}{{ each.content }}{% endfor %}"
     models_of(config)[1]["context_tokens"] = 1024  # a request with no max_tokens asks for all the context
     models_of(config).append(simulated("added"))
+    assert json.loads(apply(config, "--dry-run", "--json").stdout)["changes"] == [
+        {"what": "model changed", "effect": "restarts", "settings": ["context_tokens"]},
+        {"what": "model added", "effect": "added", "settings": []},
+    ]
+    assert pids(server) == before
+
     with traffic(server, "kept", "changed"):
-        assert roll_out(server, server.apply, config)["kind"] == "rollout_finished"
-        after = wait_for(lambda: pids(server).get("added") and pids(server))
-    assert after["kept"] == before["kept"]
-    assert after["changed"].isdisjoint(before["changed"])
+        done = apply(config)
+        after = pids(server)
+
+    assert done.returncode == 0 and done.stdout.endswith("The config serves.\n"), done.stderr
+    assert after["kept"] == before["kept"] and after["added"]
+    assert after["changed"] and after["changed"].isdisjoint(before["changed"])
     assert (server.status()["stopped_rollout"], server.status()["gateway_pids"]) == (None, gateways)
 
 
-def test_other_weights_take_over_a_name_and_no_request_fails(server, config):
-    before = pids(server)
+def test_apply_fails_for_replicas_that_cannot_fit_and_for_code(config, apply):
+    crowded, with_code = deepcopy(config), deepcopy(config)
+    gateway_of(crowded)["user_config"] = {"scaling": {"kept": {"min_replicas": 99}}}
+    with_code["applications"][0]["runtime_env"]["env_vars"]["PYTHONPATH"] = "/elsewhere"
+
+    for refused, cause in ((apply(crowded), "101"), (apply(with_code), "runtime_env.env_vars.PYTHONPATH")):
+        assert refused.returncode == 1 and cause in refused.stderr, refused
+
+
+def test_other_weights_take_over_a_name_and_a_new_template_restarts_nothing(server, config):
+    before, gateways = pids(server), server.status()["gateway_pids"]
+    models_of(config)[0]["chat_template"] = "{% for each in messages %}{{ each.content }}{% endfor %}"
     models_of(config)[1:] = [simulated("its successor") | {"name": "changed"}]
     with traffic(server, "kept", "changed"):
         assert roll_out(server, server.apply, config)["kind"] == "rollout_finished"
         wait_for(lambda: not any(map(psutil.pid_exists, before["changed"] | before["added"])))
-    assert pids(server)["kept"] == before["kept"]
+    assert (pids(server)["kept"], server.status()["gateway_pids"]) == (before["kept"], gateways)
 
 
 def test_a_push_to_the_hub_moves_nothing_until_a_config_names_it(server, config, hub, tmp_path):

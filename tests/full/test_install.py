@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
+import sysconfig
 from importlib.metadata import version
 from pathlib import Path
 
@@ -36,6 +38,14 @@ def install(home, address):
     return {line for line in record.read_text().splitlines() if not INSTALLERS_NOTE.search(line)}
 
 
+def lend_bytecode(home):
+    """Compiling torch and Ray again takes longer than the start. Python ignores a file that does not fit."""
+    (site,), own = home.glob("venv/lib/*/site-packages"), Path(sysconfig.get_path("purelib"))
+    for folder in own.rglob("__pycache__"):
+        if (target := site / folder.relative_to(own)).parent.is_dir():
+            shutil.copytree(folder, target, dirs_exist_ok=True)
+
+
 @pytest.fixture(scope="module")
 def served():
     """The installations that have passed. One with the very same files needs no start of its own."""
@@ -50,6 +60,7 @@ def test_an_installed_forebay_answers_the_readmes_curl(home, served, source):
 
     assert any(line.startswith("serve_app/__init__.py,sha256=") for line in files)
     if files not in served:
+        lend_bytecode(home)
         env = {"CUDA_VISIBLE_DEVICES": "", "PYTHONDONTWRITEBYTECODE": ""}
         command = [home / "venv/bin/forebay"]
         with forebay_up(None, "--model", SMOL, command=command, cwd=home, env=env) as server:

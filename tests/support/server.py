@@ -21,10 +21,12 @@ from tests.support.programs import ROOT
 
 def wait_for(condition, timeout_s=240):
     """Wait for a condition. The time-out only keeps a broken test from hanging."""
-    deadline = time.monotonic() + timeout_s
+    deadline = (asked_s := time.monotonic()) + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still not true after {timeout_s} s"
-        time.sleep(0.1)
+        # Asking a server ten times a second would take a tenth of a core from what is waited for.
+        time.sleep(min(max(40 * (time.monotonic() - asked_s), 0.1), 0.5))
+        asked_s = time.monotonic()
     return value
 
 

@@ -54,6 +54,16 @@ class StockRay(Client):
         command = [BIN / "serve", *arguments, "--address", f"http://127.0.0.1:{self._dashboard_port}"]
         return subprocess.check_output(command, env=self._env, cwd=ROOT, text=True, timeout=180)
 
+    def until_status_says(self, *texts):
+        """Each `serve status` takes a second of CPU, so the wait asks the dashboard, as that command does."""
+        url = f"http://127.0.0.1:{self._dashboard_port}/api/serve/applications/"
+        headers = {"authorization": f"Bearer {self._env['RAY_AUTH_TOKEN']}"}
+
+        def has_all(text):
+            return all(each in " ".join(text.replace("\\", " ").split()) for each in texts)
+
+        wait_for(lambda: has_all(self.http.get(url, headers=headers).text) and has_all(self.serve("status")))
+
     def lose(self, node):
         self._nodes.remove(node)
         kill_tree([node, *node.children(recursive=True)])
