@@ -7,9 +7,9 @@ from msgspec import Struct, field
 from serve_app.core.status import MissCause, TargetStatus
 from serve_app.policy.scaling import Bounds
 
-AIM = 0.8  # the part of the budget to spend, since the feedback is not exact
-SURPRISE = 0.0025  # of a day's requests: what a large step in traffic misses. So much more is kept back.
-MOST_PRESSURE = 12.0  # once the whole budget of a day is spent
+RESERVE = 0.03  # over the root of `miss_share`: the part of the budget that is kept back for a surprise
+GAIN = 2.2  # what headroom is multiplied by once that reserve is spent too
+MOST_PRESSURE = 4.0
 
 _HOUR_S, _HOURS = 3600, 24
 _EXPLANATIONS: dict[MissCause, str] = {
@@ -55,14 +55,14 @@ class ErrorBudget(Struct):
         return len(self.hours) * _HOUR_S + self.hour_s
 
     def pressure(self, bounds: Bounds) -> float:
-        """1 while the misses are as planned. It rises as they overspend, and falls towards 0 as they save."""
+        """What headroom is multiplied by: 1 while the misses are as planned, and more as they overspend."""
         share, unavoidable = allowed_share(bounds), self._unavoidable()
         allowed, days = share * max(self.day.get("timed", 0), 1), min(self.age_s / _HOUR_S / _HOURS, 1)
-        # What no headroom prevents is paid for over a whole day, and not at all if it would take everything.
-        due = unavoidable * days if unavoidable * days < allowed else 0
-        spent = (self.day.get("missed", 0) - unavoidable + due) / allowed
-        aim = max(AIM - SURPRISE / share, AIM / 2)
-        return math.pow(MOST_PRESSURE, min(days * (spent - aim) / (1 - aim), 1))
+        # Headroom makes up for misses that it could not have prevented, unless they alone break the target.
+        spent = (self.day.get("missed", 0) - (unavoidable if unavoidable > allowed else 0)) / allowed
+        reserve = min(RESERVE / math.sqrt(share), 0.5)
+        overspent = days * (spent - 1 + reserve) / reserve
+        return min(math.pow(GAIN, min(overspent, 20)), MOST_PRESSURE)
 
     @property
     def miss_share(self) -> float:
