@@ -57,7 +57,6 @@ RULES: dict[str, Change] = {
     "orders for a backlog": (Autoscaler, "_for_backlog", lambda *_: 0),
     "waiting for arrivals to last": _always(workload.Workload, "sustained_load", lambda work: work.load),
     "counting starts that are under way": _always(Autoscaler, "_head_start_s", lambda _: 0),
-    "holding an order for a moment": _always(Autoscaler, "_ordered", lambda _: forecast.RecentPeak()),
     "keeping replicas for a while": _without_reason("has needed no more"),
     "keeping room for what runs and waits": _without_reason("waiting, with"),
 }

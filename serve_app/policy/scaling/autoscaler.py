@@ -34,7 +34,7 @@ class Autoscaler:
 
     def __init__(self, learnt: Learnt | None = None) -> None:
         self.learnt = learnt = learnt or Learnt()
-        self._work, self._held, self._ordered = Workload(learnt.throughputs), RecentPeak(), RecentPeak()
+        self._work, self._held = Workload(learnt.throughputs), RecentPeak()
         self._forecast: Forecast | None = None  # while there is traffic
         self._last: Observation | None = None
         self._preemptible_s = self._busy_s = self._queued_s = self._found_s = -math.inf
@@ -140,11 +140,11 @@ class Autoscaler:
             return work.replicas_for(min(room, most) / min(fill, 1))
 
         if demand.queued:
-            needed = replicas_for(self._for_backlog(seen, bounds))
-            # Noise must not cancel a start, only to order it again.
-            needed = max(needed, min(int(self._ordered.add(seen.now_s, needed, SUSTAINED_S)), fleet))
             why = f"would outlast a {self._startup_s:.0f} s start-up" if seen.ready else "has no replica"
-            yield needed, f"The queue of {demand.queued} {why}. {limit}"
+            yield (
+                replicas_for(self._for_backlog(seen, bounds)),
+                f"The queue of {demand.queued} {why}. {limit}",
+            )
             depth += math.ceil(work.sustained_load * self._startup_s / work.service_s)
         room, why = self._for_forecast(forecast, bounds)
         yield (needed := replicas_for(room)), f"{why} {limit}"
