@@ -14,7 +14,6 @@ from serve_app.policy.scaling.forecast import LEARNING_S, RECENT_S
 ASSUMED_SERVICE_S = 10.0  # counts as one finished request
 RATE_USE = 0.8  # of the requests that a replica can start. Near all of them, prompts wait for each other.
 SUSTAINED_S = 5.0  # a queue must last so long to be believed, and a silence or a rate three times as long
-_OTHER_LIMITS = "prefill, adapter slots or cache room"
 
 
 class Throughput(Struct):
@@ -30,10 +29,10 @@ class Throughput(Struct):
 
     @property
     def most_per_s(self) -> float:
-        """The limit of prefill, adapter slots or cache room. An old one is eased, as it may be gone."""
-        easing = max(self.unseen_s / LEARNING_S, 1)
-        per_s = max(self.admitted, 1) / self.replica_s if self.replica_s >= SUSTAINED_S else math.inf
-        return RATE_USE * per_s * easing
+        """The limit of prefill, adapter slots or cache room. An old one is eased and then forgotten."""
+        if self.replica_s < SUSTAINED_S or self.unseen_s > 3 * LEARNING_S:
+            return math.inf
+        return RATE_USE * max(self.admitted, 1) / self.replica_s * max(self.unseen_s / LEARNING_S, 1)
 
     @property
     def service_s(self) -> float:
@@ -107,24 +106,22 @@ class Workload:
     def _measure(self, seen: Observation, elapsed_s: float) -> None:
         name = next(reversed(self._throughputs), "")  # the best guess, until a replica has reported its type
         guess = ReplicaType(name, seen.capacity, seen.ready, seen.demand.running, seen.demand.finished)
+        learnt = [(it, self._throughputs.setdefault(it.name, Throughput())) for it in seen.types or [guess]]
+        # A type that has finished nothing is taken to be as fast as the one that has finished most.
+        known = max([done for _, done in learnt], key=attrgetter("finished"))
         room, rates, self._is_limited = 0.0, list[tuple[ReplicaType, float]](), False
-        for each in reversed(seen.types or [guess]):  # so that `limit` ends as the preferred type's
-            learnt = self._throughputs.setdefault(each.name, Throughput())
-            fits = max(
-                min(each.capacity.slots, (each.capacity.kv_tokens or 2**62) // max(self._kv_tokens, 1)), 1
-            )
+        for each, done in reversed(learnt):  # so that `limit` ends as the preferred type's
+            slots, kv_tokens = each.capacity.slots, each.capacity.kv_tokens
+            fits = max(min(slots, kv_tokens // max(self._kv_tokens, 1)), 1) if kv_tokens else slots
             blocked = seen.demand.queued if each.running < (fits - 1) * each.ready else 0
-            learnt.observe(each, self._types.get(each.name, each), blocked, elapsed_s)
+            done.observe(each, self._types.get(each.name, each), blocked, elapsed_s)
             self._types[each.name], room = each, room + (each.ready or 1) * fits
-            # A type that has finished nothing is taken to be as fast as the one that has finished most.
-            timed = learnt if learnt.finished else max(self._throughputs.values(), key=attrgetter("finished"))
-            rates.insert(0, (each, per_s := min(fits / timed.service_s, learnt.most_per_s)))
-            self.limit = f"holds {fits:.0f}{', limited by KV cache' * (fits < each.capacity.slots)}"
-            if per_s == learnt.most_per_s:
-                self.limit, self._is_limited = (
-                    f"can start {per_s:.2g} a second, limited by {_OTHER_LIMITS}",
-                    True,
-                )
+            per_s = fits / (done if done.finished else known).service_s
+            self.limit = f"holds {fits:.0f}{', limited by KV cache' * (fits < slots)}"
+            if done.most_per_s < per_s:
+                per_s, self._is_limited = done.most_per_s, True
+                self.limit = f"starts {per_s:.2g} a second, limited by prefill, adapter slots or cache room"
+            rates.insert(0, (each, per_s))
         self.service_s = room / sum([(each.ready or 1) * per_s for each, per_s in rates])
         self.holds = [(each, per_s * self.service_s) for each, per_s in rates]
-        self.measured = self._is_limited or (timed.finished > 0 and seen.ready > 0)
+        self.measured = self._is_limited or (known.finished > 0 and seen.ready > 0)

@@ -14,6 +14,7 @@ from serve_app.core.status import Demand
 from serve_app.policy.scaling import Bounds, Observation, ReplicaType
 from serve_app.policy.scaling.autoscaler import Autoscaler, Learnt
 from serve_app.policy.scaling.budget import MOST_PRESSURE, ErrorBudget
+from serve_app.policy.scaling.workload import Throughput
 
 BOUNDS = Bounds(min_replicas=1, max_replicas=16, target_queue_depth=None, reserve=True, idle_s=300)
 CAPACITY = Hardware().capacity
@@ -125,3 +126,28 @@ def test_a_first_token_that_comes_a_while_after_a_cold_start_is_put_down_to_that
     assert autoscaler.learnt.budget.status(bounds).explanation == (
         "100.0% of first tokens waited for the first replicas to start. Raise min_replicas."
     )
+
+
+@pytest.mark.parametrize(("startup_s", "cause"), [(300, "cold_start"), (2000, "no_gpu")])
+def test_a_slow_first_start_is_not_taken_for_a_lack_of_gpus(startup_s, cause):
+    autoscaler, bounds = Autoscaler(), replace(BOUNDS, min_replicas=0)
+
+    simulate([Arrival(1, 100, 10)], autoscaler, bounds, Hardware(startup_s=startup_s), quick=True, tick_s=3)
+
+    assert autoscaler.learnt.budget.status(bounds).cause == cause
+
+
+def test_what_an_earlier_policy_learnt_keeps_its_budget():
+    stored = b'{"budget":{"first_token_s":3,"day":{"timed":10,"missed":1}},"bursts":{"excess":2}}'
+
+    assert json.decode(stored, type=Learnt).budget.miss_share == 0.1
+
+
+def test_a_limit_that_a_stuck_replica_taught_is_forgotten_within_the_hour():
+    stuck = Throughput(admitted=1, replica_s=300)
+    autoscaler = Autoscaler(Learnt(throughputs={"": stuck}))
+
+    outcome = simulate(steady(0.5, 4500), autoscaler, BOUNDS, Hardware(), quick=True, tick_s=10)
+
+    assert max(moment.billed for moment in outcome.timeline) > 4
+    assert outcome.timeline[-1].billed <= 2

@@ -165,3 +165,14 @@ def test_bad_input_is_refused_with_its_cause(arguments, cause):
 
     assert result.exit_code != 0
     assert cause in result.output
+
+
+@pytest.mark.parametrize(
+    ("values", "shown"),
+    [("HEADROOM=9, GAIN=3", "HEADROOM = 9, GAIN = 3"), ("HEADROOM", "NAME=NUMBER"), ("AIM=1", "one of ")],
+)
+def test_the_ablation_tries_given_constants_and_refuses_others(trace_file, values, shown):
+    result = CliRunner().invoke(ablation.app, [str(trace_file), "--set", values], env={"COLUMNS": "200"})
+
+    assert shown in result.output
+    assert (result.exit_code == 0) == (" = " in shown)
