@@ -11,7 +11,7 @@ from serve_app.core.status import Demand, MissCause
 from serve_app.policy.scaling import Bounds, Decision, Observation
 from serve_app.policy.scaling.budget import ErrorBudget, allowed_share
 from serve_app.policy.scaling.forecast import RECENT_S, Forecast, RecentPeak, Spread
-from serve_app.policy.scaling.workload import SUSTAINED_S, Throughput, Workload
+from serve_app.policy.scaling.workload import ASSUMED_SERVICE_S, SUSTAINED_S, Throughput, Workload
 
 ASSUMED_STARTUP_S = 60.0
 MEMORY_S = 420.0  # plus a start-up: for how long a peak counts
@@ -37,7 +37,7 @@ class Autoscaler:
         self._work, self._held = Workload(learnt.throughputs), RecentPeak()
         self._forecast: Forecast | None = None  # while there is traffic
         self._last: Observation | None = None
-        self._preemptible_s = self._busy_s = self._queued_s = self._found_s = -math.inf
+        self._preemptible_s = self._busy_s = self._queued_s = self._found_s = self._guessed_s = -math.inf
         self._found, self._wanted, self._pressure, self._startup_s = 0, 0, 1.0, ASSUMED_STARTUP_S
         self._short_s = 0.0  # for how long the fleet has been smaller than wanted, without growing
         self._head_start_s = 0.0  # that the starting replicas have, together, on one ordered now
@@ -87,7 +87,16 @@ class Autoscaler:
         if self._forecast:
             work.observe(seen, last.demand, elapsed_s, startup_s)
             self._count_misses(seen, last.demand, bounds, self._forecast)
-            self._forecast.observe(now_s, work.load, elapsed_s, bounds.first_token_s, self._memory_s(bounds))
+            if self._was_misled(seen):
+                self._forecast, self._held, self._guessed_s = Forecast(learnt.spread), RecentPeak(), -math.inf
+            self._forecast.observe(now_s, work.load, elapsed_s, _patience_s(bounds), self._memory_s(bounds))
+
+    def _was_misled(self, seen: Observation) -> bool:
+        """With no replica, the load rests on a guess at the requests' length. Embeddings are far shorter."""
+        if not seen.ready:
+            self._guessed_s = seen.now_s
+        is_settled = seen.now_s - self._guessed_s < RECENT_S and seen.now_s - self._queued_s > SUSTAINED_S
+        return is_settled and self._work.service_s < min(ASSUMED_SERVICE_S, self._startup_s) / 4
 
     def _count_misses(self, seen: Observation, before: Demand, bounds: Bounds, forecast: Forecast) -> None:
         demand, budget, missed = seen.demand, self.learnt.budget, max(seen.demand.missed - before.missed, 0)
@@ -173,7 +182,7 @@ class Autoscaler:
     def _for_backlog(self, seen: Observation, bounds: Bounds) -> float:
         """Room for the load, and for those that will be late when a replica that is ordered now is ready."""
         demand, work, startup_s, load = seen.demand, self._work, self._startup_s, self._work.sustained_load
-        in_time_s = 0 if bounds.target_queue_depth else bounds.first_token_s
+        in_time_s = 0 if bounds.target_queue_depth else _patience_s(bounds)
         served_s = work.room * (startup_s + in_time_s) + work.holds[0][1] * self._head_start_s
         due = (demand.queued + load * startup_s / work.service_s) * (1 - bounds.miss_share)
         backlog, room = due - served_s / work.service_s, 0.0
@@ -187,3 +196,8 @@ class Autoscaler:
     def _memory_s(self, bounds: Bounds) -> float:
         """Misses may come from bursts that are further apart than the memory, so pressure lengthens it."""
         return (MEMORY_S + self._startup_s) * max(self._pressure, 1) if bounds.reserve else 3 * SUSTAINED_S
+
+
+def _patience_s(bounds: Bounds) -> float:
+    """For how long a queue may stand. However long the target is, the queue has limits of its own."""
+    return min(bounds.first_token_s, RECENT_S)

@@ -151,3 +151,21 @@ def test_a_limit_that_a_stuck_replica_taught_is_forgotten_within_the_hour():
 
     assert max(moment.billed for moment in outcome.timeline) > 4
     assert outcome.timeline[-1].billed <= 2
+
+
+def test_replicas_that_were_ordered_for_a_wake_go_once_its_requests_prove_short():
+    trace = [Arrival(at / 10, 100, 1) for at in range(2000)]
+
+    outcome = simulate(trace, Autoscaler(), replace(BOUNDS, min_replicas=0), Hardware(), quick=True, tick_s=1)
+
+    assert max(moment.billed for moment in outcome.timeline) > 8
+    assert outcome.timeline[-1].billed == 1
+
+
+def test_a_target_of_an_hour_does_not_slow_the_fleet_by_an_hour():
+    def play(trace):
+        bounds = replace(BOUNDS, first_token_s=3600)
+        return simulate(trace, Autoscaler(), bounds, Hardware(), quick=True, tick_s=5)
+
+    assert max(play(steady(4, 900)).first_token_s) < 300  # the queue's own time-out
+    assert play([Arrival(0, 100, 200)] * 500 + steady(0.2, 2400)).timeline[-1].billed == 1
