@@ -11,6 +11,7 @@ import itertools
 import logging
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -53,8 +54,8 @@ class Listing(Struct, frozen=True, kw_only=True):
 
     def is_twin_of(self, other: "Listing") -> bool:
         """Alike but for the models. Between machines, a port alone says little."""
-        shares_key = self.key_names & other.key_names or not (self.key_names and other.key_names)
-        return bool(shares_key) and (self.application, self.address) == (other.application, other.address)
+        shares_key = bool(self.key_names & other.key_names)
+        return shares_key and (self.application, self.address) == (other.application, other.address)
 
 
 def is_same_deployment(earlier: Listing, now: Listing, *, running: bool | None) -> bool:
@@ -65,9 +66,9 @@ def is_same_deployment(earlier: Listing, now: Listing, *, running: bool | None) 
         return False
     if running is False and earlier.shares_port(now):
         return earlier.shares_model(now)
-    if earlier.address == now.address:
-        return bool(earlier.models & now.models) and earlier.is_twin_of(now)
     same_keys = earlier.key_names == now.key_names or not (earlier.key_names and now.key_names)
+    if earlier.address == now.address:
+        return bool(earlier.models & now.models) and (same_keys or earlier.is_twin_of(now))
     # This may be a second server. Within one deployment, each would cancel the work of keys that it lacks.
     keys_kept = same_keys or (running is False and earlier.key_names <= now.key_names)
     return keys_kept and earlier.models <= now.models
@@ -118,10 +119,14 @@ class Deployment:
     async def accounts_name(self) -> str:
         """Whose usage and keys it has. They stay with a port, even when a change of models renames it."""
         name, tables = await self.name(), self._store.tables()
+        if self._listing is None:  # it may have a listing from before it was named, which looks stopped
+            with suppress(StoreUnavailable):
+                await tables.write(Guard("named", name, b"", b"1"), {})
         while name not in (homes := await tables.read("homes")):
             listed = _decoded(await self._store.deployments())
             # Those of a stopped deployment may have gone to one that runs.
             in_use = {homes.get(each.name) for each in listed if await self._store.attended(each.cluster)}
+            in_use |= {homes.get(each) for each in await tables.fields("named")}
             left = (homes[one] for one in await self.predecessors() if one in homes)
             home = next((each for each in left if each not in in_use), name.encode())
             try:

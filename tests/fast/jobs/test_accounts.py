@@ -6,6 +6,7 @@ import io
 import time
 
 import pytest
+from msgspec.structs import replace
 
 from serve_app.config.file import parse_live
 from serve_app.config.settings import Settings
@@ -14,7 +15,7 @@ from serve_app.core.errors import ConfigError
 from serve_app.core.gpus import Footprint, Grant
 from serve_app.gateway.accounts import block, keys, ledger
 from serve_app.gateway.accounts.periods import DAY_S, Period
-from serve_app.gateway.jobs.deployment import Site
+from serve_app.gateway.jobs.deployment import Listing, Site
 from serve_app.gateway.jobs.store import StoreUnavailable
 from tests.support.accounts import NOON, Clock, server
 from tests.support.api import ROUTES, open_api
@@ -354,6 +355,21 @@ async def test_accounts_stay_with_a_port_and_apart_from_another_deployment(conne
         # As in a second container, which may have the same address.
         async with server(await connect(), site=Site("app", "d", "host:1"), model={"model": "d"}) as other:
             assert ((await other.complete(ann)).status_code, await other.usage()) == (401, [])
+
+
+async def test_a_running_deployment_keeps_its_accounts_after_the_settings_have_named_it(connect):
+    async with server(await connect(), site=Site("app", "a", "host:1")) as api:
+        ann = await api.key("ann")
+    async with server(await connect(), site=Site("app", "b", "host:1"), jobs={"deployment": "sim-1"}) as api:
+        assert (await api.complete(ann)).status_code == 200
+        async with server(await connect(), site=Site("app", "c", "host:1"), model={"model": "c"}) as other:
+            assert (await other.complete(ann)).status_code == 401
+
+
+def test_keys_that_cannot_be_read_make_no_server_the_heir_of_another():
+    own = Listing(application="app", cluster="a", address="host:1", models=frozenset(), key_names=frozenset())
+
+    assert not own.is_twin_of(replace(own, key_names=frozenset(["boss"])))
 
 
 async def test_users_are_bounded_and_safe_in_a_spreadsheet(sqlite, monkeypatch):
