@@ -124,6 +124,16 @@ async def test_a_tag_with_a_picture_is_no_damage(name):
     assert 2 < len(await decoded(file + tag + file + tag)) / RATE < 3
 
 
+async def test_mp3_files_that_were_joined_or_padded_are_whole():
+    sentence, short_tag = recorded(bursts(0.2), "mp3-with-no-length"), b"TAG" + bytes(125)
+    picture = b"ID3\3\0\0\0\4\0\0" + np.random.default_rng(0).bytes(4 << 14)
+    long = recorded(bursts(24), "mp3")
+
+    assert len(await decoded(sentence * 50)) / RATE > 10
+    assert len(await decoded(sentence + short_tag + picture + sentence)) / RATE > 0.4
+    assert len(await decoded(long + bytes(len(long) // 20))) / RATE == pytest.approx(24, abs=0.2)
+
+
 async def test_a_file_that_was_written_to_a_pipe_or_joined_is_whole():
     piped = SHORT[:4] + b"\xff" * 4 + SHORT[8:40] + b"\xff" * 4 + SHORT[44:]
     assert len(await decoded(piped)) == round(3.3 * RATE)

@@ -93,14 +93,18 @@ def _missing_s(upload: BinaryIO, container: Any, stream: Any, end_s: float) -> f
 def _frames(container: Any, stream: Any) -> Iterator[Any]:
     """Where frames have no times, a hole of any size comes as one packet. So damage is told by size too."""
     sound_s, sound_bytes, lost_s, lost_bytes, tag_s = 0.0, 0, 0.0, 0, -math.inf
+    is_mp3 = container.format.name == "mp3"
+    stated_s = stream.duration * stream.time_base if is_mp3 and stream.duration else math.inf
     for packet in container.demux(stream):
+        if bytes(packet).startswith(_TAGS):
+            tag_s = sound_s
         try:
             frames = packet.decode()
         except av.InvalidDataError:
             # A tag with a picture can come as several packets, with next to no sound between them.
-            if bytes(packet).startswith(_TAGS) or sound_s - tag_s < _LEAST_GAP_S:
+            if sound_s - tag_s < _LEAST_GAP_S:
                 tag_s = sound_s
-            else:
+            elif sound_s < stated_s - _LEAST_GAP_S:  # or else it is padding
                 lost_s += (packet.duration or 0) * stream.time_base
                 lost_bytes += packet.size
             continue
@@ -117,6 +121,7 @@ def _samples(upload: BinaryIO, rate: int) -> Iterator[bytes]:
     due_s = (container.start_time or 0) / av.time_base
     resampler: Any = None
     kind, lost_s = None, 0.0
+    has_times = container.format.name != "mp3"  # or a gap is only packets that `_frames` has judged
 
     def resampled(frame: Any) -> Iterator[bytes]:
         return map(_mono, resampler.resample(frame) if resampler else ())
@@ -124,7 +129,8 @@ def _samples(upload: BinaryIO, rate: int) -> Iterator[bytes]:
     for frame in _frames(container, stream):
         gap_s = 0 if frame.pts is None or abs(frame.time - due_s) <= _LEAST_GAP_S else frame.time - due_s
         # A recorder may leave out a silence, but FFmpeg has no complaint about that.
-        if kind and gap_s > 0 and av.logging.get_last_error()[0] and (lost_s := lost_s + gap_s) > _MISSING_S:
+        is_lost = has_times and kind and gap_s > 0 and av.logging.get_last_error()[0]
+        if is_lost and (lost_s := lost_s + gap_s) > _MISSING_S:
             raise _Refused("damaged")
         if (found := (frame.format.name, frame.layout.name, frame.sample_rate)) != kind or gap_s:
             yield from resampled(None)
