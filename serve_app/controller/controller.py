@@ -194,7 +194,8 @@ class Controller:
         if (target := rollout.history.target) is None or self._listen_ticks or not self.nodes.totals:
             return
         assert rollout.build is not None
-        self.pool.survey(target.environments, rollout.build.models.values())
+        known = rollout.history.retiring, rollout.history.catalog, rollout.build.models
+        self.pool.survey(target.environments, [model for each in known for model in each.values()])
         if not self.superseded:
             follow = gateways.all_serve(self._generation)
             paused = {name for name, each in self._traffic.items() if each.demand.paused}

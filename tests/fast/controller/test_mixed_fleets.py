@@ -157,6 +157,18 @@ def test_the_first_spot_model_moves_only_the_replicas_that_are_on_spot_nodes():
         assert (cluster.workers("m"), ordered(cluster)) == (after, {})
 
 
+def test_a_config_applies_while_a_removed_model_with_several_types_ends_its_streams(monkeypatch):
+    other = {"model": "other", "gpu": "A10G"}
+    cluster = cluster_of({"gpu": ["L4", "T4"]}, "L4-1", "A10G-1", others=[other])
+    monkeypatch.setattr(cluster.controller.gateways, "retired", lambda: {("m", "")})
+
+    for alias in "ab":
+        time_s = cluster.apply(release({**other, "aliases": [alias]}))
+        cluster.pass_time(4)
+        assert cluster.controller.verdict(time_s) is True
+    assert (awake_on(cluster), ordered(cluster)) == (["A10G-1", "L4-1"], {})
+
+
 def test_a_types_settings_go_over_the_models():
     t4 = {"type": "t4", "gpus_per_replica": 2, "vllm": {"max-num-seqs": 8, "enforce_eager": True}}
     model = ModelSettings(model="m", gpu=["l4", t4], slots=64, vllm={"quantization": "awq"})
