@@ -17,11 +17,13 @@ from serve_app.metrics.recorder import Recorder
 from serve_app.policy.scaling import ReplicaType
 from serve_app.protocol.messages import Cause
 
+MOST_REFUSALS = 4096  # that count as misses, plus one for each request that is let in meanwhile
+
 
 class TrafficStats:
     def __init__(self, model: str, recorder: Recorder) -> None:
         self._model = model
-        self.totals = Demand()
+        self.totals, self._refusals_left = Demand(), MOST_REFUSALS
         self.capacities: dict[str, Capacity] = {}  # of the last replica on each type of GPU
         self._finished = Counter[str]()  # by that type
         self._queue_wait = recorder.queue_wait.labels(model)
@@ -31,6 +33,7 @@ class TrafficStats:
     def arrived(self, request: RequestState) -> None:
         self.totals.preemptible += not request.is_demand
         self.totals.arrived += request.is_demand
+        self._refusals_left = min(self._refusals_left + (not request.timed), MOST_REFUSALS)
 
     def started(self, request: RequestState, waited_s: float) -> None:
         if not request.preemptible:
@@ -47,14 +50,20 @@ class TrafficStats:
         self.totals.slow += request.started and (now_s - request.started_s) * request.prefill_share > target_s
 
     def turned_away(self) -> None:
-        """A miss however short the wait was, or a fleet could meet its target by refusing its backlog."""
+        """A client that retries without a pause is refused thousands of times a second, so not all count."""
+        if self._refusals_left:
+            self._refusals_left -= 1
+            self._miss()
+
+    def _miss(self) -> None:
+        """However short the wait was, or a fleet could meet its target by refusing its backlog."""
         self.totals.timed += 1
         self.totals.missed += 1
 
     def failed(self, request: RequestState, error: ForebayError) -> None:
         if not request.timed and isinstance(error, QueueFull | QueueTimeout):
             request.timed = True
-            self.turned_away()
+            self._miss()
         elif isinstance(error, InvalidRequest):  # no fleet would have answered it
             request.timed = True
 

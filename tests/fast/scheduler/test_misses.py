@@ -1,10 +1,12 @@
 """Which requests that get no first token count against the target."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 
 from serve_app.core.errors import InvalidRequest, QueueFull, QueueTimeout, RateLimited
+from serve_app.gateway.scheduler.stats import MOST_REFUSALS
 from tests.support.fleet import Bench, make_request
 
 
@@ -33,6 +35,22 @@ async def test_each_way_that_a_full_queue_refuses_is_one_miss():
     with pytest.raises(QueueFull):
         await newest
     assert timed_and_missed(bench) == (3, 3)
+
+
+async def test_one_key_that_retries_without_a_pause_cannot_spend_days_of_the_budget():
+    bench = Bench({"limits": {"queue_requests": 1}})
+
+    async def retry(times):
+        (task,) = await waiting(bench, 1, key="flood")
+        for _ in range(times):
+            with suppress(QueueFull):
+                bench.gateway.check_queue("sim", "flood")
+        task.cancel()
+        await asyncio.wait([task])
+        return bench.demand().missed
+
+    assert await retry(MOST_REFUSALS + 10) == MOST_REFUSALS
+    assert await retry(10) == MOST_REFUSALS + 1
 
 
 @pytest.mark.parametrize("limit_s", [1, 5])
