@@ -96,7 +96,7 @@ class Autoscaler:
         if not seen.ready:
             self._guessed_s = seen.now_s
         is_settled = seen.now_s - self._guessed_s < RECENT_S and seen.now_s - self._queued_s > SUSTAINED_S
-        return is_settled and self._work.service_s < min(ASSUMED_SERVICE_S, self._startup_s) / 4
+        return is_settled and self._work.service_s < min(ASSUMED_SERVICE_S, self._startup_s) / 10
 
     def _count_misses(self, seen: Observation, before: Demand, bounds: Bounds, forecast: Forecast) -> None:
         demand, budget, missed = seen.demand, self.learnt.budget, max(seen.demand.missed - before.missed, 0)
