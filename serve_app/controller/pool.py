@@ -83,7 +83,7 @@ class Pool:
         return False
 
     def survey(self, groups: Iterable[Group], models: Iterable[ModelVersion]) -> None:
-        """Take the groups that may have hosts and the models, the newest last, and count the room for more."""
+        """Take the groups that may have hosts and the models, newest last, and count the room for more."""
         hosted = (host.beat.place.group for host in self._fleet.hosts.values() if not host.released)
         self._deployed = {group.name: group for group in (*hosted, *groups)}
         wanted = (group for model in models for group in model.groups)
