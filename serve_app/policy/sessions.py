@@ -145,13 +145,16 @@ class Sessions:
         room = cache.free_tokens - spare_tokens - self.new_tokens(replica_id, keys)
         return room if cache.tokens else max(room, 0)
 
-    def take_from_rival(self, key_name: str, tokens: int, standing: Standing) -> bool:
-        """Evict a session of a key that has a lower priority, or more than its share. False if none has."""
+    def take_from_rival(self, key_name: str, tokens: int, standing: Standing, given_tokens: int = 0) -> bool:
+        """Evict a session of a key that has a lower priority, or more than its share. False if none has.
+
+        `given_tokens` is room that the key has just taken, and that no turn occupies yet.
+        """
         priority, weight = standing(key_name)
+        ours = (_UNFAIR * (self.held_tokens[key_name] + given_tokens) + tokens / 2) / weight
 
         def excess(rival: str, less_tokens: int = 0) -> tuple[int, float]:
             its_priority, its_weight = standing(rival)
-            ours = (_UNFAIR * self.held_tokens[key_name] + tokens / 2) / weight
             return priority - its_priority, (self.held_tokens[rival] - less_tokens) / its_weight - ours
 
         rival = max(self.held_tokens, key=excess, default=None)

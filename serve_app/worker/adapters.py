@@ -210,6 +210,7 @@ class _Slots:
 
     def _may_leave(self, digests: set[str], need: Need) -> list[str]:
         """Those whose requests would all make way, or else those that serve no higher priority."""
+        digests = digests - {each.digest for each in self._claims.values() if _outranks(each.need, need)}
         at_once = [it for it in digests if all(each.makes_way_for(need) for each in self.users[it])]
         return at_once or [
             it for it in digests if not any(_outranks(each.need, need) for each in self.users[it])

@@ -211,8 +211,6 @@ class Dispatcher:
     def note_loss(self, replica_id: str, cause: Cause, *, crashed: bool) -> None:
         """Call once for each loss, before `evacuate`. No request is blamed for a freeze."""
         attempts = () if cause == "frozen" else self.placements[replica_id].attempts.values()
-        if cause != "frozen":
-            self._sessions.clear_replica(replica_id)
         present = [each.request.suspicion for each in attempts if each.accepted_s]
         self._quarantine.note_loss(present, self._live().recovery.max_losses, crashed=crashed)
 

@@ -211,6 +211,8 @@ class ReplicaPool:
         replica.fault, replica.faulty_s = cause, 0
         self._review(replica)
         if cause != "frozen":
+            # Even if it was lost before: this gateway may never hear that the other gateways' turns ended.
+            self.dispatcher.directory.sessions.clear_replica(replica_id)
             self.dispatcher.evacuate(replica_id, cause)
 
     def _time_out(self, limit_s: float, setting: str, *, swapped_too: bool = False) -> None:

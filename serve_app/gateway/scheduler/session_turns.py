@@ -1,6 +1,7 @@
 """Where the turn of a session may run, and for how long it is parked when it cannot run there yet."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection
 from itertools import islice
 from typing import NamedTuple
@@ -24,8 +25,8 @@ HOME_MISSES = 3
 """A turn waits for its replica for so many times what a miss takes, since a miss delays others too."""
 
 _QUEUE_SHARE = 0.75  # of the queue's limits; beyond it nothing is parked
-_NEWS_S = 1  # the end of its last turn, at another gateway, may be heard of after a turn has come
-_HASTE = 2  # the fastest that turns are given, over the mean rate that they need
+_NEWS_S = 1  # for so long after a turn has come, another gateway's last turn may still seem to run
+_HASTE = 2  # waiting sessions get their turns at up to so many times the mean rate that they need
 _LOOKS = 4  # of the roomiest replicas
 
 
@@ -93,7 +94,8 @@ class SessionTurns:
             if choice or (may_wait and self._waited_s(request) <= self._patience_s(request, home)):
                 return Route(choice, home, home.bit)
         may_wait &= self._traffic.is_crowded
-        if (home and not may_wait) or (not home and self._is_short(keys)):
+        # The routing rule knows of other warm replicas, and of where an adapter is loaded.
+        if ((home or request.work.adapter) and not may_wait) or (not home and self._is_short(keys)):
             return None
         if may_wait and not self._is_next(request):
             return Route()
@@ -130,15 +132,28 @@ class SessionTurns:
                     self._give_turn(request)
                 elif self._waits_in_vain(request, home_id):
                     self._queue.unpark(request, now_s)
-        if first := self._first_in_line():
-            self._rotate(first, limit_s)
+        self._take_from_rivals()
+        if self._line:
+            self._rotate(limit_s)
 
     @property
     def _line(self) -> Collection[RequestState]:
         return self._queue.parked.get("", ())
 
-    def _rotate(self, first: RequestState, limit_s: float) -> None:
-        """Each turn in the line ends in a miss, so the longer that they may wait, the fewer there are."""
+    def _take_from_rivals(self) -> None:
+        """Give turns to keys that have less than their share of the room, or a higher priority."""
+        given_tokens = Counter[str]()  # by key; the room is counted only once a replica accepts the turn
+        while first := self._first_in_line():
+            key_name = first.ticket.key_name
+            if not self._sessions.take_from_rival(
+                key_name, first.tokens, self._standing, given_tokens[key_name]
+            ):
+                return
+            given_tokens[key_name] += first.tokens
+            self._give_turn(first)
+
+    def _rotate(self, limit_s: float) -> None:
+        """Let the longest wait in at others' cost. That is a miss, so longer waits mean fewer misses."""
         line = sorted(self._line, key=self._waited_s, reverse=True)
         waiting = len(line) / self._traffic.own_share  # at all gateways
         fleet_miss_s = self._traffic.usual_miss_s / len(self._directory.offered)
@@ -149,8 +164,6 @@ class SessionTurns:
         if is_due and self._clock() >= self._rotated_s + every_s:
             self._rotated_s = self._clock()
             self._give_turn(line[0])
-        elif self._sessions.take_from_rival(first.ticket.key_name, first.tokens, self._standing):
-            self._give_turn(first)
 
     def _give_turn(self, request: RequestState) -> None:
         request.has_turn = True

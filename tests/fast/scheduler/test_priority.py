@@ -52,12 +52,17 @@ async def test_the_choices_of_one_request_with_an_adapter_continue_unchanged(tmp
     assert bench.resumes("preempted") == 2
 
 
-@pytest.mark.parametrize(("gateway", "slots"), [(0, 8), (1, 8), (1, 3)])
-async def test_it_takes_the_slot_of_an_adapter_that_only_lower_priorities_use(gateway, slots, tmp_path):
-    def adapter(name):
+@pytest.fixture
+def adapter(tmp_path):
+    def named(name):
         folder = write_adapter(tmp_path / name, name)
         return Adapter(name, read_adapter(folder).digest(), str(folder))
 
+    return named
+
+
+@pytest.mark.parametrize(("gateway", "slots"), [(0, 8), (1, 8), (1, 3)])
+async def test_it_takes_the_slot_of_an_adapter_that_only_lower_priorities_use(gateway, slots, adapter):
     bench = await Bench(SHARES, gateways=2, slots=slots, lora=True, max_loras=2).add("a")
     peers, lower = adapter("peers"), adapter("lower")
     running = [("urgent", peers), ("plain", lower), ("low", lower)]
@@ -70,6 +75,19 @@ async def test_it_takes_the_slot_of_an_adapter_that_only_lower_priorities_use(ga
     assert bench.resumes("preempted") == 2
     before = [len(ids) for ids in streams]
     await until(lambda: all(len(ids) > had for ids, had in zip(streams, before, strict=True)))
+
+
+@pytest.mark.parametrize("gateway", [0, 1])
+async def test_it_joins_an_adapter_that_is_giving_its_slot_to_a_lower_priority(gateway, adapter):
+    bench, running = await Bench(SHARES, gateways=2, lora=True, max_loras=1).add("a"), adapter("running")
+    _, ids = bench.start(make_request([1], LONG, "plain", adapter=running))
+    await until(lambda: ids)
+    bench.start(make_request([2], 5, "plain", adapter=adapter("waiting")))
+    for _ in range(3):
+        await bench.pass_time(0.25)
+        await asyncio.sleep(0.002)
+    _, ids = bench.start(make_request([3], 5, "urgent", adapter=running), gateway)
+    await asyncio.wait_for(until(lambda: ids), 5)  # with no tick, and long before the other reply ends
 
 
 async def test_a_burst_displaces_one_stream_each_and_the_lowest_priority_first():

@@ -7,6 +7,7 @@ from random import Random
 
 import pytest
 
+from load.bench.adapter_files import write_adapter
 from load.bench.session_trace import Agents, session_trace
 from load.bench.trace_engine import Gpu
 from load.bench.virtual_cluster import VirtualCluster, now_s
@@ -14,12 +15,15 @@ from load.bench.virtual_time import VirtualLoop
 from load.client import LoadError
 from load.sessions import Session, Turn
 from serve_app.config.live import LiveSettings
+from serve_app.core.adapters import Adapter
 from serve_app.core.engine import Capacity
 from serve_app.core.request import Request
 from serve_app.core.status import ReplicaStatus
+from serve_app.models.adapter_files import read_adapter
 from serve_app.policy import session_traffic as policy
 from serve_app.policy.sessions import Sessions, tip_of
 from tests.support.fleet import Bench, make_request
+from tests.support.local import until
 
 TOKENS = 4096
 
@@ -100,8 +104,26 @@ async def test_parking_does_not_fill_the_queue():
 
 async def ask(cluster, text, tokens=TOKENS + 1, reply_tokens=25, key="a"):
     """The time to its first token."""
-    request = Request(model="sim", prompt_ids=[text] * tokens, max_tokens=reply_tokens)
-    return (await cluster.ask(request, key))[0]
+    ids = list(range(text * 10**6, text * 10**6 + tokens))  # the engine knows a block by its last id
+    return (await cluster.ask(Request(model="sim", prompt_ids=ids, max_tokens=reply_tokens), key))[0]
+
+
+@pytest.mark.parametrize("shares", [{}, {"few": {"priority": 1}, "default": {}}])
+@on_a_virtual_clock
+async def test_a_key_with_no_room_takes_it_at_once_though_sessions_rotate_at_every_tick(shares):
+    gpu = Gpu(Capacity(64, 12 * 1024, 4096, prefix_cache=True), 50_000)
+    cluster = VirtualCluster(LiveSettings(shares=shares), gpu, 1, 1)
+
+    async def agent(text):
+        while now_s() < end_s:
+            await ask(cluster, text, 1025, key="many")
+
+    end_s = now_s() + 8
+    playing = asyncio.gather(*map(agent, range(30)))
+    await asyncio.sleep(6)
+    assert len(cluster.gateways[0]._pools["sim"].dispatcher.backlog.live.parked[""]) > 10
+    assert max(await asyncio.gather(*(ask(cluster, text, 1025, key="few") for text in range(70, 74)))) < 0.7
+    await playing
 
 
 async def longest_wait_of_chats(cache_tokens, per_s, duration_s, pause_s, reply_tokens):
@@ -262,6 +284,31 @@ def test_a_session_takes_no_more_room_than_a_sliding_window():
     sessions = table(window_tokens=2000)
     prompts = [resident(sessions, first, idle=True) for first in range(1, 800, 100)]
     assert all(map(sessions.home, prompts)) and sessions.room_after("a", range(1000, 1039)) > 0
+
+
+async def test_a_link_that_breaks_after_a_silence_leaves_no_room_kept():
+    bench = await Bench(gateways=2, kv_tokens=10_000, context_tokens=9000).add("a")
+    for _ in range(3):
+        await bench.start(make_request(range(200), 1))[0]
+    task, ids = bench.start(make_request(range(200), 8000), gateway=1)
+    await until(lambda: ids)
+    await bench.pass_time(0.25)
+    sessions = bench.pool().dispatcher.directory.sessions
+    assert sessions.held_tokens
+    bench.pool().lose("a", "frozen")
+    bench.gateway.lose("a")  # and the news of that turn's end is lost with the link
+    assert not sessions.held_tokens
+    task.cancel()
+
+
+async def test_new_sessions_go_where_their_adapter_is_loaded(tmp_path):
+    adapter = Adapter(
+        "own", read_adapter(folder := write_adapter(tmp_path / "own", "own")).digest(), str(folder)
+    )
+    bench = await Bench(lora=True, kv_tokens=10_000, context_tokens=9000).add("a", "b")
+    for text in (1, 1, 1, 2):
+        await bench.start(make_request([text] * 200, 1, adapter=adapter))[0]
+    assert sum(bool(each.adapters.loaded) for each in bench.pool().dispatcher.placements.values()) == 1
 
 
 async def test_a_cache_is_worth_what_it_has_lately_saved():
