@@ -55,6 +55,7 @@ RULES: dict[str, Change] = {
     "the ramp": (forecast.Forecast, "rise", lambda *_: 0),
     "the peak as a limit": (forecast.Forecast, "most_headroom", lambda _: math.inf),
     "orders for a backlog": (Autoscaler, "_for_backlog", lambda *_: 0),
+    "more haste while the target is missed": (autoscaler, "GAIN", 1.0),
     "waiting for arrivals to last": _always(workload.Workload, "sustained_load", lambda work: work.load),
     "counting starts that are under way": _always(Autoscaler, "_head_start_s", lambda _: 0),
     "keeping replicas for a while": _without_reason("has needed no more"),

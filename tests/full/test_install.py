@@ -42,8 +42,8 @@ def lend_bytecode(home):
     """Compiling torch and Ray again takes longer than the start. Python ignores a file that does not fit."""
     (site,), own = home.glob("venv/lib/*/site-packages"), Path(sysconfig.get_path("purelib"))
     for folder in own.rglob("__pycache__"):
-        if (target := site / folder.relative_to(own)).parent.is_dir():
-            shutil.copytree(folder, target, dirs_exist_ok=True)
+        if (target := site / folder.relative_to(own)).parent.is_dir() and not target.exists():
+            shutil.copytree(folder, target)
 
 
 @pytest.fixture(scope="module")

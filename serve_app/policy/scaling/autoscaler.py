@@ -9,13 +9,13 @@ from msgspec import Struct, field
 
 from serve_app.core.status import Demand, MissCause
 from serve_app.policy.scaling import Bounds, Decision, Observation
-from serve_app.policy.scaling.budget import ErrorBudget, allowed_share
+from serve_app.policy.scaling.budget import GAIN, ErrorBudget, allowed_share
 from serve_app.policy.scaling.forecast import RECENT_S, Forecast, RecentPeak, Spread
 from serve_app.policy.scaling.workload import ASSUMED_SERVICE_S, SUSTAINED_S, Throughput, Workload
 
 ASSUMED_STARTUP_S = 60.0
 MEMORY_S = 420.0  # plus a start-up: for how long a peak counts
-HASTE = 0.05  # over `miss_share`: how much room is ordered to clear a backlog sooner
+HASTE = 0.05  # over `miss_share`: how much room is ordered to clear a backlog sooner, while the target is met
 
 _Needs = Iterator[tuple[int, str]]  # each a number of replicas, and why
 
@@ -190,7 +190,8 @@ class Autoscaler:
             # Each further replica shortens the wait by less than the last, so the best number is a root.
             root = math.sqrt(max(load, demand.running) * backlog * work.service_s / startup_s)
             most = max(load + backlog, demand.queued + demand.running)
-            room = min(load + HASTE / allowed_share(bounds) * root, most)
+            haste = HASTE * GAIN if self.learnt.budget.miss_share > bounds.miss_share else HASTE
+            room = min(load + haste / allowed_share(bounds) * root, most)
         return room if seen.ready else max(room, work.load)  # too few would mean a second cold start
 
     def _memory_s(self, bounds: Bounds) -> float:

@@ -78,6 +78,7 @@ async def test_a_frozen_replica_is_explained_in_the_chat_and_its_loss_is_in_view
     await say(page, "Hello")
     write("Half")
     await expect(page.locator(".answer")).to_have_text("Half")
+    await expect(page.locator("#about")).to_contain_text("engine")  # events in the first status are not news
 
     monkeypatch.setattr(site.runner(name), "beat", lambda now_s: None)
 

@@ -99,12 +99,14 @@ function showTarget(target) {
   show(byId("target"), element("div", "figures", figure), element("small", "", aim, explanation && ` ${explanation}`));
 }
 
+const eventId = ({ time, kind, replica }) => `${time} ${kind} ${replica}`;
+
 function eventEntry({ time, kind, message, model, replica, requests }) {
   const title = SWAPS[kind] ?? capital(kind.replaceAll("_", " "));
   const about = [model, replica, requests && counted(requests, "request")].filter(Boolean).join(", ");
   const colour = SWAPS[kind] ? "" : (EVENT_COLOURS[kind] ?? "red");
   return entry(
-    `${time} ${kind} ${replica}`,
+    eventId({ time, kind, replica }),
     clockTime(time),
     element("b", colour, title),
     about && ` (${about})`,
@@ -117,9 +119,10 @@ function showEvents() {
   const events = visit.status?.events.filter((event) => !SWAPS[event.kind]) ?? [];
   showList("events", events.map(eventEntry).reverse(), "None yet.");
   if (!visit.status) return;
-  const news = events.findLast((event) => event.time > visit.announcedUntil && !EVENT_COLOURS[event.kind]);
+  // Each process sends its own events, so a new one may be older than those that are shown.
+  const news = events.findLast((event) => visit.knownEvents?.has(eventId(event)) === false && !EVENT_COLOURS[event.kind]);
   if (news) announce(eventEntry(news).lastChild.textContent);
-  visit.announcedUntil = Math.max(0, ...events.map((event) => event.time));
+  visit.knownEvents = new Set(events.map(eventId));
 }
 
 function showModel() {

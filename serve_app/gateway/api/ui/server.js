@@ -15,7 +15,7 @@ const newVisit = () => ({
   conversations: new Map(), // by model
   keys: null, // the last /keys
   loadedAs: null, // the role with which the view was loaded
-  announcedUntil: Infinity, // the time of the last event that is not news
+  knownEvents: null, // those of the last status; what the first one holds is not news
 });
 let visit = newVisit();
 
