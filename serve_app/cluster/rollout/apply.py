@@ -46,9 +46,9 @@ class ServeDeployer:
             )
         # If Serve's config is still rolling out or has failed, the replicas run the last one that worked.
         old, new = _as_serve_keeps(deployed.release.config), _as_serve_keeps(config.application)
-        running = (
-            _as_serve_keeps(working.config) if (working := rollouts.stored_release(self.app_name)) else old
-        )
+        # That one is stored a moment after it serves, so it may be out of date until then.
+        working = None if self.state().state == "serving" else rollouts.stored_release(self.app_name)
+        running = _as_serve_keeps(working.config) if working else old
         if refused := needing_a_login(running, new):
             raise ConfigError(
                 f"These cannot change over HTTP, since they can run code or reach files on the server: "
