@@ -123,11 +123,11 @@ class Deployment:
             with suppress(StoreUnavailable):
                 await tables.write(Guard("named", name, b"", b"1"), {})
         while name not in (homes := await tables.read("homes")):
-            listed = _decoded(await self._store.deployments())
+            left = [homes[one] for one in await self.predecessors() if one in homes]
             # Those of a stopped deployment may have gone to one that runs.
-            in_use = {homes.get(each.name) for each in listed if await self._store.attended(each.cluster)}
+            heirs = [it for it in _decoded(await self._store.deployments()) if homes.get(it.name) in left]
+            in_use = {homes.get(each.name) for each in heirs if await self._store.attended(each.cluster)}
             in_use |= {homes.get(each) for each in await tables.fields("named")}
-            left = (homes[one] for one in await self.predecessors() if one in homes)
             home = next((each for each in left if each not in in_use), name.encode())
             try:
                 await tables.write(Guard("homes", name, b"", home), {})

@@ -31,6 +31,8 @@ _PREFIXES: dict[Kind, str] = {
 }
 _CHANNELS = "forebay:running:"
 _TIMEOUT_S = 5
+ATTEND_EVERY_S = 0.5
+BACK_WITHIN_S = _TIMEOUT_S + 4 * ATTEND_EVERY_S  # to notice that a subscription has gone, and make another
 # Exactly these types. A refused password is a kind of ConnectionError that waiting will not mend.
 _PASSING = (
     exceptions.ConnectionError,
@@ -52,7 +54,7 @@ class RedisStore:
         self._may_forget = may_forget
         self._redis = redis
         self._prefix = _PREFIXES["job"]
-        self._channel = _CHANNELS
+        self._channel, self._attending_since = _CHANNELS, math.inf
         self._commands: Batcher[tuple[Any, ...]] = Batcher(self._send)
         self._memory: dict[str, Any] = {}  # from INFO once it has passed the check; shared by all kinds
 
@@ -152,19 +154,24 @@ class RedisStore:
         """A subscription ends with its process, where a lease would outlast a quick restart."""
         await self._commands(("PING",))  # while Redis is down, the caller must try again
         tried, self._channel = asyncio.Event(), _CHANNELS + cluster
+        clock = asyncio.get_running_loop().time
 
         async def subscribe() -> None:
             with suppress(RedisError, OSError):
                 async with self._redis.pubsub() as subscription:
                     await subscription.subscribe(self._channel)
-                    async for _ in subscription.listen():
+                    while await subscription.get_message(timeout=_TIMEOUT_S):
+                        self._attending_since = min(self._attending_since, clock())
                         tried.set()
+                        await asyncio.sleep(ATTEND_EVERY_S)
+                        await subscription.ping()  # a machine that was reset closes no connection
+            self._attending_since = math.inf
             tried.set()
 
         def leave() -> None:
             staying.cancel()
 
-        staying = asyncio.create_task(every(_TIMEOUT_S, subscribe))
+        staying = asyncio.create_task(every(ATTEND_EVERY_S, subscribe))
         try:
             await tried.wait()
         except asyncio.CancelledError:
@@ -173,14 +180,19 @@ class RedisStore:
         return leave
 
     async def attended(self, cluster: str) -> bool:
-        """A Redis that does not count this gateway's own subscription says nothing of another's."""
-        try:
-            (_, own), (_, theirs) = await self._redis.pubsub_numsub(self._channel, _CHANNELS + cluster)
-        except exceptions.ResponseError:
-            return True
-        except (RedisError, OSError) as error:
-            raise _unavailable(error) from error
-        return bool(theirs or not own)
+        """A restart of Redis ends every subscription, so this waits until the others could be back too."""
+        while True:
+            try:
+                (_, own), (_, theirs) = await self._redis.pubsub_numsub(self._channel, _CHANNELS + cluster)
+            except exceptions.ResponseError:
+                return True
+            except (RedisError, OSError) as error:
+                raise _unavailable(error) from error
+            if theirs or not own:  # a Redis that does not count this gateway says nothing of another
+                return True
+            if asyncio.get_running_loop().time() - self._attending_since > BACK_WITHIN_S:
+                return False
+            await asyncio.sleep(ATTEND_EVERY_S)
 
     async def close(self) -> None:
         await self._commands.idle()

@@ -1,6 +1,7 @@
 import pytest
 
 from serve_app.config.jobs import JobSettings
+from serve_app.gateway.jobs import redis_store
 from serve_app.gateway.jobs.stored import open_store
 from tests.support.jobs import job_api
 from tests.support.redis_server import RedisServer
@@ -16,6 +17,8 @@ def shared_redis(tmp_path_factory):
 def redis_server(shared_redis, monkeypatch):
     shared_redis.client.flushall()
     monkeypatch.setenv("FOREBAY_REDIS_URL", shared_redis.url)
+    monkeypatch.setattr(redis_store, "ATTEND_EVERY_S", 0.02)
+    monkeypatch.setattr(redis_store, "BACK_WITHIN_S", 0.05)
     return shared_redis
 
 

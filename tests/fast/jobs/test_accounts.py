@@ -9,14 +9,17 @@ import pytest
 from msgspec.structs import replace
 
 from serve_app.config.file import parse_live
+from serve_app.config.jobs import JobSettings
 from serve_app.config.settings import Settings
 from serve_app.core.engine import Engine
 from serve_app.core.errors import ConfigError
 from serve_app.core.gpus import Footprint, Grant
 from serve_app.gateway.accounts import block, keys, ledger
 from serve_app.gateway.accounts.periods import DAY_S, Period
+from serve_app.gateway.jobs import redis_store
 from serve_app.gateway.jobs.deployment import Listing, Site
 from serve_app.gateway.jobs.store import StoreUnavailable
+from serve_app.gateway.jobs.stored import open_store
 from tests.support.accounts import NOON, Clock, server
 from tests.support.api import ROUTES, open_api
 from tests.support.jobs import JobClient, batch_line, eventually, job_input
@@ -364,6 +367,18 @@ async def test_a_running_deployment_keeps_its_accounts_after_the_settings_have_n
         assert (await api.complete(ann)).status_code == 200
         async with server(await connect(), site=Site("app", "c", "host:1"), model={"model": "c"}) as other:
             assert (await other.complete(ann)).status_code == 401
+
+
+async def test_a_deployment_that_redis_has_just_dropped_keeps_its_accounts(redis_server, monkeypatch):
+    monkeypatch.setattr(redis_store, "ATTEND_EVERY_S", 0.15)
+    monkeypatch.setattr(redis_store, "BACK_WITHIN_S", 60)
+    store, second = [await open_store(JobSettings(store="redis")) for _ in range(2)]
+    async with server(store, site=Site("app", "a", "host:1")) as api:
+        ann = await api.key("ann")
+        redis_server.client.client_kill_filter(_type="pubsub")  # as a restart or a failover does
+        async with server(second, site=Site("app", "b", "host:1"), model={"model": "b"}) as other:
+            assert (await other.complete(ann)).status_code == 401
+    await asyncio.gather(store.close(), second.close())
 
 
 def test_keys_that_cannot_be_read_make_no_server_the_heir_of_another():
