@@ -11,10 +11,12 @@ from serve_app.gateway.api.openai.batches import routes as batches
 from serve_app.gateway.api.openai.files import routes as files
 from serve_app.gateway.api.openai.responses import routes as responses
 from serve_app.gateway.api.runpod import routes as runpod
+from serve_app.gateway.jobs.store import StoreUnavailable
 from tests.support.jobs import QUICK, BatchClient, gateway
 
 NOON = 1_800_014_400  # 2027-01-15T12:00:00Z
 APIS = [key_routes, usage, completions, embeddings, rerank, messages, runpod, files, batches, responses]
+ENDLESS = {"context_tokens": 100_000}
 COUNTS = ("num_model_requests", "input_tokens", "output_tokens")
 
 
@@ -23,6 +25,37 @@ class Clock:
 
     def __call__(self):
         return self.now
+
+
+class Flaky:
+    """A store whose tables can be down, or can lose the answer to a write that they have made."""
+
+    def __init__(self, store):
+        self._store, self._tables = store, store.tables()
+        self.down, self.lost_answers = False, 0
+
+    def __getattr__(self, name):
+        return getattr(self._store, name)
+
+    def tables(self):
+        return self
+
+    async def read(self, *arguments):
+        if self.down:
+            raise StoreUnavailable("It is down.")
+        return await self._tables.read(*arguments)
+
+    async def fields(self, table):
+        return list(await self.read(table))
+
+    async def write(self, *arguments):
+        if self.down:
+            raise StoreUnavailable("It is down.")
+        written = await self._tables.write(*arguments)
+        if self.lost_answers:
+            self.lost_answers -= 1
+            raise StoreUnavailable("The answer was lost.")
+        return written
 
 
 class Server(BatchClient):

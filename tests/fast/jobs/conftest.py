@@ -1,6 +1,7 @@
 import pytest
 
 from serve_app.config.jobs import JobSettings
+from serve_app.gateway.accounts import keys
 from serve_app.gateway.jobs import redis_store
 from serve_app.gateway.jobs.stored import open_store
 from tests.support.jobs import job_api
@@ -48,6 +49,12 @@ async def sqlite(tmp_path):
     store = await open_store(JobSettings(path=str(tmp_path / "jobs.db")))
     yield store
     await store.close()
+
+
+@pytest.fixture
+def operator(monkeypatch):
+    monkeypatch.setenv("FOREBAY_API_KEYS", "boss:boss-secret")
+    monkeypatch.setattr(keys, "READ_EVERY_S", 0.01)
 
 
 @pytest.fixture
