@@ -104,8 +104,8 @@ class ServeState:
                     with contextlib.suppress(ValueError):  # already gone
                         ray.kill(ray.get_actor(replica["actor_name"], SERVE_NAMESPACE))
 
-    async def redeploy(self, app_name: str, release: Release) -> None:
-        """Serve deletes the applications that a config leaves out, so this one lists them all."""
+    async def redeploy(self, app_name: str, release: Release) -> float:
+        """Returns its `applied_s`. Serve deletes the applications that a config omits, so this lists all."""
         configs = {
             name: each.get("deployed_app_config") for name, each in self.details["applications"].items()
         }
@@ -113,7 +113,9 @@ class ServeState:
             "applications": list(filter(None, (configs | {app_name: release.config}).values())),
             "target_capacity": self.details.get("target_capacity"),
         }
-        await _serve_controller().apply_config.remote(ServeDeploySchema.model_validate(document))
+        config, applied_s = ServeDeploySchema.model_validate(document), time.time()
+        await _serve_controller().apply_config.remote(config, applied_s)
+        return applied_s
 
     def _deployments(self, app_name: str) -> list[dict[str, Any]]:
         return list(self.details["applications"].get(app_name, {}).get("deployments", {}).values())

@@ -39,7 +39,7 @@ class ServeDeployer:
             raise ConfigError(
                 f"The config names the application '{name}', and this server is '{self.app_name}'."
             )
-        state, deployed = self._deployed()
+        state, deployed, now = self._ask_serve()
         if deployed.release is None:
             raise Conflict(
                 "A program deployed this server, with no config, so only that program can change it."
@@ -47,7 +47,7 @@ class ServeDeployer:
         # If Serve's config is still rolling out or has failed, the replicas run the last one that worked.
         old, new = _as_serve_keeps(deployed.release.config), _as_serve_keeps(config.application)
         # That one is stored a moment after it serves, so it may be out of date until then.
-        working = None if self.state().state == "serving" else rollouts.stored_release(self.app_name)
+        working = None if now.state == "serving" else rollouts.stored_release(self.app_name)
         running = _as_serve_keeps(working.config) if working else old
         if refused := needing_a_login(running, new):
             raise ConfigError(
@@ -57,25 +57,21 @@ class ServeDeployer:
         found = changes(running, new)
         if dry_run:
             return Applied(found)
-        if new.config != old.config or self.state().state == "failed":
-            asyncio.run(state.redeploy(self.app_name, new))
-            _, deployed = self._deployed()
+        if new.config != old.config or now.state == "failed":
+            return Applied(found, asyncio.run(state.redeploy(self.app_name, new)))
         return Applied(found, deployed.applied_s)
 
     def state(self) -> ConfigState:
-        state, deployed = self._deployed()
-        if cause := (deployed.release and deployed.release.stopped) or state.failure(self.app_name):
-            return ConfigState(deployed.applied_s, "failed", cause)
-        return ConfigState(
-            deployed.applied_s, "serving" if state.is_running(self.app_name) else "rolling out"
-        )
+        return self._ask_serve()[2]
 
-    def _deployed(self) -> tuple[rollouts.ServeState, Deployed]:
-        if (state := rollouts.serve_state()) is None or (
-            deployed := state.deployed(self.app_name, "")
-        ) is None:
+    def _ask_serve(self) -> tuple[rollouts.ServeState, Deployed, ConfigState]:
+        state = rollouts.serve_state()
+        if state is None or (deployed := state.deployed(self.app_name, "")) is None:
             raise Unavailable("Ray Serve does not answer, or is deleting this application.")
-        return state, deployed
+        if cause := (deployed.release and deployed.release.stopped) or state.failure(self.app_name):
+            return state, deployed, ConfigState(deployed.applied_s, "failed", cause)
+        serves = state.is_running(self.app_name)
+        return state, deployed, ConfigState(deployed.applied_s, "serving" if serves else "rolling out")
 
 
 def _as_serve_keeps(application: dict[str, Any]) -> Release:
