@@ -16,7 +16,6 @@ from serve_app.cluster.rollout.code import NAMESPACE, controller_name
 from serve_app.cluster.rollout.watch import NOTICES_EVERY_S, WATCH_EVERY_S, ClusterWatch
 from serve_app.controller.controller import Controller
 from serve_app.core.background import every
-from serve_app.core.fleet_events import take_events
 from serve_app.core.logs import start_logging
 from serve_app.protocol.heartbeats import POST_EVERY_S
 from serve_app.protocol.version import VERSION
@@ -90,12 +89,10 @@ class ControllerClient:
         self._actor: Any = None
 
     async def call(self, method: str, *args: Any) -> Any:
-        """None if the controller did not answer. This process's recorded events go along."""
+        """None if the controller did not answer."""
         try:
             actor = self._actor or await asyncio.to_thread(open_controller, self._app_name, self._code)
             self._actor = actor
-            if events := take_events():
-                actor.take.remote(VERSION, "post_events", events)
             return await asyncio.wait_for(actor.take.remote(VERSION, method, *args), _CALL_TIMEOUT_S)
         except (ray.exceptions.RayError, TimeoutError, ValueError) as error:
             if isinstance(error, ray.exceptions.RayTaskError):

@@ -31,7 +31,6 @@ from serve_app.config.settings import Settings
 from serve_app.core.background import every
 from serve_app.core.cpu_priority import give_way_to_engines
 from serve_app.core.errors import ConfigError, ForebayError
-from serve_app.core.fleet_events import record_event
 from serve_app.core.logs import start_logging
 from serve_app.gateway.api.app import create_app
 from serve_app.gateway.api.http import handover
@@ -106,7 +105,6 @@ class Gateway:
         except ConfigError as error:
             # Raising would make Serve kill this gateway, and its streams with it.
             self._scheduler.reject_settings(str(error))
-            record_event("settings_rejected", f"Keeping the last live settings. {error}")
 
     async def answer(self, model: str, scope: dict[str, Any], body: bytes) -> AsyncGenerator[Any, None]:
         """Take over an older gateway's request. Only plain data crosses, since it may run older code."""

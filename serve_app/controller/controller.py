@@ -18,7 +18,6 @@ from serve_app.controller.pool import Measure, Pool, Want
 from serve_app.controller.release import Build, ModelVersion, Release
 from serve_app.controller.rollout import History, Rollout
 from serve_app.controller.scalers import Scalers
-from serve_app.core.fleet_events import FleetEvent, record_event
 from serve_app.core.gpus import Footprint
 from serve_app.core.status import Demand
 from serve_app.policy.allowance import Entry, KeyLedger, Verdict
@@ -45,7 +44,8 @@ _REMOVED = Bounds(**Scaling(min_replicas=0).model_dump())
 
 class Controller:
     def __init__(self, measure: Measure = lambda *_: Footprint()) -> None:
-        self.gateways, self.fleet, self.nodes = Gateways(), Fleet(), Nodes()
+        self.gateways, self.nodes = Gateways(), Nodes()
+        self.fleet = Fleet(self.gateways.events)
         self.pool = Pool(self.fleet, self.nodes, measure)
         self.rollout = Rollout(self.fleet, self.pool.has_room)
         self.scalers, self._keys = Scalers(self.gateways), KeyLedger()
@@ -113,10 +113,7 @@ class Controller:
 
     def post_gateway_failure(self, gateway_id: str, cause: str) -> None:
         self.rollout.gateway_failure = cause
-        record_event("start_failed", cause, replica=gateway_id)
-
-    def post_events(self, events: list[FleetEvent]) -> None:
-        self.gateways.add_events(events)
+        self.gateways.events.record("start_failed", cause, replica=gateway_id)
 
     def post_key_entries(self, gateway_id: str, entries: list[Entry]) -> list[Verdict]:
         return [self._keys.apply(gateway_id, entry, self.now_s) for entry in entries]
@@ -130,6 +127,7 @@ class Controller:
         return summary
 
     def post_host(self, heartbeat: HostHeartbeat) -> HostReply:
+        self.gateways.add_events(heartbeat.events)
         self.fleet.post(heartbeat, self.now_s)
         if self.fleet.moved:
             self._posts += 1

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from serve_app.config.model import ModelSettings
-from serve_app.core.fleet_events import EventKind, record_event
+from serve_app.core.fleet_events import EventKind, Outbox
 from serve_app.core.status import HostStatus, ReplicaState, ReplicaStatus, WorkerStatus
 from serve_app.policy.pool import State
 from serve_app.protocol.heartbeats import POST_EVERY_S, Contact
@@ -61,7 +61,8 @@ class HostView:
 
 
 class Fleet:
-    def __init__(self) -> None:
+    def __init__(self, events: Outbox) -> None:
+        self.events = events
         self.hosts: dict[str, HostView] = {}
         self.workers: defaultdict[str, dict[str, WorkerRecord]] = defaultdict(dict)  # by model and id
         self.failures: dict[str, Failure] = {}  # by version
@@ -101,7 +102,7 @@ class Fleet:
                     key: until_s for key, until_s in self._shunned_s.items() if until_s > now_s
                 }
                 self._shunned_s[failure.version, beat.place.group.kind] = now_s + _SHUN_S
-            record_event("start_failed", failure.cause, model=failure.model, replica=failure.worker)
+            self.events.record("start_failed", failure.cause, model=failure.model, replica=failure.worker)
             self.touched.add(failure.model)
 
     def reply_to(self, beat: HostHeartbeat, contacts: list[Contact]) -> HostReply:
@@ -128,7 +129,7 @@ class Fleet:
         host.told.set()
         self._put(host, record, now_s)
         if event:
-            record_event(event, record.reason, model=record.model, replica=record.id)
+            self.events.record(event, record.reason, model=record.model, replica=record.id)
 
     def kill(self, worker_ids: Collection[str], now_s: float) -> None:
         for host, record in list(self.each()) if worker_ids else ():
@@ -140,7 +141,7 @@ class Fleet:
             models = {record.model for host, record in self.each() if node in host.beat.place.nodes}
             when = f"in {max(deadline - time.time(), 0):.0f} s" if deadline else "once it is empty"
             for model in models:
-                record_event("node_leaving", f"Node {node[:8]} goes {when}.", model=model)
+                self.events.record("node_leaving", f"Node {node[:8]} goes {when}.", model=model)
             self.touched |= models
             self.moved = True
         self._deadlines = deadlines

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from serve_app.config.model import ModelSettings
 from serve_app.controller.counters import GONE_S, Counters
-from serve_app.core.fleet_events import SWAPS, EventLog, FleetEvent, record_event, take_events
+from serve_app.core.fleet_events import SWAPS, EventLog, FleetEvent, Outbox
 from serve_app.core.status import HostStatus
 from serve_app.metrics.recorder import Recorder, Series
 from serve_app.policy.kills import KillBudget
@@ -40,7 +40,7 @@ class _Gateway:
         self.learnt = Unsent[str](MODELS_AT_ONCE)
         self.tables = self.summaries, self.settings, self.hosts, self.totals, self.events, self.learnt
 
-    def report_if_lost(self) -> None:
+    def report_if_lost(self, events: Outbox) -> None:
         """Once for each silence. One that was told to stop says so first."""
         if self.age_s <= QUIET_S or self.lost or self.last.leaving or self.last.closing:
             return
@@ -48,12 +48,13 @@ class _Gateway:
         if requests or self.age_s > _IDLE_LOST_S:
             self.lost = True
             message = f"Its process ({self.last.pid}) has died or frozen, which cuts off the replies on it."
-            record_event("gateway_lost", message, replica=self.last.contact.gateway_id, requests=requests)
+            events.record("gateway_lost", message, replica=self.last.contact.gateway_id, requests=requests)
 
 
 class Gateways:
     def __init__(self) -> None:
         self.closing = False
+        self.events = Outbox()  # the controller's own
         self.stopped_rollout: str | None = None
         self._all: dict[str, _Gateway] = {}
         self._present: dict[str, _Gateway] = {}  # those that have posted lately, the newest settings last
@@ -150,7 +151,7 @@ class Gateways:
                     self._recorder.swaps.labels(event.model, action).inc(action == SWAPS[event.kind])
 
     def post(self, heartbeat: GatewayHeartbeat) -> Summary:
-        self.add_events(take_events())  # those recorded in this process
+        self.add_events(self.events.take() + heartbeat.events)
         gateway_id = heartbeat.contact.gateway_id
         gateway = self._all.get(gateway_id)
         if gateway and heartbeat.number < gateway.last.number:
@@ -183,11 +184,11 @@ class Gateways:
         """Call every `POST_EVERY_S`. Ages are counted in ticks, so a pause here blames nobody."""
         for gateway_id, gateway in list(self._all.items()):
             gateway.age_s += POST_EVERY_S
-            gateway.report_if_lost()
+            gateway.report_if_lost(self.events)
             if gateway.age_s > GONE_S:
                 del self._all[gateway_id]
         self._review()
-        self.add_events(take_events())
+        self.add_events(self.events.take())
         own = self._recorder
         self._counters.count(self._origin, {series: own.read(series) for series in own.take_changed()}, {})
         self._tell_of(self._counters.tick(now_s))

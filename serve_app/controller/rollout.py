@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 
 from serve_app.controller.fleet import Fleet
 from serve_app.controller.release import Build, ModelVersion, Release
-from serve_app.core.fleet_events import record_event
 
 _FIRST_TRIES = 3  # of a model that has nothing to go back to, before Serve is told that it has failed
 _PLACE_WAIT_S = 20  # with nothing starting, before a model that has no place is taken to get none
@@ -100,7 +99,7 @@ class Rollout:
     def refuse(self, cause: str) -> None:
         """A config was turned down before it reached Serve."""
         self._refusal = cause
-        record_event("rollout_stopped", cause)
+        self._fleet.events.record("rollout_stopped", cause)
 
     def propose(self, build: Build) -> None:
         history, was_guarded = self.history, self._is_guarded
@@ -109,9 +108,9 @@ class Rollout:
         history.target, history.finished, history.cause, history.owes_undo = build, False, None, False
         self._begin()
         if self._is_guarded:
-            record_event("rollout_started", "A new config was applied.")
+            self._fleet.events.record("rollout_started", "A new config was applied.")
         elif was_guarded and build.release.stopped is None:
-            record_event("rollout_stopped", "The last working config was applied again.")
+            self._fleet.events.record("rollout_stopped", "The last working config was applied again.")
 
     def verdict(self, time_s: float) -> bool | str | None:
         """On the build of that time: whether it serves, or why it never will. None if it is unknown."""
@@ -134,7 +133,7 @@ class Rollout:
             return None
         if release.stopped is None and (cause := deployed.build_failure):
             if is_new or earlier is None or earlier.build_failure != cause:
-                record_event("rollout_stopped", cause)
+                self._fleet.events.record("rollout_stopped", cause)
             return working.restored(cause)
         history.owes_undo &= self._is_deployed
         if history.owes_undo and history.cause:
@@ -170,7 +169,7 @@ class Rollout:
             self._give_up(cause)
         elif not waiting and gateways_follow and has_gateways and counts and not counts.outdated:
             if self._is_guarded:
-                record_event("rollout_finished", "The new config serves.")
+                self._fleet.events.record("rollout_finished", "The new config serves.")
             history.served, history.finished, self.changed = build, True, set()
             self._keep_working(build.release, build.is_valid)
         elif self.working is None and self.has_heard_gateway and any(map(self._answers, build.models)):
@@ -230,7 +229,7 @@ class Rollout:
         if not cause.endswith(_FAILED_BEFORE):
             history.failed = history.target.release.restored(cause)
         history.cause, history.owes_undo, self.untried, self.changed = cause, True, set(), set()
-        record_event("rollout_stopped", cause)
+        self._fleet.events.record("rollout_stopped", cause)
 
     def _refuse_a_risky_retry(self) -> None:
         """KubeRay's operator submits its config again whenever it restarts."""

@@ -1,4 +1,4 @@
-"""What happened to the fleet. A process records events here, and they leave with its next heartbeat."""
+"""What happened to the fleet. The events of a gateway or a host leave with its next heartbeat."""
 
 import itertools
 import logging
@@ -58,18 +58,26 @@ class FleetEvent(Struct):
     requests: int = 0  # how many it touched, where that is known
 
 
-_unsent: deque[FleetEvent] = deque(maxlen=10 * MAX_EVENTS)
+class Outbox:
+    def __init__(self) -> None:
+        self._unsent = deque[FleetEvent](maxlen=10 * MAX_EVENTS)
 
+    def record(
+        self,
+        kind: EventKind,
+        message: str,
+        *,
+        model: str | None = None,
+        replica: str | None = None,
+        requests: int = 0,
+    ) -> None:
+        """Repeats are merged and their `requests` added up, so keep counts out of `message`."""
+        self._unsent.append(
+            FleetEvent(time.time(), kind, message[:_MAX_MESSAGE_CHARS], model, replica, requests)
+        )
 
-def record_event(
-    kind: EventKind, message: str, *, model: str | None = None, replica: str | None = None, requests: int = 0
-) -> None:
-    """Never blocks. Repeats are merged and their `requests` added up, so keep counts out of `message`."""
-    _unsent.append(FleetEvent(time.time(), kind, message[:_MAX_MESSAGE_CHARS], model, replica, requests))
-
-
-def take_events() -> list[FleetEvent]:
-    return [_unsent.popleft() for _ in range(len(_unsent))]
+    def take(self) -> list[FleetEvent]:
+        return [self._unsent.popleft() for _ in range(len(self._unsent))]
 
 
 class EventLog:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from serve_app.config.model import ModelSettings
 from serve_app.core.background import in_background
 from serve_app.core.errors import ForebayError
-from serve_app.core.fleet_events import record_event
+from serve_app.core.fleet_events import Outbox
 from serve_app.core.gpus import Gpu, Grant
 from serve_app.engines.gpus import gpu_memory
 from serve_app.host.follower import Follower, follow, new_span
@@ -97,6 +97,7 @@ class Host:
         self._children: dict[str, _Child] = {}
         self._posted: dict[str, WorkerRecord] = {}
         self._failures: list[StartFailure] = []
+        self._events = Outbox()
         self._contacts: list[Contact] = []
         self._obeyed = self._unanswered = 0
         self._released = self.leaving = False
@@ -145,6 +146,7 @@ class Host:
             worker_ids=list(records),
             changed=[record for id, record in records.items() if record != self._posted.get(id)],
             failures=failures,
+            events=self._events.take(),
             gpu_bytes=min((each.total_bytes for each in self._empty if not each.logical), default=None),
             free_bytes=free_memory_bytes(),
             pretended_bytes=sum(map(_pretended_bytes, self._children.values())),
@@ -226,7 +228,7 @@ class Host:
             elif child.reached is None:
                 self._failures.append(StartFailure(record.id, record.model, record.version, str(error)))
             elif child.asked or child.reached in _SLEEPS:  # the gateways tell of one that was serving
-                record_event("replica_lost", str(error), model=record.model, replica=record.id)
+                self._events.record("replica_lost", str(error), model=record.model, replica=record.id)
         finally:
             self._lose(child, "")
             if child.channel:

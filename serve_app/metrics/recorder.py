@@ -1,9 +1,11 @@
-"""One process's counters and histograms. Unlike Prometheus's own, they know which have changed."""
+"""One process's events, counters and histograms. Unlike Prometheus's own, these know which have changed."""
 
 from bisect import bisect_left
 from collections.abc import Iterable
 from math import inf
 from typing import Generic, TypeVar
+
+from serve_app.core.fleet_events import Outbox
 
 WAIT_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 30, 60, 120, 300, inf)
 _GAP_BUCKETS_S = (0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, inf)
@@ -71,6 +73,7 @@ class Recorder:
     def __init__(self) -> None:
         self.families: dict[str, Family[Counter]] = {}
         self.changed: set[Counter] = set()
+        self.events = Outbox()
 
         def counter(name: str, meaning: str, *labels: str) -> Family[Counter]:
             return Family(self, Counter, name, meaning, labels)

@@ -60,6 +60,7 @@ class GatewayHeartbeat(Struct, kw_only=True):
     peaks: dict[Series, float] = {}  # the largest new value of each histogram in `counts`
     totals: dict[Series, Parts | None]  # for a new controller, as it heard them from the last
     learnt: dict[str, bytes | None] = {}  # by earlier autoscalers, from the last controller or the store
+    events: list[FleetEvent] = []
 
 
 class ModelSummary(Struct):

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from serve_app.core.fleet_events import FleetEvent
 from serve_app.core.gpus import Footprint
 from serve_app.core.status import ReplicaStatus
 from serve_app.policy.pool import State
@@ -102,6 +103,7 @@ class HostHeartbeat(Struct, kw_only=True):
     worker_ids: list[str]
     changed: list[WorkerRecord]  # since the last heartbeat that was answered
     failures: list[StartFailure] = []
+    events: list[FleetEvent] = []
     gpu_bytes: int | None = None  # of its smallest GPU; None for logical ones
     free_bytes: int = 0  # of its node's memory
     pretended_bytes: int = 0  # that the weights of its simulated sleepers would take of that

@@ -8,7 +8,6 @@ from serve_app.controller.controller import Controller
 from serve_app.controller.nodes import NodeResources
 from serve_app.controller.release import Build, Release
 from serve_app.controller.rollout import Deployed, GatewayCounts
-from serve_app.core.fleet_events import take_events
 from serve_app.protocol.heartbeats import POST_EVERY_S
 from serve_app.protocol.hosts import Group, HostHeartbeat, Place, StartFailure, WorkerRecord
 from serve_app.sizing.footprint import footprint
@@ -41,7 +40,6 @@ class ActedCluster:
     """One node, unless more `join`. A start takes one tick, unless its model is `slow` or fails."""
 
     def __init__(self, gpus):
-        take_events()
         self.gpus, self.now_s, self.slow, self.streams = gpus, 0.0, set(), set()
         self.hosts, self._obeyed, self._numbers = {}, {}, itertools.count(1)
         self.controller, self.deployed, self.gateways = Controller(footprint), None, SETTLED
@@ -91,9 +89,9 @@ class ActedCluster:
             for place in list(self.hosts):
                 self._post(place)
             self._add_hosts()
-            self.events += take_events()  # before the tick puts them in the gateways' log
+            self.events += self.controller.fleet.events.take()  # before the tick logs them
             self.controller.tick(self.now_s)
-        self.events += take_events()
+        self.events += self.controller.fleet.events.take()
 
     def _nodes(self):
         nodes = {"node": NodeResources({"GPU": self.gpus}, {}), **self.more_nodes}

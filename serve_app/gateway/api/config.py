@@ -7,7 +7,6 @@ from starlette.responses import Response
 
 from serve_app.core.changes import Applied, ConfigState, Deployer
 from serve_app.core.errors import ConfigError, Conflict, Forbidden, InvalidRequest, StartFailed
-from serve_app.core.fleet_events import record_event
 from serve_app.gateway.api.http.body import read_body
 from serve_app.gateway.api.http.exchange import json_reply
 from serve_app.gateway.api.http.openapi import describe
@@ -40,7 +39,8 @@ def router(service: Service, deployer: Deployer | None) -> APIRouter:
             raise InvalidRequest(str(error)) from None
         if applied.changes and not dry_run:
             changed = ", ".join(change.what for change in applied.changes)
-            record_event("config_applied", f"The key '{request.state.key_name}' changed: {changed}.")
+            message = f"The key '{request.state.key_name}' changed: {changed}."
+            service.recorder.events.record("config_applied", message)
         return json_reply(applied)
 
     @routes.get("/config", openapi_extra=describe(reply=ConfigState))

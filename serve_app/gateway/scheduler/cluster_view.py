@@ -82,6 +82,7 @@ class ClusterView:
             peaks=self._recorder.take_peaks(counts),
             totals=totals,
             learnt=self._learnt.take(self.learnt.get),
+            events=self._recorder.events.take(),
         )
 
     def take(self, summary: Summary) -> None:

@@ -9,7 +9,6 @@ from serve_app.config.live import LiveSettings, Recovery, Scaling
 from serve_app.config.model import ModelSettings
 from serve_app.core.engine import Capacity
 from serve_app.core.errors import ModelReplaced, QueueTimeout
-from serve_app.core.fleet_events import record_event
 from serve_app.core.status import ModelStatus, ReplicaState, ReplicaStatus
 from serve_app.gateway.scheduler.dispatcher import Dispatcher
 from serve_app.gateway.scheduler.notices import Notices
@@ -206,7 +205,7 @@ class ReplicaPool:
     def lose(self, replica_id: str, cause: Cause, crashed: bool = False) -> None:
         replica = self.replicas[replica_id]
         if replica.fault is None:
-            record_event("replica_lost", _WHY_LOST[cause, crashed], model=self.model.name, replica=replica_id)
+            self.dispatcher.stats.lost(replica_id, _WHY_LOST[cause, crashed])
             self.dispatcher.note_loss(replica_id, cause, crashed=crashed)
         replica.fault, replica.faulty_s = cause, 0
         self._review(replica)

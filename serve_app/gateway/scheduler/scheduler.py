@@ -88,6 +88,7 @@ class Scheduler:
 
     def reject_settings(self, why: str) -> None:
         self._rejected_settings = why
+        self.recorder.events.record("settings_rejected", f"Keeping the last live settings. {why}")
 
     def set_models(self, models: Sequence[ModelSettings]) -> None:
         known = self._retired | {(name, pool.fingerprint): pool for name, pool in self._pools.items()}

@@ -8,7 +8,6 @@ from typing import get_args
 from serve_app.config.live import LiveSettings
 from serve_app.core.engine import Capacity
 from serve_app.core.errors import ForebayError, InvalidRequest, QueueFull, QueueTimeout
-from serve_app.core.fleet_events import record_event
 from serve_app.core.status import Demand
 from serve_app.core.trail import AttemptRecord
 from serve_app.gateway.scheduler.placement import Attempt, Placement
@@ -22,7 +21,7 @@ MOST_REFUSALS = 4096  # that count as misses, plus one for each request that is 
 
 class TrafficStats:
     def __init__(self, model: str, recorder: Recorder) -> None:
-        self._model = model
+        self._model, self._events = model, recorder.events
         self.totals, self._refusals_left = Demand(), MOST_REFUSALS
         self.capacities: dict[str, Capacity] = {}  # of the last replica on each type of GPU
         self._finished = Counter[str]()  # by that type
@@ -89,15 +88,18 @@ class TrafficStats:
             types.append(ReplicaType(gpu, capacity, replicas, running, self._finished[gpu]))
         return types
 
+    def lost(self, replica_id: str, why: str) -> None:
+        self._events.record("replica_lost", why, model=self._model, replica=replica_id)
+
     def evacuated(self, replica_id: str, cause: Cause, requests: int) -> None:
         if requests and cause != "swapped":  # the swap has an event of its own
             message = f"Requests left the replica for others ({cause})."
-            record_event(
+            self._events.record(
                 "requests_migrated", message, model=self._model, replica=replica_id, requests=requests
             )
 
     def convicted(self, request: RequestState) -> None:
         message = f"A request was stopped after {request.suspicion.conviction}."
-        record_event(
+        self._events.record(
             "request_quarantined", message, model=self._model, replica=request.replica_id, requests=1
         )

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from serve_app.config.live import LiveSettings
 from serve_app.config.settings import Settings
-from serve_app.core.fleet_events import take_events
 from serve_app.engines.simulated import SimulatedEngine
 from serve_app.protocol import link
 from serve_app.protocol.version import VERSION
@@ -29,7 +28,6 @@ class Linked:
         self.links.listen(self.gateway.hear, self.gateway.lose)
         self.runner = EngineRunner("a", model, self.engine, await self.engine.start())
         self.worker, self.pool = link.WorkerLinks(self.runner), self.gateway._pools["sim"]
-        take_events()
 
     async def stream(self, max_tokens):
         self.worker.follow([self.contact])
@@ -68,7 +66,7 @@ async def test_a_slot_is_freed_when_its_client_or_its_gateway_goes(who):
         task.cancel() if who == "the client" else both.links.close()
         await until(lambda: not both.running)
         task.cancel()
-        assert take_events() == []
+        assert both.gateway.heartbeat().events == []
 
 
 async def test_a_worker_that_drains_delivers_its_last_token_and_is_no_loss():
@@ -80,7 +78,7 @@ async def test_a_worker_that_drains_delivers_its_last_token_and_is_no_loss():
         await both.worker.close()
         assert len(await task) == 30
         await until(lambda: not both.pool.usable)
-        assert take_events() == []
+        assert both.gateway.heartbeat().events == []
 
 
 async def test_a_gateway_that_stops_reading_loses_its_link_and_no_token(monkeypatch):
@@ -89,7 +87,10 @@ async def test_a_gateway_that_stops_reading_loses_its_link_and_no_token(monkeypa
         with monkeypatch.context() as patch:
             patch.setattr(link, "_MAX_UNSENT_BYTES", -1)
             await until(lambda: not both.running and not both.pool.usable)
-        assert [event.kind for event in take_events()] == ["replica_lost", "requests_migrated"]
+        assert [event.kind for event in both.gateway.heartbeat().events] == [
+            "replica_lost",
+            "requests_migrated",
+        ]
         while not task.done():
             both.worker.follow([both.contact])
             both.gateway.tick()

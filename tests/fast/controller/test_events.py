@@ -1,4 +1,5 @@
 from serve_app.core.fleet_events import MAX_EVENTS, EventLog, FleetEvent
+from tests.support.local import simulated_service
 
 
 def logged(*events):
@@ -26,3 +27,11 @@ def test_a_start_that_keeps_failing_is_listed_once_a_minute():
 def test_only_the_latest_are_kept():
     events = logged(*({"kind": "replica_lost", "replica": str(number)} for number in range(500)))
     assert (len(events), events[-1][1]) == (MAX_EVENTS, "499")
+
+
+async def test_two_servers_in_one_process_each_have_their_own_events():
+    async with simulated_service() as one, simulated_service() as other:
+        one.backend.reject_settings("It is wrong.")
+        kinds = [[event.kind for event in each.backend.status().events] for each in (other, one)]
+
+    assert kinds == [[], ["settings_rejected"]]

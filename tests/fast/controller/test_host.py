@@ -15,7 +15,6 @@ from msgspec.structs import replace
 
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import StartFailed
-from serve_app.core.fleet_events import take_events
 from serve_app.core.gpus import Footprint, Gpu
 from serve_app.core.status import ReplicaStatus
 from serve_app.engines.gpus import gpu_memory
@@ -54,7 +53,7 @@ class Orders:
 
     def __init__(self, folder, followers=()):
         self.gpu, self.release = Gpu("logical", str(folder)), False
-        self.records, self.failures, self.processes = {}, [], {}
+        self.records, self.failures, self.events, self.processes = {}, [], [], {}
         self._orders, self._numbers, self._obeyed = [], itertools.count(1), 0
         self._told, self._heard = asyncio.Event(), asyncio.Event()
         place = Place(id="host", group=Group(1), gpu_ids=(self.gpu.id,))
@@ -89,6 +88,7 @@ class Orders:
         known = self.records | {each.id: each for each in beat.changed}
         self.records = {id: known[id] for id in beat.worker_ids}
         self.failures += beat.failures
+        self.events += beat.events
         self._orders = [each for each in self._orders if each.number > beat.obeyed]
         self._heard.set()
         return HostReply(orders=list(self._orders), release=self.release)
@@ -96,7 +96,6 @@ class Orders:
 
 @pytest.fixture
 async def host(tmp_path):
-    take_events()
     yield (orders := Orders(tmp_path))
     orders.release = True
     orders._told.set()
@@ -145,7 +144,7 @@ async def test_a_sleeper_that_keeps_its_memory_is_stopped_before_the_next_one_st
     host.give("sleep", "a")
     host.give("start", "b")
     await host.until(b="awake")
-    assert "kept 100% of GPU logical" in take_events()[0].message
+    assert "kept 100% of GPU logical" in host.events[0].message
 
 
 async def test_a_failed_wake_ends_the_worker_and_is_no_failed_start(host):
@@ -153,7 +152,7 @@ async def test_a_failed_wake_ends_the_worker_and_is_no_failed_start(host):
     host.give("stop", "b")
     host.give("wake", "a")
     await host.until()
-    assert "could not wake. The driver has gone." in take_events()[0].message and not host.failures
+    assert "could not wake. The driver has gone." in host.events[0].message and not host.failures
 
 
 async def test_a_failed_start_is_reported_once_with_its_cause(host):

@@ -5,7 +5,6 @@ import pytest
 from llguidance import LLMatcher
 
 from serve_app.core.errors import QueueTimeout, Unavailable
-from serve_app.core.fleet_events import take_events
 from serve_app.core.request import EmbedRequest, Sampling
 from serve_app.core.simulated import TOKEN_BYTES
 from serve_app.protocol.heartbeats import REMOVED, ModelSummary, Summary
@@ -175,12 +174,11 @@ async def test_a_loss_is_an_event_and_a_replica_that_has_drained_is_none():
     _, ids = bench.start(make_request(max_tokens=5000))
     await until(lambda: ids)
     await bench.add("b", "c")
-    take_events()
     bench.runners["c"].set_state("asleep")  # as before it stops
     bench.kill("c")
     bench.kill("a")
     await bench.pass_time(20)
-    events = [(event.kind, event.replica, event.requests) for event in take_events()]
+    events = [(event.kind, event.replica, event.requests) for event in bench.gateway.heartbeat().events]
     assert events == [("replica_lost", "a", 0), ("requests_migrated", "a", 1)]
 
 

@@ -3,7 +3,6 @@ import asyncio
 import pytest
 
 from serve_app.core.errors import GenerationFailed
-from serve_app.core.fleet_events import take_events
 from tests.support.fleet import Bench, make_request
 from tests.support.local import until
 from tests.support.scriptable import Scriptable
@@ -79,7 +78,6 @@ async def test_a_request_that_kills_slowly_is_caught_too(poisons, replicas, most
                 if request.prompt_ids == POISON and (made := made + 1) == 12:
                     await self.close()
 
-    take_events()
     bench = await Bench(step_ms=0).add(*"abcd"[:replicas], engine_class=Wearing)
     tasks = [bench.start(make_request(POISON, 5000))[0] for _ in range(poisons)]
     innocent, _ = bench.start(make_request([7], 150))
@@ -90,5 +88,5 @@ async def test_a_request_that_kills_slowly_is_caught_too(poisons, replicas, most
         with pytest.raises(GenerationFailed, match=f"{most_lost} engine failures in a row"):
             await task
     assert len(await innocent) == 150
-    kinds = [event.kind for event in take_events()]
+    kinds = [event.kind for event in bench.gateway.heartbeat().events]
     assert (kinds.count("replica_lost"), kinds.count("request_quarantined")) == (most_lost, poisons)

@@ -5,7 +5,6 @@ import asyncio
 import pytest
 
 from serve_app.core.errors import QueueTimeout
-from serve_app.core.fleet_events import take_events
 from serve_app.protocol.heartbeats import POST_EVERY_S, ModelSummary, Summary
 from tests.support.fleet import Bench, make_request
 from tests.support.local import until
@@ -15,7 +14,6 @@ IMPATIENT = {"limits": {"queue_wait_s": 2, "startup_wait_s": 2}}
 
 async def test_a_stream_outlasts_any_number_of_swaps_and_continues_unchanged():
     bench, request = await Bench(IMPATIENT, slots=1).add("a"), make_request(max_tokens=40)
-    take_events()
     stream, ids = bench.start(request)
     for _ in range(12):  # more than `max_losses`, and too short each time to clear a suspect
         made = len(ids)
@@ -26,7 +24,7 @@ async def test_a_stream_outlasts_any_number_of_swaps_and_continues_unchanged():
         assert (said.ready, said.silent, said.demand.queued, said.demand.paused) == ([], [], 1, 1)
         bench.runners["a"].set_state("running")
     assert await stream == await bench.undisturbed(request)
-    assert (bench.resumes("swapped"), take_events()) == (12, [])
+    assert (bench.resumes("swapped"), bench.gateway.heartbeat().events) == (12, [])
 
 
 async def test_a_paused_stream_goes_before_the_requests_that_waited():

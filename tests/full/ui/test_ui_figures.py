@@ -1,7 +1,6 @@
 """The figures, the GPUs, and how the page serves a phone, a keyboard and a screen reader."""
 
 import re
-import threading
 import time
 
 import pytest
@@ -10,7 +9,6 @@ from axe_playwright_python.base import AxeResults
 from msgspec.structs import replace
 from playwright.async_api import expect
 
-from serve_app.controller import gateways
 from serve_app.core.fleet_events import FleetEvent
 from serve_app.core.status import Demand, Download, HostStatus, ReplicaStatus, TargetStatus, WorkerStatus
 from tests.support.browser import button, go_to, say
@@ -74,9 +72,6 @@ async def test_an_outage_leaves_a_gap_and_an_event_and_the_p95_stays_under_the_s
 
 
 async def test_a_frozen_replica_is_explained_in_the_chat_and_its_loss_is_in_view(page, site, monkeypatch):
-    # Events wait in one queue for the process, which another test's server would empty from its thread.
-    ours, take = threading.get_ident(), gateways.take_events
-    monkeypatch.setattr(gateways, "take_events", lambda: take() if threading.get_ident() == ours else [])
     write, _ = site.dictate(monkeypatch, name := "<i>fragile</i>")
     await site.open(page)
     await page.locator("#model").select_option(name)
