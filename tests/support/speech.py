@@ -28,6 +28,8 @@ FORMATS = {
 }
 RARE_FORMATS = {
     "aac": ("adts", "aac", RATE, "mono", {}),
+    "aac-at-48-khz": ("adts", "aac", 48_000, "mono", {}),
+    "m4a-in-seconds": ("mp4", "aac", RATE, "mono", {"movflags": "empty_moov", "frag_duration": "1000000"}),
     "avi": ("avi", "libmp3lame", RATE, "mono", {}),
     "caf": ("caf", "pcm_s16le", RATE, "mono", {}),
     "flv": ("flv", "libmp3lame", 22_050, "mono", {}),

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import struct
 
 import numpy as np
 import openai
@@ -111,7 +112,28 @@ async def test_a_file_with_a_hole_is_refused(name):
         await decoded(file[:third] + bytes(third) + file[2 * third :])
 
 
-@pytest.mark.parametrize("name", ["webm-with-no-duration", "mp3-with-no-length", "aac", "avi"])
+@pytest.mark.parametrize("name", ["ogg-opus", "flac"])
+async def test_a_file_that_has_lost_its_first_seconds_is_refused(name):
+    file = recorded(bursts(6), name)
+    with pytest.raises(InvalidRequest, match="damaged"):
+        await decoded(file[:9000] + file[len(file) // 2 :] if name == "flac" else file[:999] + file[9000:])
+
+
+async def test_the_fragments_after_a_damaged_one_are_not_left_out():
+    file = recorded(bursts(4), "m4a-in-seconds")
+    first, second, rest = file.split(b"moof", 2)
+    assert len(await decoded(file + b"\0\1\0\0free" + bytes(2**16 - 8))) / RATE > 4
+    with pytest.raises(InvalidRequest, match="damaged"):
+        await decoded(first + b"moof" + second[:-4] + bytes(200) + rest[192:])
+
+
+async def test_a_hole_in_the_second_of_two_joined_mp3_files_is_no_padding():
+    long, last = recorded(bursts(30), "mp3"), recorded(bursts(1.8), "mp3")
+    with pytest.raises(InvalidRequest, match="damaged"):
+        await decoded(long + last[:4000] + bytes(len(last) - 6000) + last[-2000:])
+
+
+@pytest.mark.parametrize("name", ["webm-with-no-duration", "mp3-with-no-length", "aac", "avi", "ogg-opus"])
 async def test_a_download_that_stopped_in_a_file_of_full_size_is_refused(name):
     half = len(file := recorded(bursts(4), name)) // 2
     with pytest.raises(InvalidRequest, match=r"damaged|cut short"):
@@ -124,14 +146,27 @@ async def test_a_tag_with_a_picture_is_no_damage(name):
     assert 2 < len(await decoded(file + tag + file + tag)) / RATE < 3
 
 
+@pytest.mark.parametrize("name", ["mp3", "aac"])
+async def test_an_ape_tag_or_a_part_of_a_header_at_the_end_is_no_damage(name):
+    file, picture = recorded(bursts(1), name), np.random.default_rng(0).bytes(60_000)
+    ape = picture + b"APETAGEX" + struct.pack("<II16x", 2000, len(picture) + 32)
+    for end in (ape, ape + b"TAG" + bytes(125), b"\xff\xf1"):
+        assert len(await decoded(file + end)) / RATE == pytest.approx(1, abs=0.15)
+
+
+async def test_an_aac_file_whose_rate_changes_gets_no_silences():
+    file = recorded(bursts(1), "aac") + recorded(bursts(1), "aac-at-48-khz")
+    assert len(await decoded(file)) / RATE == pytest.approx(2, abs=0.15)
+
+
 async def test_mp3_files_that_were_joined_or_padded_are_whole():
     sentence, short_tag = recorded(bursts(0.2), "mp3-with-no-length"), b"TAG" + bytes(125)
     picture = b"ID3\3\0\0\0\4\0\0" + np.random.default_rng(0).bytes(4 << 14)
-    long = recorded(bursts(24), "mp3")
+    long = recorded(bursts(8), "mp3")
 
     assert len(await decoded(sentence * 50)) / RATE > 10
     assert len(await decoded(sentence + short_tag + picture + sentence)) / RATE > 0.4
-    assert len(await decoded(long + bytes(len(long) // 20))) / RATE == pytest.approx(24, abs=0.2)
+    assert len(await decoded(long + bytes(len(long) // 4))) / RATE == pytest.approx(8, abs=0.2)
 
 
 async def test_a_file_that_was_written_to_a_pipe_or_joined_is_whole():

@@ -9,6 +9,7 @@ import json
 import math
 import os
 import pkgutil
+import re
 import resource
 import select
 import signal
@@ -28,12 +29,21 @@ _CPU_S, _SLOWEST_PACE = 20, 20  # it gets so many seconds, and one more for each
 _LEAST_GAP_S, _MOST_GAP_S = 0.2, 3600  # a shorter one is jitter, and a longer one a clock that was reset
 _TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")  # between or after MP3 frames, one looks like damage
 _MISSING_S, _MISSING_SHARE = 1, 0.005  # of its sound, that a file may lack
+_MP3_FRAME_BYTES = 2881  # at most
 _UNKNOWN_BYTES = 10**9  # a recorder that cannot go back to the header writes a larger size there
 _OPPOSED = -0.5  # the correlation below which a channel is taken to be wired the wrong way round
 
 
 class _Refused(Exception):
     """Its arguments are the answer."""
+
+
+def _drop_ape_tag(upload: BinaryIO) -> None:
+    """FFmpeg would take its picture for damaged sound. An ID3v1 tag may follow it."""
+    size = os.fstat(upload.fileno()).st_size
+    for end in (size, size - 128):
+        if (footer := os.pread(upload.fileno(), 16, max(end - 32, 0))).startswith(b"APETAGEX"):
+            os.ftruncate(upload.fileno(), end - int.from_bytes(footer[12:], "little"))
 
 
 def _open(upload: BinaryIO) -> tuple[Any, Any]:
@@ -45,6 +55,14 @@ def _open(upload: BinaryIO) -> tuple[Any, Any]:
     return container, stream
 
 
+def _packets(container: Any, *streams: Any) -> Iterator[Any]:
+    try:
+        yield from container.demux(*streams)
+    except av.InvalidDataError:
+        if container.format.name != "aac":  # which may end with a part of a frame's header
+            raise
+
+
 def _survey(upload: BinaryIO, asker: socket.socket, most_s: float) -> tuple[float, float]:
     """The seconds of sound, and those that the bytes after the last packet would hold.
 
@@ -52,7 +70,7 @@ def _survey(upload: BinaryIO, asker: socket.socket, most_s: float) -> tuple[floa
     """
     container, stream = _open(upload)
     length_s, end_s, read_bytes = 0.0, 0.0, 1
-    for packet in container.demux():  # a header's length is that of the longest track
+    for packet in _packets(container):  # a header's length is that of the longest track
         _require_wanted(asker)
         if not packet.size:
             continue
@@ -65,9 +83,16 @@ def _survey(upload: BinaryIO, asker: socket.socket, most_s: float) -> tuple[floa
     if (missing_s := _missing_s(upload, container, stream, end_s)) > _MISSING_S + _MISSING_SHARE * end_s:
         raise _Refused("cut_short", missing_s)
     kind, size = container.format.name.partition(",")[0], os.fstat(upload.fileno()).st_size
+    if kind == "flac" and container.duration and end_s - length_s > _MISSING_S:  # its frames are numbered
+        raise _Refused("damaged")
+    unread_s = length_s * (size / read_bytes - 1)
+    # FFmpeg stops at the first MP4 fragment that it cannot read. Only another kind of box may be left.
+    ends_with_box = re.fullmatch(rb"(?!moof)[a-z]{4}", os.pread(upload.fileno(), 4, read_bytes + 4))
+    if kind == "mov" and not stream.frames and unread_s > _MISSING_S and not ends_with_box:
+        raise _Refused("damaged")
     # The other formats may end with an index.
     ends_with_packet = kind in ("aac", "flv", "mpegts") or (kind == "matroska" and not container.duration)
-    return length_s, length_s * (size / read_bytes - 1) * ends_with_packet
+    return length_s, unread_s * ends_with_packet
 
 
 def _missing_s(upload: BinaryIO, container: Any, stream: Any, end_s: float) -> float:
@@ -90,21 +115,29 @@ def _missing_s(upload: BinaryIO, container: Any, stream: Any, end_s: float) -> f
     return 0
 
 
-def _frames(container: Any, stream: Any) -> Iterator[Any]:
+def _stated_frames(upload: BinaryIO, start: int) -> float:
+    """The count in the frame before an MP3's sound. FFmpeg's own length may be a guess."""
+    before = os.pread(upload.fileno(), min(start, _MP3_FRAME_BYTES), max(start - _MP3_FRAME_BYTES, 0))
+    found = re.search(rb"(?s)(?:(?:Xing|Info)\0\0\0.|VBRI.{10})(.{4})", before)
+    return int.from_bytes(found[1]) if found else math.inf
+
+
+def _frames(upload: BinaryIO, container: Any, stream: Any) -> Iterator[Any]:
     """Where frames have no times, a hole of any size comes as one packet. So damage is told by size too."""
     sound_s, sound_bytes, lost_s, lost_bytes, tag_s = 0.0, 0, 0.0, 0, -math.inf
-    is_mp3 = container.format.name == "mp3"
-    stated_s = stream.duration * stream.time_base if is_mp3 and stream.duration else math.inf
-    for packet in container.demux(stream):
+    stated_frames = math.inf
+    for number, packet in enumerate(_packets(container, stream)):
+        if not number and container.format.name == "mp3":
+            stated_frames = _stated_frames(upload, packet.pos or 0)
         if bytes(packet).startswith(_TAGS):
             tag_s = sound_s
         try:
             frames = packet.decode()
-        except av.InvalidDataError:
+        except av.FFmpegError:
             # A tag with a picture can come as several packets, with next to no sound between them.
             if sound_s - tag_s < _LEAST_GAP_S:
                 tag_s = sound_s
-            elif sound_s < stated_s - _LEAST_GAP_S:  # or else it is padding
+            elif abs(number - stated_frames) > 1:  # or else it is padding; some encoders count the header
                 lost_s += (packet.duration or 0) * stream.time_base
                 lost_bytes += packet.size
             continue
@@ -126,8 +159,10 @@ def _samples(upload: BinaryIO, rate: int) -> Iterator[bytes]:
     def resampled(frame: Any) -> Iterator[bytes]:
         return map(_mono, resampler.resample(frame) if resampler else ())
 
-    for frame in _frames(container, stream):
-        gap_s = 0 if frame.pts is None or abs(frame.time - due_s) <= _LEAST_GAP_S else frame.time - due_s
+    for frame in _frames(upload, container, stream):
+        # FFmpeg makes up the times of an AAC file, and all at the rate of its first frame.
+        is_timed = frame.pts is not None and container.format.name != "aac"
+        gap_s = 0 if not is_timed or abs(frame.time - due_s) <= _LEAST_GAP_S else frame.time - due_s
         # A recorder may leave out a silence, but FFmpeg has no complaint about that.
         is_lost = has_times and kind and gap_s > 0 and av.logging.get_last_error()[0]
         if is_lost and (lost_s := lost_s + gap_s) > _MISSING_S:
@@ -155,7 +190,12 @@ def _mono(frame: Any) -> bytes:
 
 def _decode(upload: BinaryIO, samples: BinaryIO, asker: socket.socket, rate: int, most_s: float) -> None:
     _limit(resource.RLIMIT_CPU, _CPU_S)
-    length_s, unread_s = _survey(upload, asker, most_s)
+    _drop_ape_tag(upload)
+    with av.logging.Capture() as complaints:
+        length_s, unread_s = _survey(upload, asker, most_s)
+    # Lost pages at either end leave no gap in the times.
+    if any(source == "ogg" and "CRC" in text for _, source, text in complaints):
+        raise _Refused("damaged")
     # Some packets do not say how long they are, so the size counts too.
     length_s = max(length_s, min(most_s, os.fstat(upload.fileno()).st_size / 1000))
     _limit(resource.RLIMIT_CPU, round(_CPU_S + length_s / _SLOWEST_PACE))
