@@ -1,5 +1,6 @@
 """The GPU types that a config may name."""
 
+import re
 from dataclasses import dataclass
 
 NODE_GPUS = 8  # the most that a node is taken to have
@@ -29,3 +30,12 @@ GPU_TYPES = {
         GpuType("H200", 139.8, 139.8, 9.0),
     )
 }
+
+
+def suggest_gpu(name: str) -> str:
+    """The nearest spelling would be another GPU: an A10G for an A100-80GB, or an H200 for a B200."""
+    named = [word for word in re.split(r"[^A-Z0-9]+", name) if word in GPU_TYPES]
+    meant = ", ".join(named) or next((each for each in GPU_TYPES if name and each.startswith(name)), None)
+    if len(named) > 1:
+        return f"A config takes several as a list: [{meant}]."
+    return f"Did you mean '{meant}'?" if meant else f"Choose from: {', '.join(GPU_TYPES)}."

@@ -158,7 +158,7 @@ class Share(Section):
 
     weight: float = Field(1, ge=0.001, le=1_000_000)
     """Busy keys get tokens in proportion to their weights."""
-    priority: int = 0
+    priority: int = Field(0, ge=-(2**63), le=2**63 - 1)  # what the link can carry
     """A higher priority is served first, and [pauses](tenants.md#priority) lower ones to make room."""
     max_concurrent_requests: PositiveInt | None = None
     """Requests queued or running."""

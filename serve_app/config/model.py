@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from serve_app.config.base import Section, any_case, suggest
+from serve_app.config.base import Section, any_case
 from serve_app.config.engines import (
     ENGINE_FOR_CPUS,
     ENGINE_FOR_GPUS,
@@ -24,7 +24,7 @@ from serve_app.config.engines import (
     TransformersSettings,
 )
 from serve_app.config.formats import ReasoningFormatSetting, ToolFormatSetting
-from serve_app.config.gpus import GPU_TYPES, NODE_GPUS
+from serve_app.config.gpus import GPU_TYPES, NODE_GPUS, suggest_gpu
 from serve_app.config.live import Scaling
 from serve_app.config.model_checks import check_together
 from serve_app.config.variants import SHARED_WITH_VLLM, in_our_names, on_type
@@ -111,7 +111,7 @@ class ModelSettings(Section):
     """Prompt tokens of batches in one step, beside live traffic. By default, `prefill_tokens` / 32."""
     host_cache_gib: float = Field(0, ge=0, allow_inf_nan=False)
     """Host memory in which each replica [keeps KV cache](caches.md) that its GPUs have no room for."""
-    shared_cache: str | None = Field(None, pattern="^/")
+    shared_cache: str | None = Field(None, json_schema_extra={"pattern": "^/"})
     """The absolute path of a folder in which all replicas [keep KV cache](caches.md) for each other."""
     shared_cache_gib: PositiveFloat = Field(100, allow_inf_nan=False)
     """The most that this folder holds, of all models together."""
@@ -271,6 +271,8 @@ class ModelSettings(Section):
                 f"'{key}' is a live setting. Move it to the Gateway deployment's "
                 "user_config.scaling, where changing it reloads no model."
             )
+        if key in ("dtype", "quantization"):
+            return f"'{key}' belongs in the engine's block, as in 'vllm: {{{key}: ...}}'."
         if key in SHARED_WITH_VLLM:
             return f"unknown key '{key}'. Did you mean '{SHARED_WITH_VLLM[key]}'?"
         return super().explain_unknown(key)
@@ -295,9 +297,7 @@ class ModelSettings(Section):
         if gpu == []:
             return None
         if isinstance(gpu, str) and (gpu := gpu.strip().upper()) not in GPU_TYPES:
-            raise ValueError(
-                f"unknown GPU type '{gpu}'. {suggest(gpu, list(GPU_TYPES))} Leave it out for any GPU."
-            )
+            raise ValueError(f"unknown GPU type '{gpu}'. {suggest_gpu(gpu)} Leave it out for any GPU.")
         return gpu
 
     @model_validator(mode="after")

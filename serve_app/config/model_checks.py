@@ -20,6 +20,10 @@ def _keeps_running_adapters(model: "ModelSettings") -> None:
 
 
 def _has_one_tier(model: "ModelSettings") -> None:
+    if (folder := model.shared_cache) is not None and not folder.startswith("/"):
+        raise ValueError(f"'shared_cache' takes a folder's absolute path, such as /mnt/kv, not '{folder}'.")
+    if not folder and model.shared_cache_gib != type(model).model_fields["shared_cache_gib"].default:
+        raise ValueError("'shared_cache_gib' needs a folder in 'shared_cache'. Name one, or remove it.")
     tiers = {
         "host_cache_gib": model.host_cache_gib,
         "shared_cache": model.shared_cache,

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from serve_app.config.live import Scaling
+
 if TYPE_CHECKING:
     from serve_app.config.model import ModelSettings
 
@@ -58,6 +60,10 @@ def on_type(model: "ModelSettings", entry: str | dict[str, Any]) -> "ModelSettin
     own = {"type": entry} if isinstance(entry, str) else dict(entry)
     if not isinstance(gpu := own.pop("type", None), str):
         raise ValueError("each entry of 'gpu' is a GPU type, or a block that names one in 'type'.")
+    takes = f"A type takes: {', '.join(_OF_A_TYPE)}."
+    for key in own:
+        if key == "gpu" or key in Scaling.model_fields:
+            raise ValueError(f"gpu {gpu}: '{key}' cannot be set for one type. {takes}")
     data = {name: getattr(model, name) for name in model.model_fields_set} | own | {"gpu": gpu}
     for name in _BLOCKS:
         if isinstance(block := own.get(name), dict):
@@ -76,6 +82,6 @@ def on_type(model: "ModelSettings", entry: str | dict[str, Any]) -> "ModelSettin
     if shared := shared or sorted(changed.keys() - {"gpu", *_OF_A_TYPE}):
         raise ValueError(
             f"gpu {gpu}: '{shared[0]}' must be the same on every type, so that any replica can take any "
-            f"request. Set it on the model. A type takes: {', '.join(_OF_A_TYPE)}."
+            f"request. Set it on the model. {takes}"
         )
     return model.model_copy(update=changed)

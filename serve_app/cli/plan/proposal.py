@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from serve_app.config.base import suggest
 from serve_app.config.file import document_of
-from serve_app.config.gpus import GPU_TYPES, NODE_GPUS, GpuType
+from serve_app.config.gpus import GPU_TYPES, NODE_GPUS, GpuType, suggest_gpu
 from serve_app.config.model import ModelSettings
 from serve_app.core.errors import ConfigError, StartFailed
 from serve_app.models.description import is_speech_model
@@ -135,7 +134,7 @@ def serve_config_of(proposals: Sequence[Proposal], options: PlanOptions) -> dict
 def _gpu_type(given: str, memory_gib: float | None) -> GpuType:
     name = given.strip().upper()
     if name not in GPU_TYPES:
-        raise ConfigError(f"The GPU type '{given}' is unknown. {suggest(name, list(GPU_TYPES))}")
+        raise ConfigError(f"The GPU type '{given}' is unknown. {suggest_gpu(name)}")
     gpu = GPU_TYPES[name]
     if memory_gib is None:
         return gpu

@@ -26,7 +26,7 @@ def status(url: Url = LOCAL_URL, api_key: ApiKey = None, as_json: Json = False) 
     print_table(titles, map(_model_row, found["models"]))
     if hosts := [host for host in found["hosts"] if host["gpu_ids"]]:
         print()
-        print_table(("gpu", "node", "awake", "asleep"), map(_host_row, hosts))
+        print_table(("gpu", "node", "awake", "asleep", "deployment"), map(_host_row, hosts))
     if found["adapters"]:
         print()
         titles_of_adapters = ("name", "model", "state", "replicas", "problem")
@@ -90,7 +90,7 @@ def _host_row(host: dict[str, Any]) -> list[Any]:
     asleep = [each["model"] for each in host["workers"] if each["state"] == "asleep"]
     gpus = ",".join(host["gpu_ids"]) + (" (leaving)" if host["state"] == "leaving" else "")
     nodes = ", ".join(node[:8] for node in (host["node"] or "", *host.get("other_nodes", ())))
-    return [gpus, nodes, ", ".join(awake), ", ".join(asleep)]
+    return [gpus, nodes, ", ".join(awake), ", ".join(asleep), host["group"]]
 
 
 def _notes(found: dict[str, Any]) -> list[str]:

@@ -90,6 +90,13 @@ def test_vllms_names_for_shared_settings_are_honoured(tmp_path):
         ("slots: 16", "revision: 2024-13-01", "month .*quotes"),
         ("slots: 16", "aliases: a, b", "aliases: .*list"),
         ("slots: 16", "gpu: H10", "Did you mean 'H100'"),
+        ("slots: 16", "shared_cache: ~/kv", "absolute path"),
+        ("slots: 16", "shared_cache_gib: 50", "needs a folder"),
+        (
+            "user_config:",
+            f"user_config:\n          shares: {{a: {{priority: {10**20}}}}}",
+            "priority: .*less",
+        ),
         ("min_replicas: 1", "min_replicas: 9", "above max_replicas"),
         ("            sim:", "            sym:", "no model is named 'sym'. Did you mean 'sim'"),
         ("name: Gateway", "name: Worker-sim", "autoscaler"),

@@ -185,6 +185,12 @@ def test_a_types_settings_go_over_the_models():
     ("model", "scaling", "message"),
     [
         ({"gpu": ["L4", "T5"]}, {}, "unknown GPU type 'T5'"),
+        ({"gpu": "A100-80GB"}, {}, "Did you mean 'A100'"),
+        ({"gpu": "B200"}, {}, "Choose from"),
+        ({"gpu": "L4, T4"}, {}, r"as a list: \[L4, T4\]"),
+        ({"gpu": [{"type": "T4", "gpu": "L4"}]}, {}, "'gpu' cannot be set for one type"),
+        ({"gpu": [{"type": "T4", "max_replicas": 2}]}, {}, "'max_replicas' cannot be set for one type"),
+        ({"gpu": [{"type": "T4", "dtype": "half"}]}, {}, "belongs in the engine's block"),
         ({"gpu": ["L4", "l4"]}, {}, "names the L4 twice"),
         ({"gpu": ["L4", 4]}, {}, "or a list of them"),
         ({"gpu": [{"slots": 4}]}, {}, "names one in 'type'"),
