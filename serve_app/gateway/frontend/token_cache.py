@@ -19,7 +19,8 @@ _LONG_CHARS = 8192  # a few milliseconds of tokenizing, for which another thread
 _ENTRY_BYTES = 600  # beside its ids
 _TOKEN_BYTES = 8
 _EVICTED_SHARE = 16  # a key gives up a sixteenth at once, since finding that key looks at all of them
-# One object for each id that has been seen. A prompt is made of these 20 times as fast as of new ones.
+# One object for each id that has been seen. Packed ids would take half the memory, but a prompt is made
+# of these many times as fast.
 _IDS: dict[int, int] = {}
 
 
@@ -53,7 +54,7 @@ class TokenCache:
         """The ids of `text` and their block hashes. Like `encode_within`, it may give up beyond `limit`."""
         cutter = tokenizer.cutter(text)
         scope = cutter.name + repr(salt).encode()
-        texts = list(cutter.pieces(text, self._least_chars))
+        texts, repeats = zip(*cutter.pieces(text, self._least_chars), strict=True)
         digests = [sha256(scope + each.encode()).digest() for each in texts]
         with self._lock:
             held = self._pieces.get(key_name) or OrderedDict()
@@ -73,9 +74,9 @@ class TokenCache:
             pieces[digest] = _Piece(tuple(map(_IDS.setdefault, found, found)), (None, []))
 
         ids, hashes, chain = list[int](), list[int](), 0
-        for place, (digest, each) in enumerate(zip(digests, texts, strict=True)):
+        for digest, repeated_tokens in zip(digests, repeats, strict=True):
             piece, chain = pieces[digest], hash((chain, digest))
-            ids += piece.ids[1:] if place and each[0] != " " else piece.ids
+            ids += piece.ids[repeated_tokens:]
             if (blocks := piece.blocks)[0] != chain:
                 piece.blocks = blocks = chain, block_hashes(ids, len(hashes))
             hashes += blocks[1]

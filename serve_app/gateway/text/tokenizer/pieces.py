@@ -64,15 +64,15 @@ class Cutter:
         self._ends = {each[size:] for each in self._all for size in range(1, len(each))}
         self._verdicts: dict[str, bool] = {}  # at most one for each added token
 
-    def pieces(self, text: str, least_chars: int) -> Iterator[str]:
-        """Each but the first begins with a space, or else repeats the token that ends the one before."""
+    def pieces(self, text: str, least_chars: int) -> Iterator[tuple[str, int]]:
+        """Each comes with how many of its first tokens repeat the end of the one before."""
         # Added tokens come first, since after an edit those cuts fall where they did before.
-        for stretch in self._stretches(text, least_chars):
-            start = 0
+        for place, stretch in enumerate(self._stretches(text, least_chars)):
+            start, repeated_tokens = 0, 1 if place else 0
             while self._cuts_words and (found := _WORD_END.search(stretch, start + least_chars)):
-                yield stretch[start : found.start()]
-                start = found.start()
-            yield stretch[start:]
+                yield stretch[start : found.start()], repeated_tokens
+                start, repeated_tokens = found.start(), 0
+            yield stretch[start:], repeated_tokens
 
     def _stretches(self, text: str, least_chars: int) -> Iterator[str]:
         start, position = 0, least_chars
