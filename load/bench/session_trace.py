@@ -47,6 +47,7 @@ class Outcome:
     hit_percent: float
     shared_hit_percent: float
     first_token_p50_s: float
+    first_turn_p50_s: float  # the same, of the turns that open a session
     longest_wait_s: float  # of those that were still waiting at the end too
     refused: int
 
@@ -92,6 +93,7 @@ async def session_trace(
             Figure(f"{side}, turns/s", outcome.turns_per_s),
             Figure(f"{side}, % cached", outcome.hit_percent),
             Figure(f"{side}, median first token, s", outcome.first_token_p50_s),
+            Figure(f"{side}, the same of first turns, s", outcome.first_turn_p50_s),
             Figure(f"{side}, longest wait, s", outcome.longest_wait_s),
             Figure(f"{side}, refused or timed out", outcome.refused),
         ]
@@ -172,6 +174,7 @@ class Agents:
             100 * sum(each.cached_tokens for each in served) / tokens,
             100 * sum(each.shared_tokens for each in served) / tokens,
             median(each.first_token_s for each in served),
+            median([each.first_token_s for each in served if not each.repeated_tokens] or [0]),
             self.longest_wait_s,
             self.refused,
         )

@@ -18,6 +18,8 @@ CROWDED_FROM, CROWDED_UNTIL = 0.35, 0.005
 """The share of turns whose cache is gone though it could have been kept."""
 GAIN_FROM, GAIN_UNTIL = 1.1, 0.9
 """What keeping room saves, over what it costs. For short chats it is low, so they never wait for room."""
+FIRST_TURN_SHARE = 0.1
+"""First turns may skip the wait for room while they are less than this of the long prompts' tokens."""
 
 # A prompt is too cheap to schedule if it is under so many tokens, and also under that part of a cache.
 _LONG_TOKENS, _LONG_SHARE = 1536, 1 / 64
@@ -47,6 +49,7 @@ class SessionTraffic:
         self.cache_tokens = 0  # of one replica
         self.is_crowded = False  # then sessions wait for room
         self._follow_ups, self._usual_tokens, self._token_s = _Mean(), _Mean(), _Mean(16)
+        self._first_turns = _Mean()
         self._log_pause = _Mean()  # a plain mean would follow the few pauses that last for hours
         # Of long prompts: those that came while room could be kept, and for how long it would be.
         self._in_time, self._kept_s = _Mean(), _Mean()
@@ -77,6 +80,7 @@ class SessionTraffic:
     def arrived(self, tokens: int, pause_s: float, now_s: float) -> bool:
         """Returns whether room could have been kept for it. A first turn's pause is endless."""
         self._follow_ups.add(pause_s < _QUICK_S, tokens)
+        self._first_turns.add(pause_s == math.inf, tokens)
         if pause_s < math.inf:
             self._log_pause.add(math.log(max(pause_s, 0.001)))
             self._usual_tokens.add(tokens, tokens)
@@ -113,6 +117,10 @@ class SessionTraffic:
     def is_cheap(self, tokens: int, running: int) -> bool:
         """Whether a miss stalls the running replies for less than the rest of the evicted one's pause."""
         return running * self.miss_s(tokens) <= self._pause_s
+
+    def lets_in(self, first_turn_tokens: int) -> bool:
+        """It must be computed some time. With short pauses, whoever it evicts would miss at once."""
+        return self._first_turns.value < FIRST_TURN_SHARE and self.is_cheap(first_turn_tokens, running=1)
 
     def is_short(self, new_tokens: int) -> bool:
         """Whether that is too little to push a session out of a cache."""

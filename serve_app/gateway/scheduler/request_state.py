@@ -61,7 +61,7 @@ class RequestState:
         self.preemptions = 0
         self.repeated_tokens = 0  # of its session's last turn, if room could have been kept since then
         self.parked_s: float | None = None  # when it first waited as a session
-        self.has_turn = False  # it has waited long enough as one
+        self.has_turn = False  # it has waited long enough as one, or need not wait
         self.preempts_from_s = now_s  # a replica may refuse, so it tries only now and then
         self.idle_yields = 0  # attempts in a row that made way before their first token
         self.suspicion = Suspicion()

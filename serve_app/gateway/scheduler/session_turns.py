@@ -61,6 +61,7 @@ class SessionTurns:
             repeated_tokens, ended_s = self._sessions.last_turn(keys)
             if self._traffic.arrived(request.tokens, request.arrived_s - ended_s, request.arrived_s):
                 request.repeated_tokens = repeated_tokens
+            request.has_turn = not repeated_tokens and self._passes_line(request)
 
     def started(self, replica_id: str, keys: list[int], key_name: str, *, own: bool) -> None:
         if self._traffic.is_long(keys):
@@ -193,6 +194,13 @@ class SessionTurns:
         """Nothing fills a gap out of turn, or large sessions would get in only at others' cost."""
         first = self._first_in_line()
         return first is None or self._claim_to_room(request) <= self._claim_to_room(first)
+
+    def _passes_line(self, first_turn: RequestState) -> bool:
+        """Only a line that moves slowly is passed, and never a key with a better claim."""
+        first, traffic = self._first_in_line(), self._traffic
+        if not first or self._waited_s(first) < traffic.keep_s or not traffic.lets_in(first_turn.tokens):
+            return False
+        return first.lane is first_turn.lane or self._is_next(first_turn)
 
     def _patience_s(self, request: RequestState, home: Placement) -> float:
         """For how long waiting is cheaper than computing elsewhere."""

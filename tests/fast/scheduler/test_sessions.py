@@ -45,9 +45,9 @@ def fleet(held=4, replicas=1, gateways=1, tokens=TOKENS, **live):
     return cluster, Agents(cluster, replicas * gpu.capacity.kv_tokens)
 
 
-async def play(agents, keys, duration_s=30, tokens=TOKENS):
-    endless = Session([Turn(0, tokens + 1, 25, [(0, tokens // 64)])] * 1000)
-    await agents.play([endless], keys, 0, 20, duration_s)
+async def play(agents, keys, duration_s=30, tokens=TOKENS, pause_s=0):
+    endless = Session([Turn(pause_s, tokens + 1, 25, [(0, tokens // 64)])] * 1000)
+    await agents.play([endless], keys, pause_s, 20, duration_s)
     return agents.outcome(duration_s)
 
 
@@ -124,6 +124,21 @@ async def test_a_key_with_no_room_takes_it_at_once_though_sessions_rotate_at_eve
     assert len(cluster.gateways[0]._pools["sim"].dispatcher.backlog.live.parked[""]) > 10
     assert max(await asyncio.gather(*(ask(cluster, text, 1025, key="few") for text in range(70, 74)))) < 0.7
     await playing
+
+
+@on_a_virtual_clock
+async def test_a_first_turn_passes_a_slow_line_unless_it_is_one_of_many_or_has_a_lower_priority():
+    cluster, agents = fleet(held=8, tokens=1024, shares={"a": {"priority": 1}, "default": {}})
+    playing = asyncio.create_task(play(agents, ["a"] * 20, 125, 1024, pause_s=1.5))
+    await asyncio.sleep(120)
+    line = cluster.gateways[0]._pools["sim"].dispatcher.backlog.live.parked
+    lower = asyncio.create_task(ask(cluster, 70, 1025, key="lower"))
+    assert line[""] and await ask(cluster, 71, 1025) < 2.2  # its own miss, and one that may be under way
+    assert not lower.done()
+    flood = asyncio.gather(*(ask(cluster, text, 1025) for text in range(80, 104)))
+    await asyncio.sleep(16)
+    assert sum(each.work.prompt_ids[0] // 10**6 in range(80, 104) for each in line[""]) >= 6
+    await asyncio.gather(playing, lower, flood)
 
 
 async def longest_wait_of_chats(cache_tokens, per_s, duration_s, pause_s, reply_tokens):
