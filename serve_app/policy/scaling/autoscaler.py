@@ -165,16 +165,15 @@ class Autoscaler:
         yield min(held, fleet), f"Traffic has needed no more than {held} in the last {kept_s:.0f} s."
 
     def _for_forecast(self, forecast: Forecast, bounds: Bounds) -> tuple[float, str]:
-        room, late = (
-            forecast.average + (rise := forecast.rise(self._startup_s)),
-            self.learnt.budget.miss_share,
-        )
-        why = f"The load averages {forecast.average:.1f} requests"
-        why += f", and {room:.0f} are expected soon." if rise else "."
+        rise, late = forecast.rise(self._startup_s), self.learnt.budget.miss_share
+        # In the unit of a replica's limit, which follows, so that a reader can divide one by the other.
+        per, unit = (self._work.service_s, " a second") if self._work.is_limited else (1, "")
+        room, why = forecast.average + rise, f"The load averages {forecast.average / per:.1f} requests{unit}"
+        why += f", and {room / per:.1f} are expected soon." if rise else "."
         headroom = forecast.headroom(allowed_share(bounds), self._pressure, reserve=bounds.reserve)
         if bounds.target_queue_depth is not None or not headroom:
             return room, why
-        why += f" Room for {math.ceil(headroom)} more is kept for bursts"
+        why += f" Room for {max(headroom / per, 0.1):.1f} more is kept for bursts"
         if late > bounds.miss_share and self._pressure > 1:
             why += f", as {late:.1%} of first tokens were late and the target is {bounds.miss_share:.1%}"
         return room + headroom, f"{why}."

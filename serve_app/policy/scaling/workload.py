@@ -64,7 +64,7 @@ class Workload:
         self.service_s = ASSUMED_SERVICE_S
         self.measured = False  # whether requests have finished lately
         self.holds: list[tuple[ReplicaType, float]] = []  # requests a replica, at the fleet's mean speed
-        self.limit, self._is_limited = "", False  # what a replica runs out of; whether that is a rate
+        self.limit, self.is_limited = "", False  # what a replica runs out of; whether that is a rate
         self._throughputs, self._types = throughputs, dict[str, ReplicaType]()
         self._kv_tokens = self._overdue = self._arrived = self._sampled_s = 0.0
         self._rates = deque([0.0] * 7, maxlen=7)  # of arrivals, in each three seconds
@@ -87,7 +87,7 @@ class Workload:
         self._overdue -= (demand.queued - self._overdue) * math.expm1(-elapsed_s / self.service_s)
         per_s = min(median_low(self._rates), lately := self._rates[-1] + self._rates[-2])
         self.load, self.sustained_load = max(depth - self._overdue, 0), min(per_s * self.service_s, depth)
-        if self._is_limited:  # requests then run long because replicas are few, so only their rate counts
+        if self.is_limited:  # requests then run long because replicas are few, so only their rate counts
             self.load, self.sustained_load = lately / 2 * self.service_s, per_s * self.service_s
 
     @property
@@ -109,7 +109,7 @@ class Workload:
         learnt = [(it, self._throughputs.setdefault(it.name, Throughput())) for it in seen.types or [guess]]
         # A type that has finished nothing is taken to be as fast as the one that has finished most.
         known = max([done for _, done in learnt], key=attrgetter("finished"))
-        room, rates, self._is_limited = 0.0, list[tuple[ReplicaType, float]](), False
+        room, rates, self.is_limited = 0.0, list[tuple[ReplicaType, float]](), False
         for each, done in reversed(learnt):  # so that `limit` ends as the preferred type's
             slots, kv_tokens = each.capacity.slots, each.capacity.kv_tokens
             fits = max(min(slots, kv_tokens // max(self._kv_tokens, 1)), 1) if kv_tokens else slots
@@ -119,9 +119,9 @@ class Workload:
             per_s = fits / (done if done.finished else known).service_s
             self.limit = f"holds {fits:.0f}{', limited by KV cache' * (fits < slots)}"
             if done.most_per_s < per_s:
-                per_s, self._is_limited = done.most_per_s, True
+                per_s, self.is_limited = done.most_per_s, True
                 self.limit = f"starts {per_s:.2g} a second, limited by prefill, adapter slots or cache room"
             rates.insert(0, (each, per_s))
         self.service_s = room / sum([(each.ready or 1) * per_s for each, per_s in rates])
         self.holds = [(each, per_s * self.service_s) for each, per_s in rates]
-        self.measured = self._is_limited or (known.finished > 0 and seen.ready > 0)
+        self.measured = self.is_limited or (known.finished > 0 and seen.ready > 0)

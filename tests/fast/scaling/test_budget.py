@@ -1,6 +1,7 @@
 """The error budget, and what the autoscaler learns of replicas that differ."""
 
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -99,7 +100,9 @@ def test_a_fleet_whose_requests_wait_beside_vacant_slots_scales_too():
 
     assert outcome.miss_share(3, skipped=len(trace) // 5) < 0.05
     assert outcome.replica_seconds < 13 * 1500  # the load alone fills 6
-    assert any("adapter slots" in decision.reason for _, decision in outcome.changes)
+    *_, reason = (each.reason for _, each in outcome.changes if "load averages" in each.reason)
+    assert "adapter slots" in reason
+    assert float(re.search(r"averages (\S+) requests a second", reason)[1]) == pytest.approx(2, rel=0.2)
 
 
 @pytest.mark.parametrize(("fast_ones", "replicas"), [(None, 3), (2, 6), (0, 12)])
