@@ -46,6 +46,7 @@ def _always(owner: type, attribute: str, value: Any) -> Change:
 
 RULES: dict[str, Change] = {
     "the error budget": (budget.ErrorBudget, "pressure", lambda *_: 1.0),
+    "a longer memory under pressure": (autoscaler, "STRETCH", 0.0),
     "excusing unavoidable misses": (budget.ErrorBudget, "_unavoidable", lambda _: 0),
     "learning the spread": (
         forecast.Forecast,

@@ -15,6 +15,7 @@ from serve_app.policy.scaling.workload import ASSUMED_SERVICE_S, SUSTAINED_S, Th
 
 ASSUMED_STARTUP_S = 60.0
 MEMORY_S = 420.0  # plus a start-up: for how long a peak counts
+STRETCH = 3.0  # the power of the budget's pressure by which bursts are remembered for longer
 HASTE = 0.05  # over `miss_share`: how much room is ordered to clear a backlog sooner, while the target is met
 
 _Needs = Iterator[tuple[int, str]]  # each a number of replicas, and why
@@ -89,7 +90,10 @@ class Autoscaler:
             self._count_misses(seen, last.demand, bounds, self._forecast)
             if self._was_misled(seen):
                 self._forecast, self._held, self._guessed_s = Forecast(learnt.spread), RecentPeak(), -math.inf
-            self._forecast.observe(now_s, work.load, elapsed_s, _patience_s(bounds), self._memory_s(bounds))
+            # Most misses come from the first burst after a calm, when the last one has been forgotten.
+            stretch = math.pow(max(self._pressure, 1), STRETCH)
+            peak_s = self._memory_s(bounds, stretch)
+            self._forecast.observe(now_s, work.load, elapsed_s, _patience_s(bounds), peak_s, stretch)
 
     def _was_misled(self, seen: Observation) -> bool:
         """With no replica, the load rests on a guess at the requests' length. Embeddings are far shorter."""
@@ -124,7 +128,7 @@ class Autoscaler:
         if seen.now_s - self._preemptible_s <= bounds.idle_s:
             yield 1, "One replica stays for low-priority work, such as a batch."
         rests = idle_s > bounds.idle_s and not bounds.min_replicas
-        if rests or idle_s > self._memory_s(bounds):
+        if rests or idle_s > self._memory_s(bounds, self._pressure):  # a silence is not sat out for hours
             self._forecast, self._held, self._found = None, RecentPeak(), 0
         if rests:
             why = f"No request has come for {bounds.idle_s:g} s (idle_s)."
@@ -193,9 +197,8 @@ class Autoscaler:
             room = min(load + haste / allowed_share(bounds) * root, most)
         return room if seen.ready else max(room, work.load)  # too few would mean a second cold start
 
-    def _memory_s(self, bounds: Bounds) -> float:
-        """Misses may come from bursts that are further apart than the memory, so pressure lengthens it."""
-        return (MEMORY_S + self._startup_s) * max(self._pressure, 1) if bounds.reserve else 3 * SUSTAINED_S
+    def _memory_s(self, bounds: Bounds, stretch: float) -> float:
+        return (MEMORY_S + self._startup_s) * max(stretch, 1) if bounds.reserve else 3 * SUSTAINED_S
 
 
 def _patience_s(bounds: Bounds) -> float:

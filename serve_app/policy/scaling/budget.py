@@ -8,8 +8,7 @@ from serve_app.core.status import MissCause, TargetStatus
 from serve_app.policy.scaling import Bounds
 
 RESERVE = 0.017  # sets the part of the budget that is kept for a surprise: 13% at 5%, and 37% at 1%
-GAIN = 2.2  # what headroom is multiplied by once that reserve is spent too
-MOST_PRESSURE = 4.0
+GAIN = 3.0  # what headroom is multiplied by once that reserve is spent too
 
 _HOUR_S, _HOURS = 3600, 24
 _EXPLANATIONS: dict[MissCause, str] = {
@@ -61,8 +60,7 @@ class ErrorBudget(Struct):
         # Headroom makes up for misses that it could not have prevented, unless they alone break the target.
         spent = (self.day.get("missed", 0) - (unavoidable if unavoidable > allowed else 0)) / allowed
         reserve = min(RESERVE / share ** (2 / 3), 0.5)
-        overspent = days * (spent - 1 + reserve) / reserve
-        return min(math.pow(GAIN, min(overspent, 20)), MOST_PRESSURE)
+        return math.pow(GAIN, min(days * (spent - 1 + reserve) / reserve, 1))
 
     @property
     def miss_share(self) -> float:

@@ -34,7 +34,9 @@ class Forecast:
         self.average = self._load = self._earlier = self._averaged_s = self._peak = 0.0
         self._spread, self._peaks = spread, RecentPeak()
 
-    def observe(self, now_s: float, load: float, elapsed_s: float, in_time_s: float, peak_s: float) -> None:
+    def observe(
+        self, now_s: float, load: float, elapsed_s: float, in_time_s: float, peak_s: float, stretch: float
+    ) -> None:
         if self._peaks:  # a queue clears the briefest peaks in time
             load += (self._load - load) * math.exp(-elapsed_s / in_time_s)
         self._load, self._peak = load, self._peaks.add(now_s, load, peak_s)
@@ -42,7 +44,7 @@ class Forecast:
         weight = min(elapsed_s / self._averaged_s, 1) if self._averaged_s else 1
         self.average += (load - self.average) * weight
         self._earlier += (self.average - self._earlier) * (weight if self._averaged_s == RECENT_S else 1)
-        spread, kept = self._spread, math.exp(-elapsed_s / LEARNING_S)
+        spread, kept = self._spread, math.exp(-elapsed_s / (LEARNING_S * stretch))
         spread.squares = spread.squares * kept + load * elapsed_s * (load - self.average) ** 2
         spread.request_s = spread.request_s * kept + load * elapsed_s
 

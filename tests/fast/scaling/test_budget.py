@@ -14,7 +14,7 @@ from serve_app.core.engine import Capacity
 from serve_app.core.status import Demand
 from serve_app.policy.scaling import Bounds, Observation, ReplicaType
 from serve_app.policy.scaling.autoscaler import Autoscaler, Learnt
-from serve_app.policy.scaling.budget import MOST_PRESSURE, ErrorBudget
+from serve_app.policy.scaling.budget import GAIN, ErrorBudget
 from serve_app.policy.scaling.workload import Throughput
 
 BOUNDS = Bounds(min_replicas=1, max_replicas=16, target_queue_depth=None, reserve=True, idle_s=300)
@@ -39,8 +39,8 @@ def steady(per_second, until_s):
 def test_pressure_rises_while_the_budget_is_overspent_and_goes_with_the_day():
     budget = ErrorBudget()
 
-    assert 1 < spend(budget, 2, missed=60) < spend(budget, 4, missed=60) < MOST_PRESSURE
-    assert spend(budget, 60, missed=60) == MOST_PRESSURE
+    assert 1 < spend(budget, 2, missed=60) < spend(budget, 4, missed=60) < GAIN
+    assert spend(budget, 60, missed=60) == GAIN
     assert budget.status(BOUNDS).actual_miss_share == 0.06
     assert budget.status(BOUNDS).cause is None
     assert spend(budget, 24) < 1
@@ -71,6 +71,18 @@ def test_a_target_out_of_reach_has_its_cause(cause, bounds, hardware):
     status = autoscaler.learnt.budget.status(bounds)
     assert status.cause == cause
     assert status.actual_miss_share == pytest.approx(outcome.miss_share(bounds.first_token_s), abs=0.01)
+
+
+def test_bursts_that_overspend_the_budget_are_remembered_for_hours_and_then_forgotten():
+    bursts = [Arrival(3600 * hour + at / 4, 100, 200) for hour in (1, 2, 3) for at in range(400)]
+    trace = sorted(steady(0.05, 9 * 3600) + bursts)
+
+    outcome = simulate(trace, Autoscaler(), BOUNDS, Hardware(), quick=True, tick_s=10)
+
+    late = [each.at_s for each, wait_s in zip(trace, outcome.first_token_s, strict=True) if wait_s > 3]
+    assert late
+    assert max(late) < 2 * 3600
+    assert outcome.timeline[-1].billed == 1
 
 
 def test_what_was_learnt_is_stored_whole_and_holds_for_one_first_token_s():

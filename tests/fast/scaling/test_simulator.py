@@ -116,7 +116,7 @@ def test_the_ablation_takes_out_every_rule_and_moves_every_constant(trace_file):
 
     assert result.exit_code == 0, result.output
     bills = {line[:46].strip(): line[46:53].strip() for line in result.output.splitlines()}
-    assert {f"without {rule}" for rule in ablation.RULES} | {"RECENT_S = 60", "GAIN = 4.4"} <= bills.keys()
+    assert {f"without {rule}" for rule in ablation.RULES} | {"RECENT_S = 60", "GAIN = 6"} <= bills.keys()
     assert bills["without orders for a backlog"] != bills["the whole policy"]
 
 
