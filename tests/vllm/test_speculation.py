@@ -50,6 +50,12 @@ async def test_what_speculation_cannot_apply_is_the_clients_error(subject, name,
     assert await subject.ids(subject.request(max_tokens=1))
 
 
+async def test_top_k_alone_is_served_in_a_step_with_no_drafts(subject):
+    request = subject.request("Nothing here repeats", max_tokens=4, temperature=1, top_k=1)
+
+    assert await subject.ids(request) == greedy_ids(reference(SMOL), request.prompt_ids, 4)
+
+
 async def test_a_constrained_request_migrates_under_speculation(subject):
     request = subject.request("Call 555-0100. Call 555-0100. ", max_tokens=30, temperature=0)
     request = replace(request, grammar=PHONE_GRAMMAR)

@@ -23,6 +23,8 @@ class CpuWorker(CPUWorker):  # type: ignore[misc]
         super().init_device()
         if self.lora_config:
             _mask_rows_without_adapter()
+        if self.speculative_config:
+            _allow_steps_without_drafts()
         if self.model_config.enforce_eager:
             # Even in eager mode, logprobs would start a C++ compiler and stall every stream meanwhile.
             torch.compiler.set_stance("force_eager")
@@ -45,6 +47,14 @@ class CpuWorker(CPUWorker):  # type: ignore[misc]
             generator = batch.generators[index] = _PositionGenerator()
             generator.manual_seed(hash((request.sampling_params.seed, request.num_tokens)))
         return super().sample_tokens(grammar_output)
+
+
+def _allow_steps_without_drafts() -> None:
+    """Such a step has no rows to verify. If a request has `top_k` and none has `top_p`, the engine dies."""
+    from vllm.v1.sample.ops import topk_topp_sampler
+
+    theirs = topk_topp_sampler.apply_top_k_only
+    topk_topp_sampler.apply_top_k_only = lambda logits, k: theirs(logits, k) if len(logits) else logits
 
 
 def _mask_rows_without_adapter() -> None:
