@@ -119,6 +119,23 @@ def test_a_mistyped_import_path_is_taken_back_too(cluster, one_replica):
     assert pids(cluster) == before
 
 
+OVERTAKEN_UNDO = """
+import asyncio
+from serve_app.cluster.hooks.rollouts import redeploy, serve_state
+
+seen = serve_state().deployed("forebay", "")
+newer_s = asyncio.run(redeploy("forebay", seen.release))
+undo = redeploy("forebay", seen.release.restored("Too late."), in_place_of_s=seen.applied_s)
+assert asyncio.run(undo) is None
+now = serve_state().deployed("forebay", "")
+assert (now.release, now.applied_s) == (seen.release, newer_s)
+"""
+
+
+def test_taking_a_config_back_does_not_overwrite_a_newer_one(cluster, one_replica):
+    cluster.python(OVERTAKEN_UNDO)
+
+
 def test_with_no_spare_gpu_requests_at_the_old_gateway_wait_for_another_revision(cluster, one_replica):
     before, config = pids(cluster)["sim"], deepcopy(one_replica)
     config["applications"][0]["args"]["models"][0]["revision"] = "second"

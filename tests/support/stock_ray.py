@@ -54,6 +54,13 @@ class StockRay(Client):
         command = [BIN / "serve", *arguments, "--address", f"http://127.0.0.1:{self._dashboard_port}"]
         return subprocess.check_output(command, env=self._env, cwd=ROOT, text=True, timeout=180)
 
+    def python(self, source):
+        """Run a program that has joined the cluster."""
+        join = f"import ray; ray.init('127.0.0.1:{self._gcs_port}', log_to_driver=False)\n"
+        subprocess.run(
+            [sys.executable, "-c", join + source], env=self._env, cwd=ROOT, check=True, timeout=180
+        )
+
     def until_status_says(self, *texts):
         """Each `serve status` takes a second of CPU, so the wait asks the dashboard, as that command does."""
         url = f"http://127.0.0.1:{self._dashboard_port}/api/serve/applications/"

@@ -104,19 +104,6 @@ class ServeState:
                     with contextlib.suppress(ValueError):  # already gone
                         ray.kill(ray.get_actor(replica["actor_name"], SERVE_NAMESPACE))
 
-    async def redeploy(self, app_name: str, release: Release) -> float:
-        """Returns its `applied_s`. Serve deletes the applications that a config omits, so this lists all."""
-        configs = {
-            name: each.get("deployed_app_config") for name, each in self.details["applications"].items()
-        }
-        document = {
-            "applications": list(filter(None, (configs | {app_name: release.config}).values())),
-            "target_capacity": self.details.get("target_capacity"),
-        }
-        config, applied_s = ServeDeploySchema.model_validate(document), time.time()
-        await _serve_controller().apply_config.remote(config, applied_s)
-        return applied_s
-
     def _deployments(self, app_name: str) -> list[dict[str, Any]]:
         return list(self.details["applications"].get(app_name, {}).get("deployments", {}).values())
 
@@ -170,6 +157,29 @@ def node_resources() -> dict[str, NodeResources]:
 def draining_nodes() -> dict[str, float | None]:
     """Each with its deadline in Unix time, if it has one."""
     return {node: at_ms / 1000 or None for node, at_ms in ray_state.state.get_draining_nodes().items()}
+
+
+async def redeploy(app_name: str, release: Release, *, in_place_of_s: float | None = None) -> float | None:
+    """Returns its `applied_s`. None if the application is gone, or no longer has the config of that time."""
+    config = release.config
+
+    def in_serves_controller(controller: Any) -> float | None:
+        """There, no other config can arrive between reading and writing, and so be lost."""
+        details = controller.get_serve_instance_details()
+        kept = {name: each for name, each in details["applications"].items() if each["status"] != "DELETING"}
+        if app_name not in kept or in_place_of_s not in (None, kept[app_name]["last_deployed_time_s"]):
+            return None
+        # Serve deletes the applications that a config omits, so this lists all.
+        configs = {name: each.get("deployed_app_config") for name, each in kept.items()} | {app_name: config}
+        document = {
+            "applications": list(filter(None, configs.values())),
+            "target_capacity": details.get("target_capacity"),
+        }
+        controller.apply_config(ServeDeploySchema.model_validate(document), applied_s := time.time())
+        return applied_s
+
+    applied_s: float | None = await _serve_controller().__ray_call__.remote(in_serves_controller)
+    return applied_s
 
 
 async def scale_during_build(app_name: str, wanted: dict[str, int]) -> dict[str, list[str]]:

@@ -20,6 +20,8 @@ from serve_app.core.changes import Applied, ConfigState
 from serve_app.core.errors import ConfigError, Conflict, Unavailable
 from serve_app.sizing.footprint import require_room
 
+_AWAY = "Ray Serve does not answer, or is deleting this application."
+
 
 @dataclass(frozen=True)
 class ServeDeployer:
@@ -39,7 +41,7 @@ class ServeDeployer:
             raise ConfigError(
                 f"The config names the application '{name}', and this server is '{self.app_name}'."
             )
-        state, deployed, now = self._ask_serve()
+        deployed, now = self._ask_serve()
         if deployed.release is None:
             raise Conflict(
                 "A program deployed this server, with no config, so only that program can change it."
@@ -57,21 +59,23 @@ class ServeDeployer:
         found = changes(running, new)
         if dry_run:
             return Applied(found)
-        if new.config != old.config or now.state == "failed":
-            return Applied(found, asyncio.run(state.redeploy(self.app_name, new)))
-        return Applied(found, deployed.applied_s)
+        if new.config == old.config and now.state != "failed":
+            return Applied(found, deployed.applied_s)
+        if (applied_s := asyncio.run(rollouts.redeploy(self.app_name, new))) is None:
+            raise Unavailable(_AWAY)
+        return Applied(found, applied_s)
 
     def state(self) -> ConfigState:
-        return self._ask_serve()[2]
+        return self._ask_serve()[1]
 
-    def _ask_serve(self) -> tuple[rollouts.ServeState, Deployed, ConfigState]:
+    def _ask_serve(self) -> tuple[Deployed, ConfigState]:
         state = rollouts.serve_state()
         if state is None or (deployed := state.deployed(self.app_name, "")) is None:
-            raise Unavailable("Ray Serve does not answer, or is deleting this application.")
+            raise Unavailable(_AWAY)
         if cause := (deployed.release and deployed.release.stopped) or state.failure(self.app_name):
-            return state, deployed, ConfigState(deployed.applied_s, "failed", cause)
+            return deployed, ConfigState(deployed.applied_s, "failed", cause)
         serves = state.is_running(self.app_name)
-        return state, deployed, ConfigState(deployed.applied_s, "serving" if serves else "rolling out")
+        return deployed, ConfigState(deployed.applied_s, "serving" if serves else "rolling out")
 
 
 def _as_serve_keeps(application: dict[str, Any]) -> Release:

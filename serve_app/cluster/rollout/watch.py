@@ -52,8 +52,8 @@ class ClusterWatch:
             await self._scale_during_build([group.name for group in target.environments])
         restored = rollout.observe(deployed)
         await asyncio.to_thread(self._store, copy(rollout.history), rollout.working)
-        if restored is not None:
-            await state.redeploy(self._app_name, restored)
+        if deployed and restored:
+            await rollouts.redeploy(self._app_name, restored, in_place_of_s=deployed.applied_s)
         await asyncio.to_thread(state.end_unplaced_replicas, self._app_name)
 
     async def _scale_during_build(self, groups: list[str]) -> None:
