@@ -50,10 +50,12 @@ async def test_what_speculation_cannot_apply_is_the_clients_error(subject, name,
     assert await subject.ids(subject.request(max_tokens=1))
 
 
-async def test_top_k_alone_is_served_in_a_step_with_no_drafts(subject):
-    request = subject.request("Nothing here repeats", max_tokens=4, temperature=1, top_k=1)
+@pytest.mark.parametrize("prompt", [REPEATING, "Nothing here repeats"])
+@pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-6}])
+async def test_sampling_options_hold_for_drafts_and_in_steps_without_any(subject, prompt, narrow):
+    request = subject.request(prompt, max_tokens=8, temperature=2, **narrow)
 
-    assert await subject.ids(request) == greedy_ids(reference(SMOL), request.prompt_ids, 4)
+    assert await subject.ids(request) == greedy_ids(reference(SMOL), request.prompt_ids, 8)
 
 
 async def test_a_constrained_request_migrates_under_speculation(subject):

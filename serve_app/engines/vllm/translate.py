@@ -48,6 +48,8 @@ def check_sampling(sampling: Sampling, config: Any, hooks: Hooks) -> None:
             )
     if sampling.seed is not None:
         hooks.require("vllm_cpu_worker", "seed")
+    if sampling.temperature and config.speculative_config:
+        hooks.require("vllm_cpu_worker", "temperature")
     if sampling.prompt_logprobs is not None and config.cache_config.kv_sharing_fast_prefill:
         raise InvalidRequest(
             "Prompt logprobs are wrong with 'vllm.kv_sharing_fast_prefill'.", "prompt_logprobs"

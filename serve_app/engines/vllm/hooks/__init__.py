@@ -189,7 +189,7 @@ HOOKS = {
     ),
     "vllm_listed_logprobs": Hook("logprob_token_ids is refused.", (), uses_v1_runner, _foreign_extension),
     "vllm_cpu_worker": Hook(
-        "Seeds and adapters are refused.",
+        "Seeds and adapters are refused, and a model with speculative decoding does not start.",
         applies=lambda config: has_v1_runner(config) and _on_cpu(config),
         obstacle=lambda config, model: "'vllm.worker_cls' is set." if model.vllm.get("worker_cls") else None,
     ),

@@ -24,7 +24,7 @@ class CpuWorker(CPUWorker):  # type: ignore[misc]
         if self.lora_config:
             _mask_rows_without_adapter()
         if self.speculative_config:
-            _allow_steps_without_drafts()
+            _constrain_drafts()
         if self.model_config.enforce_eager:
             # Even in eager mode, logprobs would start a C++ compiler and stall every stream meanwhile.
             torch.compiler.set_stance("force_eager")
@@ -49,12 +49,21 @@ class CpuWorker(CPUWorker):  # type: ignore[misc]
         return super().sample_tokens(grammar_output)
 
 
-def _allow_steps_without_drafts() -> None:
-    """Such a step has no rows to verify. If a request has `top_k` and none has `top_p`, the engine dies."""
-    from vllm.v1.sample.ops import topk_topp_sampler
+def _constrain_drafts() -> None:
+    """The kernel that gives each draft its request's temperature, `top_k` and `top_p` leaves them unset."""
+    from vllm.v1.sample import rejection_sampler
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 
-    theirs = topk_topp_sampler.apply_top_k_only
-    topk_topp_sampler.apply_top_k_only = lambda logits, k: theirs(logits, k) if len(logits) else logits
+    def constrained(logits: Any, draft_ends: Any, sampling: Any) -> Any:
+        if sampling.all_greedy or not len(logits):  # `top_k` alone cannot take a step with no drafts
+            return logits
+        owners = torch.repeat_interleave(draft_ends.diff(prepend=draft_ends.new_zeros(1)))
+        temperature = sampling.temperature[owners]
+        top_k, top_p = (None if each is None else each[owners] for each in (sampling.top_k, sampling.top_p))
+        logits.div_(temperature.where(temperature > 0, 1)[:, None])
+        return apply_top_k_top_p(logits, top_k, top_p)
+
+    rejection_sampler.apply_sampling_constraints = constrained
 
 
 def _mask_rows_without_adapter() -> None:
