@@ -33,6 +33,11 @@ from tests.support.server import (
 from tests.support.streams import finish, start_streams
 
 JOB_TOKENS = 100_000  # over half an hour, so no test can pass by waiting for it
+SLOW_AGENTS = """
+import sys, time
+if any(each.endswith(("/dashboard/agent.py", "/agent/main.py")) for each in sys.orig_argv):
+    time.sleep(16)
+"""
 
 
 def one_replica():
@@ -119,8 +124,10 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def interrupted(home):
+    """Its start also shows that Ray waits for agents that are slow, as on a busy machine."""
     job = {"prompt": "a", "stream": True, "sampling_params": {"max_tokens": JOB_TOKENS}}
-    with forebay_up(one_replica(), home=home, process_group=0) as server:
+    (home / "sitecustomize.py").write_text(SLOW_AGENTS)
+    with forebay_up(one_replica(), home=home, env={"PYTHONPATH": str(home)}, process_group=0) as server:
         job_id = server.http.post("/v2/e/run", json={"input": job}).json()["id"]
         wait_for(lambda: server.http.get(f"/v2/e/stream/{job_id}").json()["stream"])
         with leaving_nothing(server.process.pid):

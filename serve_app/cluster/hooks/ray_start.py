@@ -6,19 +6,25 @@ import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 
 from serve_app.cluster.hooks.fit import misfit
+from serve_app.cluster.launch.ports import reserve_port
 from serve_app.core.errors import StartFailed
 from serve_app.core.hooks import use_speed_hook
 
 _LAUNCHED = "_FOREBAY_OWN_RAY"
 # They forward logs to drivers, add machines and, with the dashboard off, only report usage.
 _UNUSED_PROCESSES = ("start_log_monitor", "start_monitor", "start_api_server")
+_AGENT_PORTS = ("metrics_agent", "metrics_export", "dashboard_agent_listen", "runtime_env_agent")
 REQUIRED = {
     "forebay up": (
+        "ray._private.node:Node._ray_params",
+        "ray._private.node:Node.start_raylet",
         "ray._private.services:ConsolePopen",
         "ray._private.worker:_worker_logs_enabled",
+        "ray._raylet:persist_port",
         "ray._raylet:setproctitle",
         "ray.serve._private.client:ServeControllerClient.deploy_apps",
         "ray.serve._private.client:ServeControllerClient.get_serve_details",
@@ -46,6 +52,7 @@ def prepare_ray(watch: Callable[[int], None], title: str | None) -> None:
         return process
 
     services.ConsolePopen = start  # type: ignore[assignment, misc]
+    allow_slow_agents()
     if title:
         ray._raylet.setproctitle(title)  # type: ignore[attr-defined]
     # Ray would print a long paragraph for each process that dies, which Forebay reports in a line.
@@ -55,6 +62,21 @@ def prepare_ray(watch: Callable[[int], None], title: str | None) -> None:
         for name in _UNUSED_PROCESSES:
             setattr(Node, name, lambda node, **options: None)
         Node._webui_url = ""
+
+
+def allow_slow_agents() -> None:
+    """A raylet aborts if its agents have not named their ports within 15 s. So name them beforehand."""
+    from ray._private.node import Node
+
+    theirs, persist_port = Node.start_raylet, resolve_name("ray._raylet:persist_port")
+
+    def start_raylet(node: Any, *args: Any, **options: Any) -> None:
+        for name in (f"{each}_port" for each in _AGENT_PORTS):
+            setattr(node._ray_params, name, port := getattr(node._ray_params, name) or reserve_port())
+            persist_port(node.get_session_dir_path(), node.node_id, name, port)
+        theirs(node, *args, **options)
+
+    Node.start_raylet = start_raylet  # type: ignore[assignment, method-assign]
 
 
 def is_own_ray() -> bool:

@@ -22,7 +22,7 @@ def ray_environment(folder: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-        # Ray gives its agents 15 s to start, which a busy laptop can miss.
+        # A busy laptop can take longer to start Ray's agents than Ray allows by default.
         "RAY_agent_register_timeout_ms": "120000",
         "RAY_raylet_start_wait_time_s": "120",
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # or Serve kills a proxy that takes 15 s to start
