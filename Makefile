@@ -45,7 +45,8 @@ test-full: .venv/.has-full .venv/.trl
 
 test-models: suite-vllm suite-full
 
-test-cluster: suite-stock-ray $(addprefix suite-cluster-,$(LONGEST) $(filter-out $(LONGEST) $(STOCK_RAY),$(CLUSTER)))
+# The clusters of many nodes come late, so that their memory does not peak together with the models'.
+test-cluster: $(LONGEST:%=suite-cluster-%) suite-stock-ray $(addprefix suite-cluster-,$(filter-out $(LONGEST) $(STOCK_RAY),$(CLUSTER)))
 
 # As a prerequisite, the installation would send this long suite to the back of make's queue.
 suite-vllm: .venv/.has-full .venv/.trl

@@ -10,7 +10,7 @@ import yaml
 
 from serve_app.cluster.launch.ports import reserve_port
 from tests.support.processes import running
-from tests.support.ray_node import JOIN
+from tests.support.ray_node import RAY_START
 from tests.support.server import wait_for
 from tests.support.stock_ray import node_environment
 
@@ -36,7 +36,7 @@ class Cluster:
         parameters = parameters | {"dashboard-agent-listen-port": self.agent_ports[name]}
         own = " ".join(f"--{key}={value}" for key, value in parameters.items())
         log = self.folder / f"{name}.log"
-        program = shlex.join([f"{BIN}/ray", "start"] if name == "head" else JOIN)
+        program = shlex.join(RAY_START)
         command = [
             "bash",
             "-c",

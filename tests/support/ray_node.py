@@ -1,7 +1,8 @@
-"""`ray start --block` for a worker node on loopback, started as Ray's own `cluster_utils` starts one.
+"""`ray start --block` on loopback, and on a machine that other suites keep busy.
 
-The real command joins a cluster only with multi-node support on, and Ray then looks for this machine's
-outside address and listens there.
+A head is started by the real command. That joins a cluster only with multi-node support on, and Ray then
+looks for this machine's outside address and listens there. So a worker node is started as Ray's own
+`cluster_utils` starts one.
 """
 
 import argparse
@@ -12,11 +13,13 @@ import signal
 import sys
 from contextlib import suppress
 
-JOIN = [sys.executable, "-P", __file__]
+from serve_app.cluster.hooks.ray_start import allow_slow_agents
+
+RAY_START = [sys.executable, "-P", __file__]
 PR_SET_CHILD_SUBREAPER = 36
 
 
-def main():
+def join():
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
@@ -44,4 +47,10 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    allow_slow_agents()
+    if "--head" in sys.argv:
+        from ray.scripts.scripts import start
+
+        start()
+    else:
+        join()

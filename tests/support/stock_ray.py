@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 
@@ -16,7 +16,7 @@ from huggingface_hub.constants import HF_HOME
 from serve_app.cluster.launch.ports import reserve_port
 from serve_app.cluster.launch.private_ray import ray_environment
 from tests.support.programs import ROOT
-from tests.support.ray_node import JOIN
+from tests.support.ray_node import RAY_START
 from tests.support.server import Client, kill_tree, wait_for
 
 BIN = Path(sys.executable).parent
@@ -73,7 +73,8 @@ class StockRay(Client):
 
     def lose(self, node):
         self._nodes.remove(node)
-        kill_tree([node, *node.children(recursive=True)])
+        with suppress(psutil.NoSuchProcess):  # one that failed to start must not keep the others alive
+            kill_tree([node, *node.children(recursive=True)])
 
     def stop(self):
         for node in self._nodes[::-1]:
@@ -83,9 +84,8 @@ class StockRay(Client):
         log_path = self._folder / f"node-{uuid4().hex}.log"
         common = ["--block", "--object-store-memory=100000000", "--dashboard-agent-listen-port=0"]
         common += ["--min-worker-port=0", "--max-worker-port=0"]
-        program = [BIN / "ray", "start"] if "--head" in flags else JOIN
         with log_path.open("w") as log:
-            node = psutil.Popen([*program, *common, *flags], env=self._env, stdout=log, stderr=log)
+            node = psutil.Popen([*RAY_START, *common, *flags], env=self._env, stdout=log, stderr=log)
         self._nodes.append(node)
         self._logs[node] = log_path
         wait_for(lambda: "Ray runtime started" in log_path.read_text() or node.poll() is not None, 180)
